@@ -1,0 +1,28 @@
+import os
+
+# Before torch and vLLM are imported. The engine lives in the test's process and talks on loopback only.
+os.environ.update(
+    VLLM_ENABLE_V1_MULTIPROCESSING="0",
+    VLLM_CPU_OMP_THREADS_BIND="nobind",
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    TORCH_COMPILE_DISABLE="1",
+)
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def smol_nano(tmp_path_factory):
+    from vllm_nano_plugin import quantize_checkpoint
+
+    from .support.data import SMOL
+
+    out = tmp_path_factory.mktemp("smol") / "smol-nano"
+    quantize_checkpoint(SMOL, out)
+    return out

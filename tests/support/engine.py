@@ -1,0 +1,69 @@
+"""Real vLLM engines, sized for tiny models."""
+
+import gc
+from contextlib import contextmanager
+
+import torch
+
+from .models import IDS
+
+DEFAULTS = dict(
+    skip_tokenizer_init=True,
+    enforce_eager=True,
+    dtype="float32",
+    max_model_len=64,
+    max_num_seqs=4,
+    max_num_batched_tokens=64,
+    kv_cache_memory_bytes=16 << 20,
+    gpu_memory_utilization=0.05,
+    max_logprobs=-1,
+    enable_prefix_caching=False,
+)
+
+
+@contextmanager
+def engine(model, nano=None, **arguments):
+    from vllm import LLM
+
+    gc.freeze()  # vLLM collects garbage several times as it starts, which otherwise takes seconds
+    try:
+        llm = LLM(str(model), **DEFAULTS | ({"hf_overrides": {"nano": nano}} if nano else {}) | arguments)
+    finally:
+        torch.set_default_dtype(torch.float32)  # 0.23 leaves the model's behind when a load fails
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def generate(llm, prompts, lora=None, **sampling):
+    from vllm import SamplingParams
+
+    parameters = SamplingParams(**{"temperature": 0, "detokenize": False, "max_tokens": 1} | sampling)
+    prompts = [{"prompt_token_ids": [int(token) for token in prompt]} for prompt in prompts]
+    return llm.generate(prompts, parameters, use_tqdm=False, lora_request=lora)
+
+
+def as_row(logprobs):
+    return [logprobs[token].logprob for token in range(len(logprobs))]
+
+
+def score(llm, ids=IDS, lora=None):
+    """Log-probabilities [sequences, length - 1, vocabulary]; position t predicts token t + 1."""
+    outputs = generate(llm, ids, lora, prompt_logprobs=-1)
+    return torch.tensor([[as_row(entry) for entry in output.prompt_logprobs[1:]] for output in outputs])
+
+
+def score_prefixes(llm, ids=IDS, lora=None):
+    """As `score`, from one request for each prefix: vLLM's prompt log-probabilities fail with LoRA."""
+    outputs = generate(llm, [row[:end] for row in ids for end in range(1, len(row))], lora, logprobs=-1)
+    return torch.tensor([as_row(output.outputs[0].logprobs[0]) for output in outputs]).unflatten(0, (len(ids), -1))
+
+
+def served_logprobs(model, ids=IDS, **arguments):
+    with engine(model, **arguments) as llm:
+        return score(llm, ids)
+
+
+def model_of(llm):
+    return llm.apply_model(lambda model: model)[0]

@@ -1,0 +1,64 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from .support.models import Folder, tiny_model
+
+# Runs the command with vLLM hidden, then reports what it loaded and its peak memory in KiB.
+WRAPPER = """
+import re, sys
+sys.modules["vllm"] = None
+from vllm_nano_plugin.cli import main
+try:
+    main()
+finally:
+    peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
+    print("torch" in sys.modules, peak, file=open("report", "w"))
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(*arguments):
+        command = [sys.executable, "-c", WRAPPER, *map(str, arguments)]
+        result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+        loaded_torch, peak = (tmp_path / "report").read_text().split()
+        result.loaded_torch, result.peak_bytes = loaded_torch == "True", int(peak) << 10
+        return result
+
+    return run
+
+
+def test_help_does_not_wait_for_torch(run):
+    result = run("--help")
+    assert result.returncode == 0 and "quantize" in result.stdout and not result.loaded_torch
+
+
+def test_quantize_then_inspect_without_vllm(run, tmp_path):
+    Folder.of(tiny_model()).save(tmp_path / "float")
+    made = run("quantize", "float", "nano")
+    assert made.returncode == 0 and "Quantizing" in made.stderr and "vllm serve nano" in made.stdout
+    summary = json.loads(run("inspect", "nano", "--json").stdout)
+    assert summary["file_bytes"] == (tmp_path / "nano" / "model.safetensors").stat().st_size
+    assert summary["kinds"]["int8_linear"]["modules"] == 14
+
+    (tmp_path / "nano" / "model.safetensors").write_bytes(b"")
+    refused = run("inspect", "nano")
+    assert refused.returncode == 1 and "model.safetensors" in refused.stderr and "Traceback" not in refused.stderr
+
+
+def test_peak_memory_does_not_grow_with_depth(run, tmp_path):
+    folder = Folder.of(tiny_model(hidden_size=512, intermediate_size=2048, num_hidden_layers=1))
+    layer = {name: tensor for name, tensor in folder.tensors.items() if ".layers." in name}
+    peaks = []
+    for depth in (4, 40):  # 27 MB and 260 MB
+        folder.config |= {"num_hidden_layers": depth, "layer_types": None}
+        for number in range(depth):
+            folder.tensors |= {name.replace(".0.", f".{number}."): torch.clone(t) for name, t in layer.items()}
+        result = run("quantize", folder.save(tmp_path / f"float{depth}"), f"nano{depth}", "--max-shard-size", "8MB")
+        assert result.returncode == 0, result.stderr
+        peaks.append(result.peak_bytes)
+    assert peaks[1] - peaks[0] < 40e6

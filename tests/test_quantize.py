@@ -1,0 +1,130 @@
+import errno
+import json
+import shutil
+
+import pytest
+import torch
+
+from vllm_nano_plugin import CheckpointError, OutputError, inspect_checkpoint, quantize_checkpoint
+from vllm_nano_plugin.checkpoint import writer
+from vllm_nano_plugin.checkpoint.staging import staged_folder
+
+from .support.models import Folder, encode, tiny_model
+
+
+@pytest.fixture
+def source(tmp_path):
+    return Folder.of(tiny_model()).save(tmp_path / "float")
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "llama"])
+@pytest.mark.parametrize("tied", [True, False])
+def test_output_equals_an_independent_encoding(family, tied, tmp_path):
+    model = tiny_model(family, tie_word_embeddings=tied)
+    source = Folder.of(model).save(tmp_path / "float", shards=3)
+    quantize_checkpoint(source, tmp_path / "nano", max_shard_bytes=50_000)
+    written, expected = Folder.read(tmp_path / "nano"), encode(model)
+    assert len(list((tmp_path / "nano").glob("*.safetensors"))) > 2
+    assert written.config == expected.config
+    torch.testing.assert_close(written.tensors, expected.tensors, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("differs", [False, True])
+def test_a_stored_copy_of_a_tied_head_is_kept_only_if_it_differs(differs, tmp_path):
+    folder = Folder.of(tiny_model())
+    folder.tensors["lm_head.weight"] = folder.tensors["model.embed_tokens.weight"] * (1 + differs)
+    result = quantize_checkpoint(folder.save(tmp_path / "float"), tmp_path / "nano")
+    assert result.output.tied_head != differs
+    assert ("lm_head.q" in Folder.read(tmp_path / "nano").tensors) == differs
+
+
+def test_side_files_come_along_but_code_does_not(source, tmp_path):
+    kept = [
+        "tokenizer.json",
+        "merges.txt",
+        "chat_template.jinja",
+        "preprocessor_config.json",
+        "generation_config.json",
+    ]
+    for name in [*kept, "modeling.py", "pytorch_model.bin", "pytorch_model.bin.index.json"]:
+        (source / name).write_text(name)
+    quantize_checkpoint(source, tmp_path / "nano")
+    written = contents(tmp_path / "nano")
+    assert sorted(written) == sorted([*kept, "config.json", "model.safetensors"])
+    assert all(written[name] == name.encode() for name in kept)
+
+
+def test_two_runs_give_the_same_bytes(source, tmp_path):
+    for name in ("first", "second"):
+        quantize_checkpoint(source, tmp_path / name)
+    assert contents(tmp_path / "first") == contents(tmp_path / "second")
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e9])
+def test_weights_that_cannot_be_stored_are_named_and_nothing_is_left(value, tmp_path):
+    folder = Folder.of(tiny_model())
+    folder.tensors["model.layers.1.mlp.up_proj.weight"][5, 5] = value
+    with pytest.raises(CheckpointError, match=r"layers\.1\.mlp\.up_proj"):
+        quantize_checkpoint(folder.save(tmp_path / "float"), tmp_path / "nano", max_shard_bytes=10_000)
+    assert [path.name for path in tmp_path.iterdir()] == ["float"]
+
+
+def test_a_nano_checkpoint_is_not_quantized_again(tmp_path):
+    with pytest.raises(CheckpointError, match="already a Nano checkpoint"):
+        quantize_checkpoint(encode(tiny_model()).save(tmp_path / "nano"), tmp_path / "again")
+
+
+def test_only_a_model_folder_is_overwritten_and_only_when_asked(source, tmp_path):
+    out = tmp_path / "nano"
+    out.mkdir()
+    (out / "thesis.tex").write_text("years of work")
+    with pytest.raises(OutputError, match="--overwrite"):
+        quantize_checkpoint(source, out)
+    with pytest.raises(OutputError, match="not a model folder"):
+        quantize_checkpoint(source, out, overwrite=True)
+    with pytest.raises(OutputError, match="its own source"):
+        quantize_checkpoint(source, source, overwrite=True)
+    (out / "config.json").write_text("{}")
+    assert quantize_checkpoint(source, out, overwrite=True).output.tied_head
+
+
+@pytest.mark.parametrize(
+    ("interruption", "raised"),
+    [
+        (KeyboardInterrupt(), KeyboardInterrupt),
+        (OSError(errno.ENOSPC, "No space left on device"), OutputError),
+    ],
+)
+def test_an_interrupted_run_keeps_the_earlier_output(interruption, raised, source, tmp_path, monkeypatch):
+    quantize_checkpoint(source, tmp_path / "nano")
+    before = contents(tmp_path)
+
+    def interrupt(*arguments):
+        raise interruption
+
+    monkeypatch.setattr(writer, "write_json", interrupt)
+    with pytest.raises(raised):
+        quantize_checkpoint(source, tmp_path / "nano", overwrite=True, max_shard_bytes=10_000)
+    assert contents(tmp_path) == before
+
+
+def test_an_output_set_aside_by_a_killed_run_comes_back(source, tmp_path):
+    quantize_checkpoint(source, tmp_path / "nano")
+    (tmp_path / ".nano.partial" / "new").mkdir(parents=True)
+    shutil.move(tmp_path / "nano", tmp_path / ".nano.partial" / "old")
+    with pytest.raises(OutputError, match="already exists"):
+        quantize_checkpoint(source, tmp_path / "nano")
+    assert inspect_checkpoint(tmp_path / "nano").tied_head
+    assert not (tmp_path / ".nano.partial").exists()
+
+
+def test_two_runs_cannot_write_one_output(source, tmp_path):
+    with staged_folder(tmp_path / "nano", overwrite=False) as folder:
+        (folder / "config.json").write_text('"first"')
+        with pytest.raises(OutputError, match="another run"):
+            quantize_checkpoint(source, tmp_path / "nano")
+    assert json.loads((tmp_path / "nano" / "config.json").read_text()) == "first"

@@ -1,0 +1,28 @@
+"""Int8 Nano checkpoints for vLLM and vLLM-Ascend. The public names are listed in docs/api.md."""
+
+from importlib import import_module
+from typing import Any
+
+from .errors import CheckpointError, NanoError, OptionError, OutputError
+
+__version__ = "0.1.0"
+
+# Resolved on first use: every vLLM process imports this package, and `--help` must not wait for torch.
+_LAZY_NAMES = {
+    "convert_checkpoint": "quantize.convert",
+    "inspect_checkpoint": "checkpoint.summary",
+    "load_model": "reference.loader",
+    "quantize_checkpoint": "quantize.job",
+    "NanoEmbedding": "reference.modules",
+    "NanoInt8Linear": "reference.modules",
+    "NanoTiedLMHead": "reference.modules",
+    "NanoTrueQuantLinear": "reference.modules",
+}
+
+__all__ = ["CheckpointError", "NanoError", "OptionError", "OutputError", *_LAZY_NAMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY_NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_LAZY_NAMES[name]}", __name__), name)

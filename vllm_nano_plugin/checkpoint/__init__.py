@@ -1,0 +1,1 @@
+"""The Nano format: what a checkpoint must hold, and reading and writing it."""

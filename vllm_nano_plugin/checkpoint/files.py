@@ -1,0 +1,106 @@
+"""Finds a model's files, in a folder or on the hub, and reads the small ones."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from ..errors import CheckpointError
+
+PathLike = str | os.PathLike[str]
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+OVERLAY_SPEC = "spec.json"
+OVERLAY_WEIGHTS = "quantized_modules.pt"
+MAX_JSON_BYTES = 64 << 20
+
+# What a model needs beside its config and weights. Code is left behind: we never run it.
+SIDE_FILES = (
+    "*.json",
+    "*.jinja",
+    "*.model",
+    "*.tiktoken",
+    "*.txt",
+    "LICENSE*",
+    "NOTICE*",
+    "additional_chat_templates/*.jinja",
+)
+
+
+def is_overlay(path: Path) -> bool:
+    if path.is_file():
+        return path.suffix.lower() == ".zip"
+    return (path / OVERLAY_WEIGHTS).is_file() and not (path / CONFIG).exists()
+
+
+def overlay_error(model: PathLike) -> CheckpointError:
+    return CheckpointError(
+        f"{model} is a Nano overlay, which holds only part of a model. "
+        f"Join it with its base model first: vllm-nano convert {model} OUT"
+    )
+
+
+def locate(model: PathLike, revision: str | None = None) -> Path:
+    """The folder of `model`, downloaded first if it is a hub name."""
+    path = Path(model).expanduser()
+    if path.exists():
+        return path
+    from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
+
+    patterns = [*SIDE_FILES, "model*.safetensors", OVERLAY_WEIGHTS]
+    try:
+        return Path(snapshot_download(os.fspath(model), revision=revision, allow_patterns=patterns))
+    except Exception as error:  # the client raises its own errors and its HTTP library's
+        cause = str(error).strip().partition("\n")[0]
+        raise CheckpointError(
+            f"{model}: there is no such folder, and the Hugging Face hub did not supply it ({cause}). "
+            "Check the spelling, the network and, for a gated model, your login."
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"larger than {MAX_JSON_BYTES >> 20} MiB")
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise CheckpointError(f"{path}: {error.strerror}. Give the folder of a Hugging Face model.") from error
+    except (ValueError, RecursionError) as error:
+        raise unreadable(path, f"not valid JSON ({error})") from error
+    if not isinstance(content, dict):
+        raise unreadable(path, "not a JSON object")
+    return content
+
+
+def unreadable(path: Path, cause: str) -> CheckpointError:
+    with path.open("rb") as file:
+        if file.read(24) == b"version https://git-lfs.":
+            return CheckpointError(f"{path}: a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
+    return CheckpointError(f"{path}: {cause}. Download or copy the file again.")
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if not (folder / INDEX).exists():
+        if not (folder / WEIGHTS).is_file():
+            raise CheckpointError(
+                f"{folder}: there is no {WEIGHTS} or {INDEX}. Only safetensors weights are read: "
+                "download them, or save the model again with `save_pretrained`."
+            )
+        return [folder / WEIGHTS]
+    weight_map = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise unreadable(folder / INDEX, "weight_map must map tensor names to file names")
+    names = sorted(set(weight_map.values()))
+    for name in names:
+        if Path(name).name != name or len(name) > 255:
+            raise unreadable(folder / INDEX, f"weight_map names {name!r:.300}, which is outside the folder")
+        if not (folder / name).is_file():
+            raise CheckpointError(f"{folder / name}: {INDEX} lists this shard, but it is missing. Download it again.")
+    return [folder / name for name in names]
+
+
+def side_files(folder: Path) -> list[Path]:
+    found = {path for pattern in SIDE_FILES for path in folder.glob(pattern) if path.is_file()}
+    return sorted(path for path in found if path.name != CONFIG and not path.name.endswith(".index.json"))

@@ -1,0 +1,89 @@
+"""Accounts for every tensor of a checkpoint: each arrives once, as the manifest describes it."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+
+from ..errors import CheckpointError
+from .architecture import HEAD
+from .manifest import REMAKE, Manifest
+from .schema import PACKED_BITS, TensorType, TrueQuantSpec
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+# Older transformers releases saved these buffers, which every loader computes again.
+_RECOMPUTED = re.compile(r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
+_DEGRADED_FORMS = {"deg_q", "deg_q_packed"}
+
+
+class Ledger:
+    def __init__(self, manifest: Manifest, where: str) -> None:
+        self._where = where
+        self._head_is_optional = manifest.tied
+        manifest = manifest.untied()
+        self.specs = manifest.modules
+        self._seen: set[str] = set()
+        self._expected = {name: TensorType(None, shape) for name, shape in manifest.architecture.other_tensors.items()}
+        self._parts: dict[str, dict[str, TensorType]] = {}
+        for module, matrix in manifest.architecture.matrices.items():
+            if spec := self.specs.get(module):
+                parts = spec.tensors() | spec.tensors(packed=True)
+            else:
+                parts = {"weight": TensorType(None, (matrix.rows, matrix.columns))}
+                if matrix.has_bias:
+                    parts["bias"] = TensorType(None, (matrix.rows,))
+            self._parts[module] = parts
+            self._expected |= {f"{module}.{part}": expected for part, expected in parts.items()}
+
+    def fault(self, name: str, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self._where}: {name}: {cause}. {REMAKE}")
+
+    def admit(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> bool:
+        """Record a tensor. Returns False for one that is legal but holds nothing to load."""
+        if name in self._seen:
+            raise self.fault(name, "the tensor is stored twice")
+        expected = self._expected.get(name)
+        if expected is None:
+            if _RECOMPUTED.search(name):
+                return False
+            raise self.fault(name, "unexpected tensor, which neither the model nor nanollm_modules accounts for")
+        module, _, part = name.rpartition(".")
+        if dtype not in ((expected.dtype,) if expected.dtype else FLOAT_DTYPES):
+            raise self.fault(name, f"its dtype is {dtype}, expected {expected.dtype or 'a 16- or 32-bit float'}")
+        if part in _DEGRADED_FORMS:
+            if len(shape) == 2 and shape[0] == 0:  # writers disagree on the width of no rows
+                return False
+            self._check_degraded_form(module, part)
+        if tuple(shape) != expected.shape:
+            raise self.fault(name, f"its shape is {list(shape)}, expected {list(expected.shape)}")
+        self._seen.add(name)
+        return True
+
+    def _check_degraded_form(self, module: str, part: str) -> None:
+        spec = self.specs[module]
+        assert isinstance(spec, TrueQuantSpec)
+        if any(f"{module}.{form}" in self._seen for form in _DEGRADED_FORMS):
+            raise self.fault(module, "it has both deg_q and deg_q_packed")
+        if part == "deg_q_packed" and spec.bits not in PACKED_BITS:
+            raise self.fault(module, f"deg_q_packed needs bits to be one of {PACKED_BITS}, but it is {spec.bits}")
+
+    def missing_parts(self, module: str) -> list[str]:
+        missing = [part for part in self._parts[module] if f"{module}.{part}" not in self._seen]
+        spec = self.specs.get(module)
+        if isinstance(spec, TrueQuantSpec):
+            needs_rows = spec.deg_rows and _DEGRADED_FORMS.issubset(missing)
+            usual_form = "deg_q_packed" if spec.bits in PACKED_BITS else "deg_q"
+            missing = [part for part in missing if part not in _DEGRADED_FORMS] + [usual_form] * bool(needs_rows)
+        return missing
+
+    def close(self) -> None:
+        """Raise unless everything has arrived."""
+        missing = [name for name in self._expected.keys() - self._seen if name.rpartition(".")[0] not in self._parts]
+        for module, parts in self._parts.items():
+            absent = self.missing_parts(module)
+            if not (module == HEAD and self._head_is_optional and len(absent) == len(parts)):
+                missing += [f"{module}.{part}" for part in absent]
+        if missing:
+            others = f", and so are {len(missing) - 1} more" if len(missing) > 1 else ""
+            raise self.fault(min(missing), f"the tensor is missing{others}")

@@ -1,0 +1,111 @@
+"""What a config.json says about a checkpoint, float or Nano, checked against the architecture."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..errors import CheckpointError
+from .architecture import HEAD, Architecture, read_architecture
+from .schema import (
+    FORMAT_VERSION,
+    LEGACY_ARCHITECTURE,
+    QUANT_METHOD,
+    EmbeddingSpec,
+    FormatInfo,
+    ModuleSpec,
+    ModuleSpecs,
+    TrueQuantSpec,
+    int8_spec,
+)
+from .validation import parse
+
+REMAKE = "Download the checkpoint again, or make it again with `vllm-nano quantize`."
+
+
+@dataclass(frozen=True)
+class Manifest:
+    architecture: Architecture
+    modules: dict[str, ModuleSpec] = field(default_factory=dict)  # empty for a float model
+    info: FormatInfo = field(default_factory=FormatInfo)
+
+    @property
+    def tied(self) -> bool:
+        """Whether the head is the embedding, unless the files turn out to hold a different one."""
+        if HEAD in self.modules:
+            return False
+        return self.architecture.embedding in self.modules or self.architecture.ties_head
+
+    @property
+    def head_is_quantized(self) -> bool:
+        return (self.architecture.embedding if self.tied else HEAD) in self.modules
+
+    def untied(self) -> "Manifest":
+        """The same model with a head of its own, stored as the embedding is."""
+        head = {HEAD: int8_spec(self.architecture.matrices[HEAD])} if self.head_is_quantized else {}
+        return replace(self, architecture=replace(self.architecture, ties_head=False), modules=head | self.modules)
+
+    def to_config(self, source_config: Mapping[str, Any]) -> dict[str, Any]:
+        """`source_config` as the config.json of this checkpoint."""
+        config = {key: value for key, value in source_config.items() if key != "auto_map"}
+        config["tie_word_embeddings"] = self.tied
+        config["quantization_config"] = self.info.model_dump()
+        config["nanollm_modules"] = {
+            name: self.modules[name].model_dump(exclude_none=True)
+            for name in self.architecture.matrices
+            if name in self.modules
+        }
+        return config
+
+
+def read_manifest(config: Mapping[str, Any], where: str) -> Manifest:
+    info = _read_format_info(config.get("quantization_config"), where)
+    architecture = read_architecture(config, where)
+    entries = config.get("nanollm_modules")
+    if not entries:
+        if info is not None or config.get("architectures") == [LEGACY_ARCHITECTURE]:
+            raise CheckpointError(f"{where}: a Nano checkpoint needs nanollm_modules, which is missing. {REMAKE}")
+        return Manifest(architecture)
+    modules: dict[str, ModuleSpec] = parse(ModuleSpecs, entries, f"{where}: nanollm_modules", REMAKE)
+    for name, spec in modules.items():
+        if fault := find_misfit(architecture, name, spec):
+            raise CheckpointError(f"{where}: nanollm_modules: {name}: {fault}. {REMAKE}")
+    return Manifest(architecture, modules, info or FormatInfo())
+
+
+def _read_format_info(entry: Any, where: str) -> FormatInfo | None:
+    if entry is None:
+        return None
+    method = entry.get("quant_method") if isinstance(entry, dict) else None
+    if method != QUANT_METHOD:
+        raise CheckpointError(
+            f"{where}: quantization_config: the model is already quantized with another method ({method}). "
+            "Start from the float model that it was made from."
+        )
+    version = entry.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{where}: quantization_config: format_version {version} is newer than this release reads "
+            f"({FORMAT_VERSION}). Upgrade vllm-nano-plugin."
+        )
+    return parse(FormatInfo, entry, f"{where}: quantization_config", REMAKE)
+
+
+def find_misfit(architecture: Architecture, name: str, spec: ModuleSpec) -> str | None:
+    """Why `spec` cannot describe the module `name`, if it cannot."""
+    matrix = architecture.matrices.get(name)
+    if matrix is None:
+        return "the model has no linear or embedding module of this name"
+    if isinstance(spec, EmbeddingSpec) != (matrix.role == "embedding"):
+        return f"kind {spec.kind!r} does not suit this module"
+    if spec.shape != (matrix.rows, matrix.columns):
+        return f"its size is given as {list(spec.shape)}, but the model's is {[matrix.rows, matrix.columns]}"
+    if spec.has_bias != matrix.has_bias:
+        return f"has_bias is {spec.has_bias}, but the model's module has {'a' if matrix.has_bias else 'no'} bias"
+    if isinstance(spec, TrueQuantSpec):
+        if spec.prot_rows + spec.deg_rows > matrix.rows:
+            return f"prot_rows and deg_rows add up to more than its {matrix.rows} rows"
+        if spec.pad is not None and spec.deg_rows and spec.bits in (2, 4):
+            filler = -matrix.columns % (8 // spec.bits)
+            if spec.pad != filler:
+                return f"pad is {spec.pad}, but {matrix.columns} columns of {spec.bits} bits need {filler}"
+    return None

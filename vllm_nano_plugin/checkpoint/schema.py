@@ -1,0 +1,103 @@
+"""The entries of `nanollm_modules` and `quantization_config`. docs/format.md describes them."""
+
+from typing import Annotated, Literal, NamedTuple
+
+import torch
+from pydantic import Field
+
+from ..numerics.packing import packed_width
+from .architecture import MAX_DIMENSION, Matrix, Size
+from .validation import Strict
+
+QUANT_METHOD = "nano_int8"
+FORMAT_VERSION = 1
+LEGACY_ARCHITECTURE = "NanoQwenForCausalLM"
+PACKED_BITS = (2, 4)
+
+Count = Annotated[int, Field(strict=True, ge=0, le=MAX_DIMENSION)]
+
+
+class TensorType(NamedTuple):
+    dtype: torch.dtype | None  # None stands for any ordinary float type
+    shape: tuple[int, ...]
+
+
+def row_tensors(rows: int, columns: int, prefix: str = "") -> dict[str, TensorType]:
+    return {
+        f"{prefix}q": TensorType(torch.int8, (rows, columns)),
+        f"{prefix}scale": TensorType(torch.float16, (rows,)),
+    }
+
+
+class EmbeddingSpec(Strict):
+    kind: Literal["embedding"] = "embedding"
+    num_embeddings: Size
+    embedding_dim: Size
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.num_embeddings, self.embedding_dim
+
+    @property
+    def has_bias(self) -> bool:
+        return False
+
+    def tensors(self, packed: bool = False) -> dict[str, TensorType]:
+        return row_tensors(*self.shape)
+
+
+class LinearSpec(Strict):
+    in_features: Size
+    out_features: Size
+    has_bias: bool = Field(default=False, strict=True)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.out_features, self.in_features
+
+    def _bias(self) -> dict[str, TensorType]:
+        return {"bias": TensorType(torch.float16, (self.out_features,))} if self.has_bias else {}
+
+
+class Int8LinearSpec(LinearSpec):
+    kind: Literal["int8_linear"] = "int8_linear"
+
+    def tensors(self, packed: bool = False) -> dict[str, TensorType]:
+        return row_tensors(*self.shape) | self._bias()
+
+
+class TrueQuantSpec(LinearSpec):
+    kind: Literal["truequant_linear"] = "truequant_linear"
+    prot_rows: Count
+    deg_rows: Count
+    bits: Literal[2, 4, 6, 8] | None = None
+    pad: Count | None = None
+
+    def tensors(self, packed: bool = False) -> dict[str, TensorType]:
+        """The tensors of the module, whose degraded rows are stored packed or a byte a weight."""
+        tensors = self._bias()
+        for group, rows in (("prot_", self.prot_rows), ("deg_", self.deg_rows)):
+            tensors |= row_tensors(rows, self.in_features, group)
+            tensors[f"{group}idx"] = TensorType(torch.int64, (rows,))
+        if packed:
+            del tensors["deg_q"]
+            width = packed_width(self.in_features, self.bits or 8)
+            tensors["deg_q_packed"] = TensorType(torch.uint8, (self.deg_rows, width))
+        return tensors
+
+
+ModuleSpec = EmbeddingSpec | Int8LinearSpec | TrueQuantSpec
+ModuleSpecs = dict[str, Annotated[ModuleSpec, Field(discriminator="kind")]]
+
+
+class FormatInfo(Strict):
+    """The `quantization_config` of a Nano checkpoint."""
+
+    quant_method: Literal["nano_int8"] = "nano_int8"
+    format_version: int = Field(default=1, strict=True, ge=1)
+
+
+def int8_spec(matrix: Matrix) -> EmbeddingSpec | Int8LinearSpec:
+    if matrix.role == "embedding":
+        return EmbeddingSpec(num_embeddings=matrix.rows, embedding_dim=matrix.columns)
+    return Int8LinearSpec(in_features=matrix.columns, out_features=matrix.rows, has_bias=matrix.has_bias)

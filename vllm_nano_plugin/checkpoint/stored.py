@@ -1,0 +1,78 @@
+"""A quantized module in the form that it has on disk."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ..errors import CheckpointError
+from ..numerics.packing import unpack
+from ..numerics.rows import Rows
+from .schema import EmbeddingSpec, Int8LinearSpec, ModuleSpec, TrueQuantSpec
+
+
+@dataclass(frozen=True)
+class StoredModule:
+    spec: ModuleSpec
+    tensors: dict[str, torch.Tensor]  # by the last part of their names
+
+    @classmethod
+    def from_rows(
+        cls, name: str, spec: EmbeddingSpec | Int8LinearSpec, rows: Rows, bias: torch.Tensor | None
+    ) -> "StoredModule":
+        tensors = rows._asdict() | ({} if bias is None else {"bias": bias.to(torch.float16)})
+        return cls(spec, tensors).require_finite(name)
+
+    def require_finite(self, name: str) -> "StoredModule":
+        """For a module just made from float weights."""
+        if self.find_fault():
+            raise CheckpointError(
+                f"{name}: the weight or bias holds NaN, infinity or a value too large for a float16 scale. "
+                "Check the source model."
+            )
+        return self
+
+    @property
+    def bias(self) -> torch.Tensor | None:
+        return self.tensors.get("bias")
+
+    def group(self, group: str) -> Rows:
+        """The `prot` or `deg` rows of a truequant module, in stored order."""
+        assert isinstance(self.spec, TrueQuantSpec)
+        scale, columns = self.tensors[f"{group}_scale"], self.spec.in_features
+        if not len(scale):
+            return Rows(scale.new_empty((0, columns), dtype=torch.int8), scale)
+        if f"{group}_q" in self.tensors:
+            return Rows(self.tensors[f"{group}_q"], scale)
+        assert self.spec.bits
+        return Rows(unpack(self.tensors["deg_q_packed"], self.spec.bits, columns), scale)
+
+    def rows(self) -> Rows:
+        """The whole matrix as int8, in output order. A row in neither group is zero."""
+        if not isinstance(self.spec, TrueQuantSpec):
+            return Rows(self.tensors["q"], self.tensors["scale"])
+        q = self.tensors["prot_q"].new_zeros(self.spec.shape)
+        scale = self.tensors["prot_scale"].new_zeros(len(q))
+        for group in ("prot", "deg"):
+            index = self.tensors[f"{group}_idx"]
+            q[index], scale[index] = self.group(group)
+        return Rows(q, scale)
+
+    def find_fault(self) -> str | None:
+        """What is wrong with the values. Names, shapes and dtypes are the ledger's job."""
+        for part, tensor in self.tensors.items():
+            if tensor.is_floating_point() and not tensor.isfinite().all():
+                return f"{part} is not finite: it holds NaN or infinity"
+        if isinstance(self.spec, TrueQuantSpec):
+            for part in ("prot_idx", "deg_idx"):
+                outside = (self.tensors[part] < 0) | (self.tensors[part] >= self.spec.out_features)
+                if outside.any():
+                    row = int(self.tensors[part][outside][0])
+                    return f"{part} holds the row index {row}, out of range for {self.spec.out_features} rows"
+            counts = torch.cat([self.tensors["prot_idx"], self.tensors["deg_idx"]]).bincount()
+            if (counts > 1).any():
+                return f"the row index {int(counts.argmax())} is given twice in prot_idx and deg_idx"
+        return None
+
+
+# A float tensor under its own name, or a quantized module under the module's name.
+Entry = tuple[str, torch.Tensor | StoredModule]

@@ -1,0 +1,74 @@
+"""Steps over a stream of tensors, shared by the commands and the server so that both agree."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from ..numerics.rows import quantize_rows
+from .architecture import HEAD
+from .ledger import Ledger
+from .manifest import Manifest
+from .schema import int8_spec
+from .stored import Entry, StoredModule
+
+
+def assemble(manifest: Manifest, tensors: Iterable[tuple[str, torch.Tensor]], where: str) -> Iterator[Entry]:
+    """Check tensors that come in any order, and gather those of each quantized module."""
+    ledger = Ledger(manifest, where)
+    waiting: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    for name, tensor in tensors:
+        if not ledger.admit(name, tensor.dtype, tensor.shape):
+            continue
+        module, _, part = name.rpartition(".")
+        if module not in ledger.specs:
+            yield name, tensor
+            continue
+        waiting[module][part] = tensor
+        if not ledger.missing_parts(module):
+            stored = StoredModule(ledger.specs[module], waiting.pop(module))
+            if fault := stored.find_fault():
+                raise ledger.fault(module, fault)
+            yield module, stored
+    ledger.close()
+
+
+def drop_repeated_head(manifest: Manifest, entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Leave out a tied head's stored copy. One that differs from the embedding comes last."""
+    if not manifest.tied:
+        yield from entries
+        return
+    embedding = head = None
+    for name, value in entries:
+        module = name.removesuffix(".weight")
+        if module == HEAD:
+            head = name, value
+            continue
+        if module == manifest.architecture.embedding:
+            embedding = value
+        yield name, value
+    if head is not None and not _same(head[1], embedding):
+        yield head
+
+
+def _same(first: torch.Tensor | StoredModule, second: torch.Tensor | StoredModule | None) -> bool:
+    if isinstance(first, StoredModule):
+        return isinstance(second, StoredModule) and first.rows().equals(second.rows())
+    return isinstance(second, torch.Tensor) and torch.equal(first, second)
+
+
+def quantize_entries(target: Manifest, entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Round the float modules that `target` lists to int8, each as soon as it is whole."""
+    wanted = target.untied().modules
+    waiting: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    for name, value in entries:
+        module, _, part = name.rpartition(".")
+        if isinstance(value, StoredModule) or module not in wanted:
+            yield name, value
+            continue
+        matrix = target.architecture.matrices[module]
+        waiting[module][part] = value
+        if len(waiting[module]) == 1 + matrix.has_bias:
+            parts = waiting.pop(module)
+            rows = quantize_rows(parts.pop("weight"))
+            yield module, StoredModule.from_rows(module, int8_spec(matrix), rows, parts.get("bias"))

@@ -1,0 +1,74 @@
+"""Validates a Nano checkpoint and says what it holds."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from ..errors import CheckpointError
+from .files import PathLike
+from .reader import Checkpoint
+from .stored import StoredModule
+
+
+@dataclass(frozen=True)
+class KindSummary:
+    modules: int
+    weights: int
+    bytes: int
+    bits_per_weight: float
+
+
+@dataclass(frozen=True)
+class CheckpointSummary:
+    path: str
+    model_type: str
+    format_version: int
+    tied_head: bool
+    weights: int
+    file_bytes: int
+    bf16_bytes: int
+    bits_per_weight: float
+    kinds: dict[str, KindSummary]
+    float_modules: list[str]
+
+
+def inspect_checkpoint(model: PathLike) -> CheckpointSummary:
+    """Check a Nano checkpoint as the server would, and summarise it. Raises `CheckpointError` if it is bad."""
+    checkpoint = Checkpoint(model)
+    manifest = checkpoint.manifest
+    if not manifest.modules:
+        raise CheckpointError(
+            f"{model} is a float model: config.json has no nanollm_modules. "
+            f"Make a Nano checkpoint with: vllm-nano quantize {model} OUT"
+        )
+    modules: Counter[str] = Counter()
+    weights: Counter[str] = Counter()
+    sizes: Counter[str] = Counter()
+    float_modules = []
+    for name, value in checkpoint.entries():
+        if isinstance(value, StoredModule):
+            kind: str = value.spec.kind
+            rows, columns = value.spec.shape
+            weights[kind] += rows * (columns + value.spec.has_bias)
+            sizes[kind] += sum(tensor.nbytes for tensor in value.tensors.values())
+        else:
+            kind = "float"
+            weights[kind] += value.numel()
+            sizes[kind] += value.nbytes
+            if value.ndim > 1:
+                float_modules.append(name.removesuffix(".weight"))
+        modules[kind] += not name.endswith(".bias")
+    return CheckpointSummary(
+        path=str(checkpoint.folder),
+        model_type=manifest.architecture.model_type,
+        format_version=manifest.info.format_version,
+        tied_head=manifest.tied,
+        weights=weights.total(),
+        file_bytes=checkpoint.tensors.nbytes,
+        bf16_bytes=2 * weights.total(),
+        bits_per_weight=8 * sizes.total() / weights.total(),
+        kinds={
+            kind: KindSummary(modules[kind], weights[kind], sizes[kind], 8 * sizes[kind] / weights[kind])
+            for kind in sorted(modules)
+        },
+        float_modules=float_modules,
+    )

@@ -1,0 +1,73 @@
+"""Writes a model folder: shards, their index, the config and the side files."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from . import files
+from .stored import Entry, StoredModule
+
+# safetensors writes a file in one call, so a shard has to fit in memory.
+DEFAULT_SHARD_BYTES = 256 << 20
+
+
+def flatten(entries: Iterable[Entry]) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, value in entries:
+        if not isinstance(value, StoredModule):
+            yield name, value
+            continue
+        tensors = dict(value.tensors)
+        if "deg_idx" in tensors and "deg_q_packed" not in tensors:  # readers expect an empty group's tensor too
+            tensors["deg_q"] = value.group("deg").q
+        yield from ((f"{name}.{part}", tensor) for part, tensor in tensors.items())
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def write_weights(folder: Path, entries: Iterable[Entry], shard_bytes: int = DEFAULT_SHARD_BYTES) -> None:
+    shards: list[list[str]] = []
+    held: dict[str, torch.Tensor] = {}
+    held_bytes = total_bytes = 0
+
+    def flush() -> None:
+        nonlocal held_bytes
+        path = folder / str(len(shards))
+        save_file(held, path, metadata={"format": "pt"})
+        path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
+        shards.append(list(held))
+        held.clear()
+        held_bytes = 0
+
+    for name, tensor in flatten(entries):
+        if held and held_bytes + tensor.nbytes > shard_bytes:
+            flush()
+        held[name] = tensor.contiguous()
+        held_bytes += tensor.nbytes
+        total_bytes += tensor.nbytes
+    flush()
+
+    if len(shards) == 1:
+        (folder / "0").rename(folder / files.WEIGHTS)
+        return
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards):
+        file_name = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
+        (folder / str(number)).rename(folder / file_name)
+        weight_map |= dict.fromkeys(names, file_name)
+    write_json(folder / files.INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
+
+
+def write_metadata(folder: Path, config: Mapping[str, Any], source: Path) -> None:
+    """Write the config, and copy the tokenizer, chat template and other side files of `source`."""
+    for path in files.side_files(source):
+        copy = folder / path.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
+    write_json(folder / files.CONFIG, config)

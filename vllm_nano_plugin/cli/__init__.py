@@ -1,0 +1,52 @@
+"""The `vllm-nano` command. Commands import their work when they run, so that `--help` is instant."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from ..errors import NanoError
+from . import convert, inspect, quantize
+
+# The extra that installs each optional dependency.
+_EXTRAS = {"torch": "torch", "transformers": "torch", "vllm": "vllm"}
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(quantize.quantize)
+app.command()(inspect.inspect)
+app.command()(convert.convert)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _describe(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Make, judge and export int8 Nano checkpoints for vLLM."""
+
+
+def main() -> None:
+    # Unwind as on Ctrl-C, so that unfinished output is removed.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        app()
+    except (NanoError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRAS:
+            raise
+        extra = _EXTRAS[error.name]
+        sys.exit(f"error: this command needs {error.name}. Install it, or the plugin's [{extra}] extra.")

@@ -1,0 +1,46 @@
+"""Options and output that commands share."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..errors import OptionError
+
+Out = Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it holds a model.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
+
+
+def parse_size(text: str, option: str) -> int:
+    from pydantic import ByteSize, TypeAdapter
+
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(text))
+    except ValueError:
+        size = 0
+    # pydantic reads "1,2GB" as 1 byte.
+    if size <= 0 or "," in text:
+        raise OptionError(f"{option}: {text!r} is not a size. Write it as 500MB, 1.2GB or 2GiB.")
+    return size
+
+
+def print_json(result: Any) -> None:
+    print(json.dumps(dataclasses.asdict(result), indent=2))
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200  # a log has no edge to wrap at
+    console.print(table)

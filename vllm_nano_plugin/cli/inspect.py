@@ -1,0 +1,36 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from .common import AsJson, print_json, print_table
+
+if TYPE_CHECKING:
+    from ..checkpoint.summary import CheckpointSummary
+
+
+def inspect(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A Nano checkpoint: a folder or a hub name.")],
+    as_json: AsJson = False,
+) -> None:
+    """Validate a Nano checkpoint and show what it holds."""
+    from ..checkpoint.summary import inspect_checkpoint
+
+    (print_json if as_json else print_summary)(inspect_checkpoint(folder))
+
+
+def print_summary(summary: "CheckpointSummary") -> None:
+    from rich.filesize import decimal
+
+    head = "tied" if summary.tied_head else "separate"
+    print(f"{summary.path}: valid {summary.model_type} checkpoint, format {summary.format_version}, {head} head")
+    print_table(
+        ["kind", "modules", "weights", "bits per weight", "size"],
+        (
+            [name, str(kind.modules), f"{kind.weights:,}", f"{kind.bits_per_weight:.2f}", decimal(kind.bytes)]
+            for name, kind in summary.kinds.items()
+        ),
+    )
+    print(
+        f"{decimal(summary.file_bytes)} in all, {summary.bits_per_weight:.2f} bits per weight, "
+        f"{summary.file_bytes / summary.bf16_bytes:.1%} of bf16."
+    )

@@ -1,0 +1,31 @@
+import shlex
+from typing import Annotated
+
+import typer
+
+from .common import Out, Overwrite, parse_size
+
+
+def quantize(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A float model: a folder or a hub name.")],
+    out: Out,
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None,
+    max_shard_size: Annotated[str, typer.Option(help="The largest weight file, which bounds memory.")] = "256MiB",
+    overwrite: Overwrite = False,
+) -> None:
+    """Make a Nano checkpoint from a float model."""
+    from rich.filesize import decimal
+
+    from ..quantize.job import quantize_checkpoint
+
+    result = quantize_checkpoint(
+        model,
+        out,
+        revision=revision,
+        overwrite=overwrite,
+        max_shard_bytes=parse_size(max_shard_size, "--max-shard-size"),
+        progress=True,
+    )
+    before, after = result.source_bytes, result.output.file_bytes
+    print(f"Weights: {decimal(before)} before, {decimal(after)} after ({after / before:.1%}).")
+    print(f"Serve it with: vllm serve {shlex.quote(str(out))} --quantization nano_int8")

@@ -1,0 +1,17 @@
+"""Errors that a user can act on. A message says where the fault is, what it is and what to do."""
+
+
+class NanoError(ValueError):
+    """Base of every error that this package raises on purpose."""
+
+
+class CheckpointError(NanoError):
+    """A model folder is damaged, inconsistent or of an unsupported kind."""
+
+
+class OptionError(NanoError):
+    """An option is unknown, or cannot be honoured for this model or device."""
+
+
+class OutputError(NanoError):
+    """The output cannot be written. Whatever was there before is untouched."""

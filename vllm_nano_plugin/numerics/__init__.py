@@ -1,0 +1,1 @@
+"""Arithmetic in plain torch, with no knowledge of files or models."""

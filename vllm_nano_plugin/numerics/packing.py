@@ -1,0 +1,33 @@
+"""Low-bit rows as a little-endian stream of unsigned fields, each row starting on a byte."""
+
+import math
+
+import torch
+
+from .rows import largest_code, row_blocks
+
+
+def packed_width(columns: int, bits: int) -> int:
+    return -(-columns * bits // 8)
+
+
+def _regroup(values: torch.Tensor, from_bits: int, to_bits: int, width: int) -> torch.Tensor:
+    """Cut each row's bit stream into `width` fields of another size."""
+    word_bits = math.lcm(from_bits, to_bits)
+    per_word = word_bits // from_bits
+    from_shifts = torch.arange(0, word_bits, from_bits, dtype=torch.int32, device=values.device)
+    to_shifts = torch.arange(0, word_bits, to_bits, dtype=torch.int32, device=values.device)
+    out = values.new_empty((len(values), width), dtype=torch.uint8)
+    for block in row_blocks(*values.shape):
+        padded = torch.nn.functional.pad(values[block].int(), (0, -values.shape[1] % per_word))
+        words = (padded.unflatten(1, (-1, per_word)) << from_shifts).sum(-1, keepdim=True, dtype=torch.int32)
+        out[block] = (words >> to_shifts & (1 << to_bits) - 1).flatten(1)[:, :width]
+    return out
+
+
+def pack(q: torch.Tensor, bits: int) -> torch.Tensor:
+    return _regroup(q + largest_code(bits), bits, 8, packed_width(q.shape[1], bits))
+
+
+def unpack(packed: torch.Tensor, bits: int, columns: int) -> torch.Tensor:
+    return _regroup(packed, 8, bits, columns).view(torch.int8).sub_(largest_code(bits))

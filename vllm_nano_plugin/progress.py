@@ -1,0 +1,35 @@
+"""Progress of long jobs, on standard error."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import track
+
+Item = TypeVar("Item")
+
+_LOG_INTERVAL_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Progress:
+    enabled: bool = False
+
+    def say(self, message: str) -> None:
+        if self.enabled:
+            print(message, file=sys.stderr, flush=True)
+
+    def track(self, items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
+        """A bar on a terminal, and a line now and then in a log."""
+        if self.enabled and sys.stderr.isatty():
+            yield from track(items, description, total, console=Console(stderr=True))
+            return
+        due = time.monotonic() + _LOG_INTERVAL_SECONDS
+        for done, item in enumerate(items, start=1):
+            yield item
+            if done == total or time.monotonic() > due:
+                self.say(f"{description}: {done}/{total}")
+                due = time.monotonic() + _LOG_INTERVAL_SECONDS

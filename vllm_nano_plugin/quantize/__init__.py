@@ -1,0 +1,1 @@
+"""Making Nano checkpoints."""

@@ -1,0 +1,1 @@
+"""Nano checkpoints as transformers models: the reference for tests and evaluation."""
