@@ -1,0 +1,180 @@
+"""One grid that every CPU kernel passes, against float64 arithmetic."""
+
+import platform
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vllm_nano_plugin import OptionError
+from vllm_nano_plugin.kernels import native
+from vllm_nano_plugin.kernels.base import LayerConfig
+from vllm_nano_plugin.kernels.portable import PortableKernel
+from vllm_nano_plugin.kernels.selection import CPU_KERNELS, choose_kernel
+
+from .support.kernels import prepared, random_rows
+
+every_kernel = pytest.mark.parametrize("kernel_class", [*CPU_KERNELS, PortableKernel], ids=lambda kernel: kernel.name)
+native_kernels = pytest.mark.parametrize("kernel_class", CPU_KERNELS, ids=lambda kernel: kernel.name)
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the native library is for x86-64")
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+MODES = ["weight_only", "outliers", "dynamic"]
+CONFIG = LayerConfig(64, 64, torch.float32, "cpu", "weight_only")
+
+
+def step_of(x, activations):
+    """The coarsest rounding that each mode may use."""
+    peak = x.abs().amax(-1, keepdim=True)
+    if activations == "outliers" and x.shape[1] >= 512:
+        return torch.maximum(x.abs().topk(17).values[:, -1:] / 127, peak / 32512)
+    return peak / (127 if activations == "dynamic" else 32512)
+
+
+@every_kernel
+@given(
+    seed=st.integers(0, 2**31),
+    tokens=st.integers(0, 20),
+    rows=st.integers(1, 200),
+    columns=st.integers(1, 70) | st.integers(500, 700),
+    widths=st.sampled_from([(8,), (4,), (2,), (6,), (2, 4, 6, 8)]),
+    dtype=st.sampled_from(DTYPES),
+    activations=st.sampled_from(MODES),
+    has_bias=st.booleans(),
+)
+def test_error_is_that_of_rounding_the_input(
+    kernel_class, seed, tokens, rows, columns, widths, dtype, activations, has_bias
+):
+    torch.manual_seed(seed)
+    q, scale = random_rows(rows, columns, widths)
+    x = (torch.randn(tokens, columns) * torch.randn(columns).exp()).to(dtype)
+    bias = torch.randn(rows).to(dtype) if has_bias else None
+    kernel, layer = prepared(kernel_class, q, scale, dtype, activations)
+    out = kernel.linear(layer, x, bias)
+    weight = q.double() * scale.double()[:, None]
+    exact = x.double() @ weight.T + (bias.double() if has_bias else 0)
+    # Rounding errors are uniform within half a step, so three steps are ten standard deviations.
+    limit = 3 * step_of(x.double(), activations) * weight.norm(dim=1) + exact.abs() * torch.finfo(dtype).eps + 1e-5
+    assert out.dtype == dtype and out.shape == exact.shape
+    assert ((out - exact).abs() <= limit).all()
+
+
+@every_kernel
+@pytest.mark.parametrize("widths", [(8,), (2, 4, 6, 8)])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 6, 7, 530])
+def test_exact_over_the_whole_int8_range(kernel_class, widths, tokens):
+    torch.manual_seed(tokens)
+    q, _ = random_rows(300, 530, widths)
+    q[0], q[1] = -128, 127
+    x = torch.randint(-127, 128, (tokens, 530)).float()
+    x[0], x[:, 0] = -127, 127
+    kernel, layer = prepared(kernel_class, q, torch.ones(300), activations="dynamic")
+    assert torch.equal(kernel.linear(layer, x, None).long(), x.long() @ q.long().T)
+
+
+@native_kernels
+def test_outliers_do_not_coarsen_the_rest_of_a_token(kernel_class):
+    torch.manual_seed(0)
+    q, _ = random_rows(70, 640)
+    x = torch.randint(-127, 128, (9, 640)).float()
+    x[:, 1] = 127
+    for row in x:
+        row[4 * (1 + torch.randperm(159)[:16])] = torch.randint(200, 4000, (16,)) * torch.randn(16).sign()
+    kernel, layer = prepared(kernel_class, q, torch.ones(70), activations="outliers")
+    assert torch.equal(kernel.linear(layer, x, None).long(), x.long() @ q.long().T)
+
+
+@native_kernels
+@pytest.mark.parametrize("activations", MODES)
+def test_a_token_does_not_depend_on_its_batch_or_on_the_instruction_set(kernel_class, activations):
+    torch.manual_seed(0)
+    rows = random_rows(130, 600, (4, 8))
+    x = torch.randn(15, 600) * torch.randn(15, 1).mul(4).exp()
+    kernel, layer = prepared(kernel_class, *rows, activations=activations)
+    baseline, baseline_layer = prepared(CPU_KERNELS[-1], *rows, activations=activations)
+    alone = torch.cat([baseline.linear(baseline_layer, row[None], None) for row in x])
+    assert torch.equal(kernel.linear(layer, x, None), alone)
+
+
+@every_kernel
+@pytest.mark.parametrize("activations", MODES)
+def test_float16_does_not_overflow_before_scaling(kernel_class, activations):
+    kernel, layer = prepared(
+        kernel_class, torch.full((4, 1024), 127), torch.full((4,), 0.001), torch.float16, activations
+    )
+    out = kernel.linear(layer, torch.full((1, 1024), 8.0).half(), None)
+    assert out.tolist() == [[1040.0] * 4]
+
+
+@every_kernel
+@pytest.mark.parametrize("activations", MODES)
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_bad_token_shows_and_spoils_no_other(kernel_class, activations, bad):
+    kernel, layer = prepared(kernel_class, torch.ones(3, 600), torch.ones(3), torch.bfloat16, activations)
+    x = torch.zeros(2, 600).bfloat16()
+    x[0, 77] = bad
+    out = kernel.linear(layer, x, None)
+    assert not out[0].isfinite().any() and not out[1].any()
+
+
+@every_kernel
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_lookup_returns_the_rows(kernel_class, dtype):
+    q, scale = random_rows(131, 37, (2, 8))
+    kernel, layer = prepared(kernel_class, q, scale, dtype, is_table=True)
+    ids = torch.randperm(131)
+    assert torch.equal(kernel.lookup(layer, ids), (q * scale.float()[:, None])[ids].to(dtype))
+
+
+@native_kernels
+def test_inputs_that_would_read_past_a_buffer_are_refused(kernel_class):
+    kernel, layer = prepared(kernel_class, *random_rows(8, 32), is_table=True)
+    x = torch.randn(2, 32)
+    calls = [
+        lambda: kernel.linear(layer, x[:, :31], None),
+        lambda: kernel.linear(layer, x, torch.zeros(7)),
+        lambda: kernel.linear(layer, x, torch.zeros(8).half()),
+        lambda: kernel.lookup(layer, torch.tensor([8])),
+        lambda: kernel.lookup(layer, torch.tensor([-1])),
+    ]
+    for call in calls:
+        with pytest.raises(ValueError, match="does not match"):
+            call()
+    assert torch.equal(kernel.linear(layer, x.T.contiguous().T, None), kernel.linear(layer, x, None))
+
+
+@on_x86
+@pytest.mark.parametrize("bits", [2, 4, 6, 8])
+def test_narrow_rows_stay_narrow_in_memory(bits):
+    _, layer = prepared(CPU_KERNELS[-1], *random_rows(512, 2048, [bits]))
+    assert layer.weight.nbytes <= 1.05 * 512 * 2048 * bits / 8
+
+
+@on_x86
+def test_operators_agree_with_their_fakes():
+    _, layer = prepared(CPU_KERNELS[-1], *random_rows(8, 32), is_table=True)
+    calls = {
+        "cpu_linear": (torch.randn(3, 32), layer.weight, torch.randn(8), 8, False),
+        "cpu_lookup": (torch.tensor([1, 2]), layer.weight, 32),
+        "portable_multiply": (torch.randn(3, 32).half(), *random_rows(8, 32)),
+    }
+    for name, arguments in calls.items():
+        operator = getattr(torch.ops.vllm_nano, name).default
+        results = torch.library.opcheck(operator, arguments, test_utils=["test_schema", "test_faketensor"])
+        assert set(results.values()) == {"SUCCESS"}
+
+
+@on_x86
+def test_the_native_library_was_built_and_obeys_a_cap_on_the_instruction_set(monkeypatch):
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "avx2")
+    kernel, why = choose_kernel(CONFIG, CPU_KERNELS)
+    assert kernel.name == "avx2" and "not avx512_vnni" in why
+
+
+def test_without_the_library_the_portable_kernel_takes_over(monkeypatch):
+    monkeypatch.setattr(native, "find_spec", lambda name: None)
+    monkeypatch.setattr(native, "library", native.library.__wrapped__)
+    kernel, why = choose_kernel(CONFIG, CPU_KERNELS)
+    assert kernel.name == "portable" and "was not built" in why
+    with pytest.raises(OptionError, match=r"avx2.*was not built"):
+        choose_kernel(CONFIG, CPU_KERNELS, "avx2")

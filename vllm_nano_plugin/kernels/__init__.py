@@ -1,0 +1,1 @@
+"""Int8 matrix kernels behind one contract (see base.py)."""

@@ -1,0 +1,61 @@
+"""The contract of a kernel: say whether it can serve a layer, prepare the weight once, then multiply."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import nn
+
+# How a layer's input reaches the matmul:
+#   weight_only  unrounded, or as two int8 terms, which is as good
+#   outliers     int8 with one scale a token, its few largest values keeping a second term
+#   dynamic      int8 with one scale a token
+Activations = Literal["weight_only", "outliers", "dynamic"]
+
+# Any module. Before `prepare` it has `weight`, int8 [N, K], and `weight_scale`, float32 [N, 1].
+Layer = Any
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    rows: int
+    columns: int
+    dtype: torch.dtype
+    device_type: str
+    activations: Activations
+    is_table: bool = False  # an embedding, whose rows are looked up, and perhaps the head as well
+
+
+class Kernel(ABC):
+    name: ClassVar[str]
+
+    def __init__(self, config: LayerConfig) -> None:
+        self.config = config
+
+    @classmethod
+    @abstractmethod
+    def why_not(cls, config: LayerConfig) -> str | None:
+        """The reason why this kernel cannot serve the layer on this machine, or None if it can."""
+
+    def allocate(self) -> torch.Tensor:
+        """The buffer that `weight` is loaded into."""
+        return torch.empty(self.config.rows, self.config.columns, dtype=torch.int8)
+
+    @abstractmethod
+    def prepare(self, layer: Layer) -> None:
+        """Replace the layer's tensors by this kernel's layout. One named `weight` must remain, for LoRA."""
+
+    @abstractmethod
+    def linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """`x @ W.T + bias` for `x` of two dimensions."""
+
+    def lookup(self, layer: Layer, ids: torch.Tensor) -> torch.Tensor:
+        """Rows of a table that `prepare` left row-major."""
+        rows = layer.weight[ids].float() * layer.weight_scale.view(-1, 1)[ids]
+        return rows.to(self.config.dtype)
+
+
+def set_tensors(layer: Layer, **tensors: torch.Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        layer.register_parameter(name, None if tensor is None else nn.Parameter(tensor, requires_grad=False))

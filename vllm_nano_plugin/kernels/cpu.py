@@ -1,0 +1,77 @@
+"""Our own x86 kernels. vLLM has none for int8 weights at weight-only accuracy, and its W8A8 one saturates on AVX2."""
+
+import os
+from typing import ClassVar
+
+import torch
+
+from . import native
+from .base import Kernel, Layer, LayerConfig, set_tensors
+
+# Beyond this, a sum of full-range products can overflow 32 bits.
+MAX_COLUMNS = 1 << 17
+# Groups of four columns that keep a second term in the `outliers` mode.
+OUTLIER_QUADS = 16
+# A narrower layer costs its call, not its arithmetic, so all of it keeps the second term.
+MIN_OUTLIER_COLUMNS = 512
+
+
+class NativeKernel(Kernel):
+    isa: ClassVar[int]
+    # Values of ATEN_CPU_CAPABILITY, torch's cap on the instruction set, that rule this kernel out.
+    excluded_by: ClassVar[tuple[str, ...]] = ("default", "avx2")
+
+    @classmethod
+    def why_not(cls, config: LayerConfig) -> str | None:
+        if config.device_type != "cpu":
+            return "it runs on CPUs"
+        try:
+            if not native.library().nano_supports(cls.isa):
+                return "the processor lacks these instructions"
+        except OSError as error:
+            return str(error)
+        if (cap := os.environ.get("ATEN_CPU_CAPABILITY")) in cls.excluded_by:
+            return f"ATEN_CPU_CAPABILITY is {cap}"
+        if config.columns > MAX_COLUMNS:
+            return f"it takes at most {MAX_COLUMNS} columns"
+        return None
+
+    def allocate(self) -> torch.Tensor:
+        return native.mapped_bytes(self.config.rows * self.config.columns).view(self.config.rows, -1)
+
+    def prepare(self, layer: Layer) -> None:
+        matrix = native.pack(
+            layer.weight.data,
+            layer.weight_scale.data,
+            may_narrow=not self.config.is_table,
+            isa=self.isa,
+            wide_quads=self._wide_quads(),
+        )
+        set_tensors(layer, weight=matrix, weight_scale=None)
+
+    def _wide_quads(self) -> int:
+        if self.config.activations == "outliers" and self.config.columns >= MIN_OUTLIER_COLUMNS:
+            return OUTLIER_QUADS
+        return MAX_COLUMNS if self.config.activations in ("weight_only", "outliers") else 0
+
+    def linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return native.cpu_linear(x, layer.weight, bias, self.config.rows, False)
+
+    def lookup(self, layer: Layer, ids: torch.Tensor) -> torch.Tensor:
+        return native.cpu_lookup(ids, layer.weight, self.config.columns).to(self.config.dtype)
+
+
+class Avx2Kernel(NativeKernel):
+    name = "avx2"
+    isa = 0
+    excluded_by = ("default",)
+
+
+class AvxVnniKernel(NativeKernel):
+    name = "avx_vnni"
+    isa = 1
+
+
+class Avx512VnniKernel(NativeKernel):
+    name = "avx512_vnni"
+    isa = 2

@@ -1,0 +1,33 @@
+// The 256-bit byte dot product of Alder Lake and later desktop processors.
+#include <immintrin.h>
+
+#include "nano.h"
+
+NANO_TARGET("avx2,f16c")
+namespace nano {
+namespace {
+
+struct Isa {
+  using Vector = int32_t __attribute__((vector_size(32), may_alias));
+  using Bytes = uint32_t __attribute__((vector_size(32), may_alias));
+  static constexpr int kTileTokens = 6;
+  static constexpr int vectors(int tokens) { return tokens == 1 ? 8 : tokens == 2 ? 4 : 2; }
+  static constexpr int bias(int bits) { return zero_point(bits); }
+
+  template <int Bits>
+  static Vector dot(Vector sums, Vector stored, Vector codes) {
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(stored), "x"(codes));
+    return sums;
+  }
+};
+
+#include "floats.h"
+#include "encode.h"
+#include "multiply.h"
+
+}  // namespace
+
+const Routines kAvxVnniRoutines = {encode, multiply};
+
+}  // namespace nano
+NANO_TARGET_END

@@ -1,0 +1,137 @@
+// Memory layouts shared by the packer and the per-instruction-set kernels.
+//
+// An activation row is rounded to integers with one step size. Each integer is `low + 255 * high`,
+// both in -127..127, so every product is an exact int8 dot product. `high` is usually zero in all but
+// a few groups of four columns ("wide quads"), and only those are multiplied a second time.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <vector>
+
+namespace nano {
+
+constexpr int kPanelRows = 64;     // output rows that are stored and multiplied together
+constexpr int kQuad = 4;           // columns that one 32-bit lane multiplies at once
+constexpr int kGroupQuads = 4;     // quads that share bytes at the narrowest width
+constexpr int kGroupColumns = kQuad * kGroupQuads;
+constexpr int kSlabBytes = kPanelRows * kQuad;  // one byte for each row and column of a quad
+constexpr int kCacheLine = 64;
+constexpr int kHighUnit = 255;     // not 256: AVX2's sign trick cannot negate -128
+constexpr int kLargestCode = 127 * kHighUnit + 127;
+
+enum Dtype : int64_t { kFloat32, kFloat16, kBFloat16 };
+enum IsaId : int64_t { kAvx2, kAvxVnni, kAvx512Vnni };
+
+constexpr int64_t round_up(int64_t value, int64_t multiple) {
+  return (value + multiple - 1) / multiple * multiple;
+}
+constexpr int64_t size_of(Dtype dtype) { return dtype == kFloat32 ? 4 : 2; }
+
+// Weights are stored unsigned, as value + zero point.
+constexpr int zero_point(int bits) { return bits == 8 ? 128 : (1 << (bits - 1)) - 1; }
+
+// How activation rows are rounded.
+struct Rounding {
+  int64_t wide_quads;  // how many quads may exceed int8
+  float static_step;   // a calibrated step, or 0 to choose one for each row
+  float static_offset;
+};
+
+// 64 rows. Their weights follow, a group of 16 columns after another, as slabs of [row][4 columns]:
+//   8 bits: slab j holds quad j           4 bits: slab j / 2 holds quad j in nibble j % 2
+//   2 bits: one slab, quad j at bit 2j    6 bits: the low four bits as for 4, then the top two as for 2
+struct alignas(kCacheLine) Panel {
+  float scale[kPanelRows];
+  float shift[kPanelRows];  // cancels the static offset
+  int32_t row[kPanelRows];  // where each result goes
+  int32_t bits;
+
+  const uint8_t* weights() const { return reinterpret_cast<const uint8_t*>(this + 1); }
+  static constexpr int64_t group_bytes(int bits) { return bits / 2 * kSlabBytes; }
+};
+
+// Heads a packed weight. `panels + 1` byte offsets follow, then the panels.
+struct alignas(kCacheLine) Matrix {
+  int64_t rows, columns, panels;
+  IsaId isa;
+  Rounding rounding;
+  bool reordered;  // rows are sorted by width, so `Panel::row` is not consecutive
+
+  int64_t padded_columns() const { return round_up(columns, kGroupColumns); }
+  const int64_t* offsets() const { return reinterpret_cast<const int64_t*>(this + 1); }
+  const Panel& panel(int64_t index) const {
+    return *reinterpret_cast<const Panel*>(reinterpret_cast<const char*>(this) + offsets()[index]);
+  }
+};
+
+// Heads one rounded activation row. Its low terms, high terms and wide quad numbers follow.
+struct Token {
+  float step;
+  int32_t low_sum, high_sum, wide_count;
+
+  static constexpr int64_t bytes(int64_t padded) {
+    return round_up(sizeof(Token) + 2 * padded + padded / kQuad * sizeof(uint16_t), kCacheLine);
+  }
+  int8_t* low() { return reinterpret_cast<int8_t*>(this + 1); }
+  int8_t* high(int64_t padded) { return low() + padded; }
+  uint16_t* wide(int64_t padded) { return reinterpret_cast<uint16_t*>(low() + 2 * padded); }
+};
+
+// Float rows to tokens. With `gamma` the row is RMSNorm(x + residual); with `gated`, silu(a) * b.
+struct EncodeJob {
+  const Matrix* matrix;
+  Dtype dtype;
+  const char* x;
+  bool gated;
+  const char* gamma;
+  float epsilon;
+  const char* residual;
+  char* new_residual;
+  char* tokens;
+};
+
+struct MultiplyJob {
+  const Matrix* matrix;
+  Dtype dtype;
+  char* tokens;
+  const char* bias;
+  char* out;
+};
+
+struct Range {
+  int64_t begin, end;
+};
+
+// What each instruction set compiles.
+struct Routines {
+  void (*encode)(const EncodeJob&, Range tokens);
+  void (*multiply)(const MultiplyJob&, Range tokens, Range panels);
+};
+extern const Routines kAvx2Routines, kAvxVnniRoutines, kAvx512VnniRoutines;
+
+// Runs `body(begin, end)` on torch's threads, which vLLM has already pinned.
+using Body = void (*)(int64_t begin, int64_t end, void* context);
+void run_parallel(int64_t count, int64_t grain, Body body, void* context);
+
+template <class Function>
+void parallel_for(int64_t count, int64_t grain, Function function) {
+  Body body = [](int64_t begin, int64_t end, void* context) { (*static_cast<Function*>(context))(begin, end); };
+  run_parallel(count, grain, body, &function);
+}
+
+}  // namespace nano
+
+#define NANO_API extern "C" __attribute__((visibility("default")))
+
+// Every function from here to NANO_TARGET_END may use the named instructions.
+#define NANO_PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define NANO_TARGET(names) NANO_PRAGMA(clang attribute push(__attribute__((target(names))), apply_to = function))
+#define NANO_TARGET_END NANO_PRAGMA(clang attribute pop)
+#else
+#define NANO_TARGET(names) NANO_PRAGMA(GCC push_options) NANO_PRAGMA(GCC target(names))
+#define NANO_TARGET_END NANO_PRAGMA(GCC pop_options)
+#endif

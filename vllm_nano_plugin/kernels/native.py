@@ -1,0 +1,122 @@
+"""Loads the C++ library (csrc/) and wraps its functions as torch operators.
+
+The library trusts its pointers, so whatever it cannot check by itself is checked here.
+"""
+
+import contextlib
+import ctypes
+import mmap
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from .ops import opaque
+
+_DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_HUGE_PAGE = 2 << 20
+
+# Argument types: i for an integer or an address, d for a double.
+_SIGNATURES = {
+    "nano_use_threads": "ii",
+    "nano_supports": "i",
+    "nano_packed_bytes": "iiii",
+    "nano_pack": "iiiiiiiddi",
+    "nano_lookup": "iiiii",
+    "nano_token_bytes": "i",
+    "nano_linear": "iiiiiiiii",
+    "nano_norm_encode": "iiiiiidiii",
+    "nano_multiply": "iiiiiiii",
+}
+
+
+@cache
+def library() -> ctypes.CDLL:
+    """Raises OSError, with the reason, if the library cannot be used."""
+    spec = find_spec(f"{__package__}._native")
+    if spec is None or spec.origin is None:
+        raise OSError("the native library was not built; install the plugin again on x86-64 with a C++ compiler")
+    loaded = ctypes.CDLL(spec.origin)
+    for name, signature in _SIGNATURES.items():
+        function = getattr(loaded, name)
+        function.argtypes = [ctypes.c_double if letter == "d" else ctypes.c_int64 for letter in signature]
+        function.restype = ctypes.c_int64
+    torch_library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+    if not hasattr(torch_library, "torch_parallel_for"):
+        raise OSError(f"torch {torch.__version__} does not share its threads; 2.10 and later do")
+    threads = (torch_library.torch_parallel_for, torch_library.torch_get_num_threads)
+    loaded.nano_use_threads(*(ctypes.cast(function, ctypes.c_void_p).value for function in threads))
+    return loaded
+
+
+def mapped_bytes(size: int) -> torch.Tensor:
+    """Int8 memory straight from the system, which gets it back when it is freed, as malloc may not."""
+    region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(region)) % _HUGE_PAGE
+    # Decoding streams every weight for each token, and small pages slow that down.
+    with contextlib.suppress(OSError):
+        region.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+    return torch.frombuffer(region, dtype=torch.int8, offset=start, count=size)
+
+
+def pack(
+    q: torch.Tensor,
+    scale: torch.Tensor,
+    *,
+    may_narrow: bool,
+    isa: int,
+    wide_quads: int,
+    static: tuple[float, int] = (0.0, 0),
+) -> torch.Tensor:
+    """The matrix in the library's layout, with the way that its inputs are rounded."""
+    q, scale = q.contiguous(), scale.float().contiguous()
+    _require(q.dtype == torch.int8 and scale.numel() == len(q))
+    source = (q.data_ptr(), *q.shape, may_narrow)
+    matrix = mapped_bytes(library().nano_packed_bytes(*source))
+    library().nano_pack(*source, scale.data_ptr(), isa, wide_quads, *static, matrix.data_ptr())
+    return matrix
+
+
+def _require(holds: object) -> None:
+    if not holds:
+        raise ValueError("nano_int8: an input's shape, dtype or range does not match the packed weight")
+
+
+def _vector_address(vector: torch.Tensor | None, size: int, dtype: torch.dtype) -> int:
+    if vector is None:
+        return 0
+    _require(vector.dtype is dtype and vector.numel() == size and vector.is_contiguous())
+    return vector.data_ptr()
+
+
+@opaque(lambda x, matrix, bias, rows, gated: x.new_empty((x.shape[0], rows)))
+def cpu_linear(
+    x: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, rows: int, gated: bool
+) -> torch.Tensor:
+    x = x.contiguous()
+    (count, width), dtype = x.shape, x.dtype
+    out = x.new_empty((count, rows))
+    bias_address = _vector_address(bias, rows, dtype)
+    _require(
+        library().nano_linear(
+            matrix.data_ptr(),
+            _DTYPES[dtype],
+            x.data_ptr(),
+            count,
+            width,
+            gated,
+            bias_address,
+            out.data_ptr(),
+            rows,
+        )
+    )
+    return out
+
+
+@opaque(lambda ids, matrix, columns: ids.new_empty((*ids.shape, columns), dtype=torch.float32))
+def cpu_lookup(ids: torch.Tensor, matrix: torch.Tensor, columns: int) -> torch.Tensor:
+    ids = ids.long().contiguous()
+    out = ids.new_empty((*ids.shape, columns), dtype=torch.float32)
+    _require(library().nano_lookup(matrix.data_ptr(), ids.data_ptr(), ids.numel(), columns, out.data_ptr()))
+    return out

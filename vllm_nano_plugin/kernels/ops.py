@@ -1,0 +1,29 @@
+"""Registers opaque torch operators, which torch.compile calls as they are."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_LIBRARY = torch.library.Library("vllm_nano", "FRAGMENT")
+
+
+def opaque(fake: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Make a function the operator `vllm_nano::NAME`. `fake` returns empty results of the right shapes."""
+
+    def register(function: Function) -> Function:
+        name = function.__name__
+        _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()))
+        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"vllm_nano::{name}", fake, lib=_LIBRARY)
+        operator = getattr(torch.ops.vllm_nano, name).default
+
+        def call(*arguments: Any) -> Any:
+            # The dispatcher costs as much as a small matmul, and only a traced graph needs it.
+            return operator(*arguments) if torch.compiler.is_compiling() else function(*arguments)
+
+        return cast(Function, call)
+
+    return register

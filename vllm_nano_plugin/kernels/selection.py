@@ -1,0 +1,35 @@
+"""Picks the first kernel that can serve a layer, and keeps the reasons why those before it could not."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..errors import OptionError
+from .base import Kernel, LayerConfig
+from .cpu import Avx2Kernel, Avx512VnniKernel, AvxVnniKernel
+from .portable import PortableKernel
+
+CPU_KERNELS: tuple[type[Kernel], ...] = (Avx512VnniKernel, AvxVnniKernel, Avx2Kernel)
+
+
+class Choice(NamedTuple):
+    kernel: Kernel
+    why: str
+
+
+def choose_kernel(config: LayerConfig, candidates: Sequence[type[Kernel]], wanted: str = "auto") -> Choice:
+    """`candidates` come fastest first; the portable kernel always follows them."""
+    by_name: dict[str, type[Kernel]] = {kernel.name: kernel for kernel in candidates}
+    by_name[PortableKernel.name] = PortableKernel
+    if wanted != "auto":
+        if wanted not in by_name:
+            raise OptionError(f"nano: kernel {wanted!r} is unknown here. Use auto or one of: {', '.join(by_name)}.")
+        if reason := by_name[wanted].why_not(config):
+            raise OptionError(f"nano: kernel {wanted!r} cannot be used: {reason}. Leave the option out.")
+        return Choice(by_name[wanted](config), "asked for")
+    declined: list[str] = []
+    for name, kernel in by_name.items():
+        reason = kernel.why_not(config)
+        if reason is None:
+            return Choice(kernel(config), "; ".join(declined) or "the fastest for this device")
+        declined.append(f"not {name}: {reason}")
+    raise AssertionError("the portable kernel accepts every layer")
