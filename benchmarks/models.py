@@ -1,0 +1,64 @@
+"""The models that the benchmarks run, made on first use in a scratch folder."""
+
+import json
+from pathlib import Path
+
+import torch
+
+from vllm_nano_plugin import quantize_checkpoint
+from vllm_nano_plugin.checkpoint import files
+from vllm_nano_plugin.checkpoint.architecture import HEAD, read_architecture
+from vllm_nano_plugin.checkpoint.staging import staged_folder
+from vllm_nano_plugin.checkpoint.writer import write_weights
+
+QWEN3 = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "dtype": "bfloat16",
+    "vocab_size": 151936,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+}
+SIZE_KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+GEOMETRIES = {
+    "qwen3-1.7b": QWEN3 | dict(zip(SIZE_KEYS, (2048, 6144, 28, 16), strict=True)),
+    "qwen3-4b": QWEN3 | dict(zip(SIZE_KEYS, (2560, 9728, 36, 32), strict=True)),
+}
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = ["smollm2-135m", *GEOMETRIES]
+
+
+def float_model(name: str, scratch: Path) -> Path:
+    if name not in GEOMETRIES:
+        return files.locate(SMOL)
+    path = scratch / f"{name}-bf16"
+    if not path.exists():
+        with staged_folder(path, overwrite=False) as folder:
+            (folder / files.CONFIG).write_text(json.dumps(GEOMETRIES[name]))
+            write_weights(folder, _random_tensors(GEOMETRIES[name]))
+    return path
+
+
+def nano_model(name: str, scratch: Path) -> Path:
+    path = scratch / f"{name}-nano"
+    if not path.exists():
+        quantize_checkpoint(float_model(name, scratch), path)
+    return path
+
+
+def _random_tensors(config: dict):
+    architecture = read_architecture(config, "the benchmark's config")
+    torch.manual_seed(0)
+    # Drawing billions of values takes minutes, so matrices are cut from one pool at random places.
+    largest = max(matrix.rows * matrix.columns for matrix in architecture.matrices.values())
+    pool = (0.02 * torch.randn(1 << 24)).bfloat16().repeat(2 + (largest >> 24))
+    for name, matrix in architecture.matrices.items():
+        if name != HEAD:
+            values = pool[int(torch.randint(1 << 24, ())) :][: matrix.rows * matrix.columns]
+            yield f"{name}.weight", values.view(matrix.rows, matrix.columns).clone()
+    for name, shape in architecture.other_tensors.items():
+        yield name, torch.ones(shape, dtype=torch.bfloat16)

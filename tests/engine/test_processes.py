@@ -1,0 +1,45 @@
+"""Parallel and compiled engines, each in a process of its own."""
+
+import pytest
+
+from ..support.models import EVERY_KIND, Folder, assert_close, encode, logprobs, tiny_model
+from ..support.process import logprobs_in_new_process
+
+
+def test_tensor_parallel_with_fewer_kv_heads_than_ranks(tmp_path):
+    model = tiny_model("llama", attention_bias=True, mlp_bias=True)
+    folder = encode(model, EVERY_KIND).save(tmp_path / "nano")
+    served, _ = logprobs_in_new_process(folder, tmp_path, tensor_parallel_size=2)
+    assert_close(served, logprobs(model))
+
+
+@pytest.mark.slow
+def test_quantizing_on_load_under_tensor_parallel(tmp_path):
+    model = tiny_model("qwen3", num_key_value_heads=2, tie_word_embeddings=False)
+    folder = Folder.of(model).save(tmp_path / "float")
+    served, _ = logprobs_in_new_process(folder, tmp_path, tensor_parallel_size=2, quantization="nano_int8")
+    encode(model)
+    assert_close(served, logprobs(model))
+
+
+@pytest.mark.slow
+def test_pipeline_parallel_with_a_tied_head(tmp_path):
+    model = tiny_model("qwen2")
+    folder = encode(model, EVERY_KIND, legacy=True).save(tmp_path / "nano")
+    # On CPU, 0.32 fails for any model if it skips the warm-up, as it does when compilation is off.
+    traced = {"mode": 2, "backend": "eager"}
+    served, _ = logprobs_in_new_process(
+        folder, tmp_path, compiled=True, pipeline_parallel_size=2, compilation_config=traced
+    )
+    assert_close(served, logprobs(model))
+
+
+@pytest.mark.slow
+def test_compiled_mode_never_reuses_the_graph_of_other_options(tmp_path):
+    model = tiny_model()
+    folder = encode(model, EVERY_KIND).save(tmp_path / "nano")
+    native, _ = logprobs_in_new_process(folder, tmp_path, compiled=True)
+    assert_close(native, logprobs(model))
+    # These layers hold other tensors, so the first graph would fail on them.
+    portable, _ = logprobs_in_new_process(folder, tmp_path, compiled=True, nano={"kernel": "portable"})
+    assert_close(portable, logprobs(model))

@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+from vllm_nano_plugin.serving import config
+
+from ..support.engine import served_logprobs
+from ..support.faults import FAULTS, damaged
+from ..support.models import Folder, encode, tiny_model
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_damage_stops_the_load(fault, tmp_path):
+    folder, message = damaged(fault)
+    with pytest.raises(ValueError, match=message):
+        served_logprobs(folder.save(tmp_path / "nano"))
+
+
+@pytest.mark.parametrize("fault", ["scale missing", "weight beside q", "float q"])
+def test_weights_that_are_not_in_a_local_folder_are_checked_as_they_load(fault, tmp_path, monkeypatch):
+    monkeypatch.setattr(config, "_check_local_files", lambda folder: None)
+    test_damage_stops_the_load(fault, tmp_path)
+
+
+def test_a_float_model_is_checked_too(tmp_path):
+    folder = Folder.of(tiny_model())
+    folder.tensors["model.layers.1.mlp.up_proj.weight"][0, 0] = torch.nan
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.up_proj.*NaN"):
+        served_logprobs(folder.save(tmp_path / "float"), quantization="nano_int8")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"activation": "dynamic"}, "activation: unknown key.*activations"),
+        ({"activations": "dynamc"}, "weight_only.*dynamc"),
+        ({"kernel": "avx3"}, "avx3.*portable"),
+        ("dynamic", "nano"),
+    ],
+)
+def test_a_misspelt_option_is_an_error(options, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        served_logprobs(encode(tiny_model()).save(tmp_path / "nano"), nano=options)
+
+
+def test_options_for_a_float_model_need_the_flag(tmp_path):
+    with pytest.raises(ValueError, match="--quantization nano_int8"):
+        served_logprobs(Folder.of(tiny_model()).save(tmp_path / "float"), nano={"activations": "dynamic"})
+
+
+@pytest.mark.parametrize("name", ["", "overlay.zip"])
+def test_an_overlay_names_the_command_that_converts_it(name, tmp_path):
+    for file in ("spec.json", "quantized_modules.pt", "overlay.zip"):
+        (tmp_path / file).write_bytes(b"PK\x03\x04\xff")
+    with pytest.raises(ValueError, match="vllm-nano convert"):
+        served_logprobs(tmp_path / name)

@@ -1,0 +1,82 @@
+"""An engine in a process of its own, so that several can stay loaded and each has its own peak memory."""
+
+import os
+import re
+import time
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from dataclasses import dataclass
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from ..errors import NanoError
+from ..serving.engine import kernel_names, served_model, start_engine
+
+Result = TypeVar("Result")
+
+_llm: Any = None  # in the engine's process
+
+
+@dataclass(frozen=True)
+class Footprint:
+    kernels: list[str]
+    load_seconds: float
+    parameter_bytes: int
+    peak_bytes: int  # of the accelerator if there is one, else of the process
+
+
+class EngineProcess:
+    def __init__(self, model: str, **arguments: Any) -> None:
+        self._model = model
+        self._pool = ProcessPoolExecutor(1, mp_context=get_context("spawn"))
+        try:
+            self._load_seconds = self._submit(_start, model, arguments)
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, function: Callable[[Any], Result]) -> Result:
+        """Call `function` with the `LLM`."""
+        return self._submit(_call, function)
+
+    def footprint(self) -> Footprint:
+        return self._submit(_footprint, self._load_seconds)
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _submit(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        try:
+            return self._pool.submit(function, *arguments).result()
+        except BrokenExecutor as error:
+            raise NanoError(
+                f"The engine for {self._model} was killed, most likely for lack of memory: "
+                "all contenders stay loaded together. Measure fewer at a time."
+            ) from error
+
+
+def _start(model: str, arguments: dict[str, Any]) -> float:
+    global _llm
+    os.dup2(2, 1)  # standard output is for the results
+    start = time.perf_counter()
+    try:
+        _llm = start_engine(model, **arguments)
+    except ValueError as error:  # vLLM's may hold objects that cannot cross to the parent
+        raise NanoError(f"vLLM could not start {model}: {error}") from None
+    return time.perf_counter() - start
+
+
+def _call(function: Callable[[Any], Result]) -> Result:
+    return function(_llm)
+
+
+def _footprint(load_seconds: float) -> Footprint:
+    parameters = list(served_model(_llm).parameters())
+    if parameters[0].device.type == "cpu":
+        peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+    else:
+        peak = torch.get_device_module(parameters[0].device).max_memory_allocated()
+    return Footprint(kernel_names(_llm), load_seconds, sum(parameter.nbytes for parameter in parameters), peak)

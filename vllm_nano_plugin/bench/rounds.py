@@ -1,0 +1,30 @@
+"""Interleaved rounds, and their medians and spread."""
+
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ..progress import Progress
+
+Key = TypeVar("Key")
+
+
+@dataclass(frozen=True)
+class Rate:
+    median: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        digits = 1 if self.median < 100 else 0
+        return f"{self.median:.{digits}f} ({self.low:.{digits}f}-{self.high:.{digits}f})"
+
+
+def take_turns(trials: Mapping[Key, Callable[[], float]], rounds: int, progress: Progress) -> dict[Key, Rate]:
+    """Run every trial once to warm it up, then once in each round."""
+    samples: dict[Key, list[float]] = {key: [] for key in trials}
+    schedule = [key for _ in range(1 + rounds) for key in trials]
+    for key in progress.track(schedule, "Measuring", len(schedule)):
+        samples[key].append(trials[key]())
+    return {key: Rate(statistics.median(rates), min(rates), max(rates)) for key, (_, *rates) in samples.items()}

@@ -1,0 +1,74 @@
+"""What is timed. Each workload returns tokens a second."""
+
+import random
+import time
+from dataclasses import dataclass
+from typing import Any
+from uuid import uuid4
+
+from ..serving.engine import sampling
+
+DECODE_PROMPT_TOKENS = 16
+
+
+def _random_prompt(llm: Any, tokens: int, seed: int) -> dict[str, list[int]]:
+    vocabulary = llm.llm_engine.model_config.get_vocab_size()
+    return {"prompt_token_ids": random.Random(seed).choices(range(vocabulary), k=tokens)}
+
+
+@dataclass(frozen=True)
+class Decode:
+    batch: int
+    steps: int = 32
+
+    @property
+    def name(self) -> str:
+        return f"decode, batch {self.batch}"
+
+    @property
+    def tokens(self) -> int:
+        return DECODE_PROMPT_TOKENS + self.steps + 1
+
+    def __call__(self, llm: Any) -> float:
+        engine = llm.llm_engine
+        for seed in range(self.batch):
+            prompt = _random_prompt(llm, DECODE_PROMPT_TOKENS, seed)
+            engine.add_request(uuid4().hex, prompt, sampling(self.steps + 1, ignore_eos=True))
+        # The clock starts once every prompt has been read.
+        made: dict[str, int] = {}
+        while len(made) < self.batch:
+            made |= {output.request_id: len(output.outputs[0].token_ids) for output in engine.step()}
+        start = time.perf_counter()
+        while engine.has_unfinished_requests():
+            engine.step()
+        return (self.batch * (self.steps + 1) - sum(made.values())) / (time.perf_counter() - start)
+
+
+@dataclass(frozen=True)
+class Prefill:
+    length: int
+    batch = 1
+
+    @property
+    def name(self) -> str:
+        return f"prefill {self.length}"
+
+    @property
+    def tokens(self) -> int:
+        return self.length + 1
+
+    def __call__(self, llm: Any) -> float:
+        prompt = _random_prompt(llm, self.length, 0)
+        start = time.perf_counter()
+        llm.generate(prompt, sampling(1), use_tqdm=False)
+        return self.length / (time.perf_counter() - start)
+
+
+Workload = Decode | Prefill
+
+
+def engine_size(workloads: list[Workload]) -> dict[str, int]:
+    """Arguments of `start_engine` with which every workload's prompts fit one step."""
+    tokens, sequences = max(w.tokens for w in workloads), max(w.batch for w in workloads)
+    step_tokens = max(tokens, sequences * DECODE_PROMPT_TOKENS)
+    return {"tokens": tokens, "sequences": sequences, "max_num_batched_tokens": step_tokens}

@@ -1,0 +1,60 @@
+"""Every difference between vLLM versions, and every use of a table that vLLM does not promise to keep."""
+
+from collections.abc import Callable
+from typing import Any
+
+import vllm
+from packaging.version import InvalidVersion, Version
+from vllm.logger import init_logger
+
+# Under `vllm`, so that vLLM's log settings apply.
+logger = init_logger("vllm.nano_int8")
+
+OLDEST_TESTED, NEWEST_TESTED = (0, 23), (0, 32)
+
+# The first functions to read a model's config.json: from the engine's arguments, and from `ModelConfig`.
+CONFIG_READERS = (
+    ("vllm.engine.arg_utils", "maybe_override_with_speculators"),
+    ("vllm.config.model", "get_config"),
+)
+
+
+def warn_if_untested() -> None:
+    try:
+        tested = OLDEST_TESTED <= Version(vllm.__version__).release[:2] <= NEWEST_TESTED
+    except InvalidVersion:  # a source tree that was never built calls itself "dev"
+        tested = False
+    if not tested:
+        logger.warning_once(
+            "nano_int8 is tested on vLLM %d.%d to %d.%d, and this is %s.",
+            *OLDEST_TESTED,
+            *NEWEST_TESTED,
+            vllm.__version__,
+        )
+
+
+def on_model_config(architecture: str, callback: Callable[[Any], None]) -> None:
+    """Call back with each `ModelConfig` of this architecture, just before its quantization is checked."""
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
+
+    existing: Any = MODELS_CONFIG_MAP.get(architecture, VerifyAndUpdateConfig)
+
+    class Hook(existing):
+        @staticmethod
+        def verify_and_update_model_config(model_config: Any) -> None:
+            existing.verify_and_update_model_config(model_config)
+            callback(model_config)
+
+    MODELS_CONFIG_MAP[architecture] = Hook
+
+
+def add_to_compile_key(vllm_config: Any, digest: str) -> None:
+    """Keep a graph that was compiled for other options, kernels or modules from being reused."""
+    hf_config = vllm_config.model_config.hf_config
+    hf_config.nano_digest = None
+    before = vllm_config.compute_hash()
+    hf_config.nano_digest = digest
+    # 0.23 hashes only the declared fields of a model's config. Later releases get nothing in
+    # `additional_config`, where vllm-ascend refuses keys that it does not know.
+    if vllm_config.compute_hash() == before:
+        vllm_config.additional_config = {**vllm_config.additional_config, "nano_digest": digest}

@@ -1,0 +1,59 @@
+"""Where vLLM first meets the plugin. For a model that is not ours, none of this has any effect."""
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+from vllm import ModelRegistry
+from vllm.model_executor.layers.quantization import register_quantization_config
+
+from ..checkpoint.files import is_overlay, overlay_error
+from ..checkpoint.schema import LEGACY_ARCHITECTURE, QUANT_METHOD
+from ..errors import OptionError
+from . import compat
+from .config import MODEL_CLASSES, NanoConfig
+from .options import OPTIONS_KEY
+
+
+def install() -> None:
+    register_quantization_config(QUANT_METHOD)(NanoConfig)
+    ModelRegistry.register_model(LEGACY_ARCHITECTURE, f"{__package__}.models.qwen2:{LEGACY_ARCHITECTURE}")
+    for architecture, (module, name) in MODEL_CLASSES.items():
+        ModelRegistry.register_model(name, f"{__package__}.models.{module}:{name}")
+        compat.on_model_config(architecture, _select_method)
+    # An overlay has no config.json, so vLLM gives up in these functions, before it reaches any hook.
+    for module, name in compat.CONFIG_READERS:
+        if reader := getattr(sys.modules.get(module), name, None):
+            setattr(sys.modules[module], name, _explaining_overlays(reader))
+
+
+def _select_method(model_config: Any) -> None:
+    """Make `--quantization` optional for a checkpoint that has no `quantization_config`."""
+    config = model_config.hf_config
+    if getattr(config, "nanollm_modules", None) or model_config.architecture == LEGACY_ARCHITECTURE:
+        if model_config.quantization not in (None, QUANT_METHOD):
+            raise OptionError(
+                f"{model_config.model} is a Nano checkpoint, which {model_config.quantization} cannot serve. "
+                "Leave --quantization out."
+            )
+        model_config.quantization = QUANT_METHOD
+    elif hasattr(config, OPTIONS_KEY) and model_config.quantization != QUANT_METHOD:
+        raise OptionError(
+            f"The {OPTIONS_KEY!r} options have no effect on {model_config.model}, a float model, "
+            f"without --quantization {QUANT_METHOD}. Add that flag."
+        )
+
+
+def _explaining_overlays(read_config: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(read_config)
+    def wrapper(model: str, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return read_config(model, *args, **kwargs)
+        except Exception:
+            if is_overlay(Path(model)):
+                raise overlay_error(model) from None
+            raise
+
+    return wrapper

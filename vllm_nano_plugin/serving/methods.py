@@ -1,0 +1,132 @@
+"""vLLM's linear, embedding and head methods for int8 rows."""
+
+from dataclasses import replace
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.model_executor.utils import set_weight_attrs
+from vllm.platforms import current_platform
+
+from ..kernels.base import Layer, LayerConfig, set_tensors
+from ..kernels.selection import CPU_KERNELS, choose_kernel
+from .options import Options
+
+if TYPE_CHECKING:
+    from .config import NanoConfig
+
+
+def method_for(config: "NanoConfig", layer: torch.nn.Module, prefix: str) -> Any:
+    served = config.served
+    # By type, because Llama gives its embedding no prefix.
+    if isinstance(layer, ParallelLMHead):
+        return NanoHeadMethod(config.options) if served.head_is_quantized else None
+    if isinstance(layer, VocabParallelEmbedding):
+        return NanoEmbeddingMethod(config.options) if served.architecture.embedding in served.modules else None
+    if not isinstance(layer, LinearBase):
+        return None
+    quantized = [part in served.modules for part in fused_parts(config, prefix)]
+    if not any(quantized):
+        return UnquantizedLinearMethod()
+    return NanoLinearMethod(config.options) if all(quantized) else NanoMixedLinearMethod(config.options)
+
+
+def fused_parts(config: "NanoConfig", prefix: str) -> list[str]:
+    """The checkpoint's modules that make up one of vLLM's layers."""
+    parent, dot, name = prefix.rpartition(".")
+    return [parent + dot + part for part in config.packed_modules_mapping.get(name, [name])]
+
+
+class NanoLinearMethod(LinearMethodBase):
+    is_table = False
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.prepared = False
+
+    def create_weights(
+        self,
+        layer: Layer,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        rows, device_type = sum(output_partition_sizes), current_platform.device_type
+        activations = self.options.activations_for(device_type)
+        self._choose(LayerConfig(rows, input_size_per_partition, params_dtype, device_type, activations, self.is_table))
+        # With these attributes vLLM fuses and shards: a split of the columns leaves the scales whole.
+        set_tensors(layer, weight=self.kernel.allocate(), weight_scale=torch.ones(rows, 1, dtype=torch.float32))
+        set_weight_attrs(layer.weight, {"input_dim": 1, "output_dim": 0, **extra_weight_attrs})
+        set_weight_attrs(layer.weight_scale, {"output_dim": 0, **extra_weight_attrs})
+
+    def _choose(self, config: LayerConfig) -> None:
+        candidates = CPU_KERNELS if config.device_type == "cpu" else ()
+        self.kernel, self.why = choose_kernel(config, candidates, self.options.kernel)
+
+    def process_weights_after_loading(self, layer: Layer) -> None:
+        if not self.prepared:
+            self.kernel.prepare(layer)
+            self.prepared = True
+
+    def apply(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        if x.dim() == 2:
+            return self.kernel.linear(layer, x, bias)
+        return self.kernel.linear(layer, x.reshape(-1, x.shape[-1]), bias).unflatten(0, x.shape[:-1])
+
+
+class NanoMixedLinearMethod(NanoLinearMethod):
+    """A fused layer with a float part, which takes a second matmul.
+
+    Both kinds load into tensors of the whole layer's size, so that vLLM shards them as usual.
+    The rows that never got a scale are the float ones.
+    """
+
+    def create_weights(self, layer: Layer, *args: Any, **kwargs: Any) -> None:
+        super().create_weights(layer, *args, **kwargs)
+        layer.weight_scale.fill_(torch.nan)
+        set_tensors(layer, float_weight=torch.empty(layer.weight.shape, dtype=self.kernel.config.dtype))
+        set_weight_attrs(layer.float_weight, vars(layer.weight))
+
+    def process_weights_after_loading(self, layer: Layer) -> None:
+        if self.prepared:
+            return
+        is_float = layer.weight_scale.flatten().isnan()
+        # Each run of rows, in output order: whether it is float, and where it lies in its own product.
+        self.runs, used = [], [0, 0]
+        for kind, run in groupby(is_float.tolist()):
+            size = len(list(run))
+            self.runs.append((int(kind), used[kind], used[kind] + size))
+            used[kind] += size
+        set_tensors(
+            layer,
+            weight=layer.weight[~is_float],
+            weight_scale=layer.weight_scale[~is_float],
+            float_weight=layer.float_weight[is_float],
+        )
+        self._choose(replace(self.kernel.config, rows=len(layer.weight)))
+        super().process_weights_after_loading(layer)
+
+    def apply(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        products = super().apply(layer, x), torch.nn.functional.linear(x, layer.float_weight)
+        out = torch.cat([products[kind][..., start:end] for kind, start, end in self.runs], dim=-1)
+        return out if bias is None else out + bias
+
+
+class NanoHeadMethod(NanoLinearMethod):
+    def tie_weights(self, layer: Layer, embed_tokens: Layer) -> Layer:
+        """The embedding itself: vLLM's default would share the weight but not the scales."""
+        return embed_tokens
+
+
+class NanoEmbeddingMethod(NanoLinearMethod):
+    """Looks rows up, and multiplies by them when the embedding is also the head."""
+
+    is_table = True
+
+    def embedding(self, layer: Layer, input_: torch.Tensor) -> torch.Tensor:
+        return self.kernel.lookup(layer, input_)
