@@ -1,7 +1,7 @@
 import logging
 
 import pytest
-
+import torch
 pytest.importorskip("vllm", reason="vLLM is not installed")
 
 
@@ -17,7 +17,5 @@ def nano_log(caplog):
 @pytest.fixture
 def unpinned_memory(monkeypatch):
     """0.23's LoRA code pins memory for any model, which PyPI's torch refuses without an NVIDIA driver."""
-    from vllm.utils.torch_utils import async_tensor_h2d
-
-    if async_tensor_h2d.__defaults__ == (True,):
-        monkeypatch.setattr(async_tensor_h2d, "__defaults__", (False,))
+    tensor = torch.tensor
+    monkeypatch.setattr(torch, "tensor", lambda *arguments, pin_memory=False, **rest: tensor(*arguments, **rest))
