@@ -1,26 +1,31 @@
 #!/usr/bin/env bash
-# Installs what the tests need and runs them: all on the newest vLLM, the engine's on the oldest too.
-# Arguments go to pytest; `-m slow` selects the slow suite.
+# Installs what the tests need and runs them, in two lanes. Arguments go to pytest; `-m slow` selects the slow suite.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-newest=$(scripts/environment.sh vllm-0.32)
-oldest=$(scripts/environment.sh vllm-0.23)
 unset PYTHONDONTWRITEBYTECODE # each of vLLM's processes would compile its sources again
-logs=$(mktemp -d)
-trap 'rm -rf "$logs"' EXIT
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
 
-# Two versions that share a cache evict each other's entries.
+# suite VENV PYTEST_ARGUMENTS...
 suite() {
-    local venv=$1
+    local venv=$1 status=0
     shift
-    echo "== $(basename "$venv")"
+    echo "== $(basename "$venv"): $*"
+    # Two versions that share a cache evict each other's entries.
     VLLM_CACHE_ROOT=$venv/cache OMP_NUM_THREADS=1 \
-        "$venv/bin/python" -m pytest -q -p no:cacheprovider --basetemp "$logs/$(basename "$venv")" "$@"
+        "$venv/bin/python" -m pytest -q -p no:cacheprovider --basetemp "$(mktemp -d -p "$scratch")" "$@" || status=$?
+    [[ $status == 0 || $status == 5 ]] || touch "$scratch/failed" # 5: the arguments select no test here
 }
 
-status=0
-suite "$oldest" tests/engine "$@" >"$logs/oldest.log" 2>&1 &
-suite "$newest" tests "$@" || status=$?
-wait $! || status=$?
-cat "$logs/oldest.log"
-exit $status
+newest=$(scripts/environment.sh vllm-0.32)
+(
+    oldest=$(scripts/environment.sh vllm-0.23)
+    suite "$oldest" tests/engine "$@"
+    [[ $(uname -m) == x86_64 ]] || exit 0
+    vendors=$(scripts/environment.sh ascend-0.23)
+    suite "$vendors" tests/ascend "$@"
+) >"$scratch/log" 2>&1 &
+suite "$newest" tests "$@"
+wait $! || touch "$scratch/failed"
+cat "$scratch/log"
+[[ ! -e $scratch/failed ]]

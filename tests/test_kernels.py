@@ -12,6 +12,7 @@ from vllm_nano_plugin.kernels import native
 from vllm_nano_plugin.kernels.base import LayerConfig
 from vllm_nano_plugin.kernels.portable import PortableKernel
 from vllm_nano_plugin.kernels.selection import CPU_KERNELS, choose_kernel
+from vllm_nano_plugin.numerics.activations import StaticScale
 
 from .support.kernels import prepared, random_rows
 
@@ -57,6 +58,29 @@ def test_error_is_that_of_rounding_the_input(
     limit = 3 * step_of(x.double(), activations) * weight.norm(dim=1) + exact.abs() * torch.finfo(dtype).eps + 1e-5
     assert out.dtype == dtype and out.shape == exact.shape
     assert ((out - exact).abs() <= limit).all()
+
+
+@every_kernel
+@given(
+    seed=st.integers(0, 2**31),
+    tokens=st.integers(1, 9),
+    columns=st.integers(2, 70) | st.integers(500, 700),
+    dtype=st.sampled_from(DTYPES),
+    rule=st.none() | st.builds(StaticScale, st.sampled_from([0.01, 0.04]), st.integers(-128, 127)),
+)
+def test_the_fused_norm_rounds_the_norm_of_the_sum(kernel_class, seed, tokens, columns, dtype, rule):
+    torch.manual_seed(seed)
+    identity = torch.eye(columns).char(), torch.ones(columns)
+    kernel, layer = prepared(kernel_class, *identity, dtype, "static" if rule else "dynamic", static=rule)
+    x, residual, gain = (torch.randn(shape).to(dtype) for shape in ((tokens, columns), (tokens, columns), columns))
+    normed = torch.nn.functional.rms_norm(x.double() + residual.double(), [columns], gain.double(), 0.1)
+    step = rule.scale if rule else step_of(normed, "dynamic")
+    if rule:
+        normed = normed.clamp((-128 - rule.offset) * step, (127 - rule.offset) * step)
+    codes, total = kernel.norm_quantize(layer, x, residual, gain, 0.1)
+    assert torch.equal(total, x + residual)
+    error = (kernel.multiply(layer, codes, None) - normed).abs()
+    assert (error <= 0.501 * step + (normed.abs() + step) * torch.finfo(dtype).eps).all()
 
 
 @every_kernel
@@ -152,8 +176,12 @@ def test_narrow_rows_stay_narrow_in_memory(bits):
 
 @on_x86
 def test_operators_agree_with_their_fakes():
-    _, layer = prepared(CPU_KERNELS[-1], *random_rows(8, 32), is_table=True)
+    kernel, layer = prepared(CPU_KERNELS[-1], *random_rows(8, 32), is_table=True)
+    norm = (torch.randn(3, 32), torch.randn(3, 32), torch.randn(32), 1e-6)
+    tokens = kernel.norm_quantize(layer, *norm)[0].codes
     calls = {
+        "cpu_norm_encode": (*norm, layer.weight, tokens.shape[1]),
+        "cpu_multiply": (tokens, layer.weight, None, 8, torch.float16),
         "cpu_linear": (torch.randn(3, 32), layer.weight, torch.randn(8), 8, False),
         "cpu_lookup": (torch.tensor([1, 2]), layer.weight, 32),
         "portable_multiply": (torch.randn(3, 32).half(), *random_rows(8, 32)),

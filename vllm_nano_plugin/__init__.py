@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from .errors import CheckpointError, NanoError, OptionError, OutputError
+from .errors import CheckpointError, NanoError, OptionError, OutputError, TextError
 
 __version__ = "0.1.0"
 
@@ -19,7 +19,7 @@ _LAZY_NAMES = {
     "NanoTrueQuantLinear": "reference.modules",
 }
 
-__all__ = ["CheckpointError", "NanoError", "OptionError", "OutputError", *_LAZY_NAMES]
+__all__ = ["CheckpointError", "NanoError", "OptionError", "OutputError", "TextError", *_LAZY_NAMES]
 
 
 def __getattr__(name: str) -> Any:

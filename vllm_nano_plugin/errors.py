@@ -13,5 +13,9 @@ class OptionError(NanoError):
     """An option is unknown, or cannot be honoured for this model or device."""
 
 
+class TextError(NanoError):
+    """A calibration, evaluation or prompt file cannot be read."""
+
+
 class OutputError(NanoError):
     """The output cannot be written. Whatever was there before is untouched."""

@@ -2,6 +2,7 @@ import logging
 
 import pytest
 import torch
+
 pytest.importorskip("vllm", reason="vLLM is not installed")
 
 
@@ -9,9 +10,14 @@ pytest.importorskip("vllm", reason="vLLM is not installed")
 def nano_log(caplog):
     """vLLM's loggers do not propagate to the one that caplog listens on."""
     logger = logging.getLogger("vllm.nano_int8")
-    logger.addHandler(caplog.handler)
+
+    def record(entry):  # a filter, since the first engine to start removes every handler
+        caplog.handler.handle(entry)
+        return True
+
+    logger.addFilter(record)
     yield caplog
-    logger.removeHandler(caplog.handler)
+    logger.removeFilter(record)
 
 
 @pytest.fixture

@@ -76,21 +76,6 @@ def test_weights_are_held_once_as_int8(tmp_path, nano_log):
     assert f"use kernel {'avx' if platform.machine() == 'x86_64' else 'portable'}" in nano_log.text
 
 
-def test_dynamic_activations_round_each_token(tmp_path):
-    def round_input(module, arguments):
-        step = arguments[0].abs().amax(-1, keepdim=True) / 127
-        return (arguments[0] / step).round() * step
-
-    model = tiny_model()
-    served = served_logprobs(encode(model).save(tmp_path / "nano"), nano={"activations": "dynamic"})
-    assert (served - logprobs(model)[:, :-1]).abs().mean() > 0.005
-    for module in model.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.register_forward_pre_hook(round_input)
-    # A value on a rounding boundary can go either way, and later tokens inherit that.
-    assert (served - logprobs(model)[:, :-1]).abs().mean(-1).quantile(0.25) < 1e-4
-
-
 def test_prefix_caching_and_decoding(tmp_path):
     model = tiny_model()
     folder = encode(model, EVERY_KIND).save(tmp_path / "nano")

@@ -68,6 +68,9 @@ FAULTS = {
     "bias denied": (_entry(INT8, has_bias=False), f"{INT8}.*has_bias"),
     "packed without bits": (_entry(MIXED, bits=None), f"{MIXED}.*bits"),
     "wrong pad": (_entry(MIXED, pad=1), f"{MIXED}.*pad"),
+    "scale without offset": (_entry(INT8, input_scale=0.1), f"{INT8}.*input_offset"),
+    "zero input scale": (_entry(INT8, input_scale=0.0, input_offset=0), f"{INT8}.*input_scale"),
+    "one input, two scales": (_entry(INT8, input_scale=0.1, input_offset=0), f"{INT8}.*one input"),
     "no such module": (
         _entry("model.layers.9.x", kind="int8_linear", in_features=1, out_features=1),
         "layers.9.x",

@@ -128,6 +128,8 @@ def encode(model, kinds=None, legacy=False):
         }
     else:
         folder.config["quantization_config"] = {"quant_method": "nano_int8", "format_version": 1}
+        if "lm_head.weight" in folder.tensors and "model.embed_tokens" in modules:
+            folder.config["quantization_config"] |= {"format_version": 2, "float_head": True}
     return folder
 
 
@@ -156,6 +158,31 @@ def _encode_module(module, kind):
         if end > split:
             tensors["deg_q_packed"] = pack_bits(tensors.pop("deg_q"), kind.bits)
     return spec, tensors
+
+
+STATIC_SCALE, STATIC_OFFSET = 7 / 128, -3
+
+
+def with_static_scales(folder):
+    """Gives the linears after a norm a scale that spans a tiny model's activations."""
+    for name, spec in folder.config["nanollm_modules"].items():
+        if name.endswith(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")):
+            spec |= {"input_scale": STATIC_SCALE, "input_offset": STATIC_OFFSET}
+    folder.config["quantization_config"]["format_version"] = 2
+    return folder
+
+
+def with_tokenizer(path):
+    """Adds a byte tokenizer with a chat template."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = ["<s>", "<pad>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({letter: number for number, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>", chat_template=template).save_pretrained(path)
+    return path
 
 
 # Every kind, and every mixture of kinds within a fused layer.

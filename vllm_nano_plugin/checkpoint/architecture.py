@@ -18,6 +18,14 @@ Role = Literal["embedding", "head", "attention", "mlp"]
 HEAD = "lm_head"
 MODEL_TYPES = ("llama", "qwen2", "qwen3")
 
+# The linears of a decoder layer that read the same input.
+Group = tuple[str, ...]
+ATTENTION_IN = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+ATTENTION_OUT = ("self_attn.o_proj",)
+MLP_IN = ("mlp.gate_proj", "mlp.up_proj")
+MLP_OUT = ("mlp.down_proj",)
+GROUPS = (ATTENTION_IN, ATTENTION_OUT, MLP_IN, MLP_OUT)
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -38,6 +46,9 @@ class Architecture:
     embedding: str = "model.embed_tokens"
     matrices: dict[str, Matrix] = field(default_factory=dict)
     other_tensors: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    def layer_prefix(self, layer: int) -> str:
+        return f"{self.embedding.rpartition('.')[0]}.layers.{layer}."
 
 
 class _Sizes(BaseModel):
@@ -91,6 +102,6 @@ def _add_layer(architecture: Architecture, sizes: _Sizes, layer: int) -> None:
     norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
     if family == "qwen3":
         norms |= {"self_attn.q_norm": head_dim, "self_attn.k_norm": head_dim}
-    prefix = f"model.layers.{layer}."
+    prefix = architecture.layer_prefix(layer)
     architecture.matrices |= {prefix + name: matrix for name, matrix in matrices.items()}
     architecture.other_tensors |= {f"{prefix}{name}.weight": (size,) for name, size in norms.items()}

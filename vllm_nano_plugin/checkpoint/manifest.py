@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import CheckpointError
-from .architecture import HEAD, Architecture, read_architecture
+from .architecture import GROUPS, HEAD, Architecture, read_architecture
 from .schema import (
     FORMAT_VERSION,
     LEGACY_ARCHITECTURE,
@@ -31,13 +31,22 @@ class Manifest:
     @property
     def tied(self) -> bool:
         """Whether the head is the embedding, unless the files turn out to hold a different one."""
-        if HEAD in self.modules:
+        if HEAD in self.modules or self.info.float_head:
             return False
         return self.architecture.embedding in self.modules or self.architecture.ties_head
 
     @property
     def head_is_quantized(self) -> bool:
         return (self.architecture.embedding if self.tied else HEAD) in self.modules
+
+    @property
+    def has_static_scales(self) -> bool:
+        return any(spec.static for spec in self.modules.values())
+
+    @property
+    def least_version(self) -> int:
+        """The oldest format that can hold this, which is the one written, so that older releases read it."""
+        return 2 if self.info.smoothed or self.info.float_head or self.has_static_scales else 1
 
     def untied(self) -> "Manifest":
         """The same model with a head of its own, stored as the embedding is."""
@@ -48,7 +57,11 @@ class Manifest:
         """`source_config` as the config.json of this checkpoint."""
         config = {key: value for key, value in source_config.items() if key != "auto_map"}
         config["tie_word_embeddings"] = self.tied
-        config["quantization_config"] = self.info.model_dump()
+        config["quantization_config"] = {
+            "quant_method": QUANT_METHOD,
+            **self.info.model_dump(exclude_defaults=True),
+            "format_version": self.least_version,
+        }
         config["nanollm_modules"] = {
             name: self.modules[name].model_dump(exclude_none=True)
             for name in self.architecture.matrices
@@ -69,7 +82,21 @@ def read_manifest(config: Mapping[str, Any], where: str) -> Manifest:
     for name, spec in modules.items():
         if fault := find_misfit(architecture, name, spec):
             raise CheckpointError(f"{where}: nanollm_modules: {name}: {fault}. {REMAKE}")
-    return Manifest(architecture, modules, info or FormatInfo())
+    manifest = Manifest(architecture, modules, info or FormatInfo())
+    check_static_scales(manifest, where)
+    return manifest
+
+
+def check_static_scales(manifest: Manifest, where: str) -> None:
+    """Linears that read one input are multiplied together, so they must round it alike."""
+    architecture = manifest.architecture
+    for prefix in map(architecture.layer_prefix, range(architecture.layers)):
+        for group in GROUPS:
+            names = [prefix + name for name in group if prefix + name in manifest.modules]
+            if len({manifest.modules[name].static for name in names}) > 1:
+                raise CheckpointError(
+                    f"{where}: {', '.join(names)} read one input but differ in input_scale or input_offset. {REMAKE}"
+                )
 
 
 def _read_format_info(entry: Any, where: str) -> FormatInfo | None:

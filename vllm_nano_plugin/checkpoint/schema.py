@@ -1,16 +1,17 @@
 """The entries of `nanollm_modules` and `quantization_config`. docs/format.md describes them."""
 
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, TypeVar
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from ..numerics.activations import StaticScale
 from ..numerics.packing import packed_width
 from .architecture import MAX_DIMENSION, Matrix, Size
 from .validation import Strict
 
 QUANT_METHOD = "nano_int8"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LEGACY_ARCHITECTURE = "NanoQwenForCausalLM"
 PACKED_BITS = (2, 4)
 
@@ -42,6 +43,10 @@ class EmbeddingSpec(Strict):
     def has_bias(self) -> bool:
         return False
 
+    @property
+    def static(self) -> None:
+        return None
+
     def tensors(self, packed: bool = False) -> dict[str, TensorType]:
         return row_tensors(*self.shape)
 
@@ -50,6 +55,18 @@ class LinearSpec(Strict):
     in_features: Size
     out_features: Size
     has_bias: bool = Field(default=False, strict=True)
+    input_scale: Annotated[float, Field(strict=True, ge=1e-12, le=1e6)] | None = None
+    input_offset: Annotated[int, Field(strict=True, ge=-128, le=127)] | None = None
+
+    @model_validator(mode="after")
+    def _has_both_or_neither(self) -> "LinearSpec":
+        if (self.input_scale is None) != (self.input_offset is None):
+            raise ValueError("input_scale and input_offset go together")
+        return self
+
+    @property
+    def static(self) -> StaticScale | None:
+        return None if self.input_scale is None else StaticScale(self.input_scale, self.input_offset or 0)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -87,6 +104,7 @@ class TrueQuantSpec(LinearSpec):
 
 
 ModuleSpec = EmbeddingSpec | Int8LinearSpec | TrueQuantSpec
+Spec = TypeVar("Spec", bound=ModuleSpec)
 ModuleSpecs = dict[str, Annotated[ModuleSpec, Field(discriminator="kind")]]
 
 
@@ -95,6 +113,12 @@ class FormatInfo(Strict):
 
     quant_method: Literal["nano_int8"] = "nano_int8"
     format_version: int = Field(default=1, strict=True, ge=1)
+    smoothed: bool = Field(default=False, strict=True)  # inner activations differ in scale from the source model's
+    float_head: bool = Field(default=False, strict=True)  # an int8 embedding is not the head; `lm_head.weight` is
+
+
+def with_static(spec: Spec, rule: StaticScale | None) -> Spec:
+    return spec.model_copy(update={"input_scale": rule.scale, "input_offset": rule.offset}) if rule else spec
 
 
 def int8_spec(matrix: Matrix) -> EmbeddingSpec | Int8LinearSpec:

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from safetensors.torch import save_file
 
 from . import files
+from .manifest import Manifest
+from .reader import Checkpoint
 from .stored import Entry, StoredModule
 
 # safetensors writes a file in one call, so a shard has to fit in memory.
@@ -62,6 +65,22 @@ def write_weights(folder: Path, entries: Iterable[Entry], shard_bytes: int = DEF
         (folder / str(number)).rename(folder / file_name)
         weight_map |= dict.fromkeys(names, file_name)
     write_json(folder / files.INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
+
+
+def write_checkpoint(
+    folder: Path, entries: Iterable[Entry], plan: Manifest, source: Checkpoint, shard_bytes: int = DEFAULT_SHARD_BYTES
+) -> None:
+    """A Nano checkpoint whose config lists the modules as they were written."""
+    specs = {}
+
+    def recorded() -> Iterator[Entry]:
+        for name, value in entries:
+            if isinstance(value, StoredModule):
+                specs[name] = value.spec
+            yield name, value
+
+    write_weights(folder, recorded(), shard_bytes)
+    write_metadata(folder, replace(plan, modules=specs).to_config(source.config), source.folder)
 
 
 def write_metadata(folder: Path, config: Mapping[str, Any], source: Path) -> None:

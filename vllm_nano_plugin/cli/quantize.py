@@ -1,5 +1,6 @@
 import shlex
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Literal
 
 import typer
 
@@ -10,6 +11,14 @@ def quantize(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A float model: a folder or a hub name.")],
     out: Out,
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None,
+    activations: Annotated[
+        Literal["static", "dynamic"] | None,
+        typer.Option(case_sensitive=False, help="Smooth the model for W8A8; static also stores activation scales."),
+    ] = None,
+    calibration: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Plain text, or JSON Lines of text or chat messages.")
+    ] = None,
+    calibration_tokens: Annotated[int, typer.Option(min=16, help="How much of the text is used.")] = 16384,
     max_shard_size: Annotated[str, typer.Option(help="The largest weight file, which bounds memory.")] = "256MiB",
     overwrite: Overwrite = False,
 ) -> None:
@@ -22,6 +31,9 @@ def quantize(
         model,
         out,
         revision=revision,
+        activations=activations,
+        calibration=calibration,
+        calibration_tokens=calibration_tokens,
         overwrite=overwrite,
         max_shard_bytes=parse_size(max_shard_size, "--max-shard-size"),
         progress=True,

@@ -2,16 +2,19 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import nn
+
+from ..numerics.activations import StaticScale
 
 # How a layer's input reaches the matmul:
 #   weight_only  unrounded, or as two int8 terms, which is as good
 #   outliers     int8 with one scale a token, its few largest values keeping a second term
 #   dynamic      int8 with one scale a token
-Activations = Literal["weight_only", "outliers", "dynamic"]
+#   static       int8 with a calibrated scale and offset
+Activations = Literal["weight_only", "outliers", "dynamic", "static"]
 
 # Any module. Before `prepare` it has `weight`, int8 [N, K], and `weight_scale`, float32 [N, 1].
 Layer = Any
@@ -25,6 +28,14 @@ class LayerConfig:
     device_type: str
     activations: Activations
     is_table: bool = False  # an embedding, whose rows are looked up, and perhaps the head as well
+    static: StaticScale | None = None  # given exactly when `activations` is static
+
+
+class Quantized(NamedTuple):
+    """A layer's input, already rounded by that layer's own kernel."""
+
+    codes: torch.Tensor
+    scales: torch.Tensor | None = None
 
 
 class Kernel(ABC):
@@ -49,6 +60,19 @@ class Kernel(ABC):
     @abstractmethod
     def linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         """`x @ W.T + bias` for `x` of two dimensions."""
+
+    def why_not_fused(self) -> str | None:
+        """The reason why `norm_quantize` and `multiply` cannot stand in for a norm and `linear`, if any."""
+        return "the linear is weight-only" if self.config.activations == "weight_only" else None
+
+    def norm_quantize(
+        self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float
+    ) -> tuple[Quantized, torch.Tensor]:
+        """RMSNorm of `x + residual`, rounded for `multiply`, and that sum. `residual` may be overwritten."""
+        raise NotImplementedError
+
+    def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
+        raise NotImplementedError
 
     def lookup(self, layer: Layer, ids: torch.Tensor) -> torch.Tensor:
         """Rows of a table that `prepare` left row-major."""

@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 
 from . import native
-from .base import Kernel, Layer, LayerConfig, set_tensors
+from .base import Kernel, Layer, LayerConfig, Quantized, set_tensors
 
 # Beyond this, a sum of full-range products can overflow 32 bits.
 MAX_COLUMNS = 1 << 17
@@ -46,7 +46,9 @@ class NativeKernel(Kernel):
             may_narrow=not self.config.is_table,
             isa=self.isa,
             wide_quads=self._wide_quads(),
+            static=self.config.static or (0.0, 0),
         )
+        self._token_bytes = native.library().nano_token_bytes(self.config.columns)
         set_tensors(layer, weight=matrix, weight_scale=None)
 
     def _wide_quads(self) -> int:
@@ -56,6 +58,15 @@ class NativeKernel(Kernel):
 
     def linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         return native.cpu_linear(x, layer.weight, bias, self.config.rows, False)
+
+    def norm_quantize(
+        self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float
+    ) -> tuple[Quantized, torch.Tensor]:
+        tokens, residual = native.cpu_norm_encode(x, residual, gain, epsilon, layer.weight, self._token_bytes)
+        return Quantized(tokens), residual
+
+    def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
+        return native.cpu_multiply(x.codes, layer.weight, bias, self.config.rows, self.config.dtype)
 
     def lookup(self, layer: Layer, ids: torch.Tensor) -> torch.Tensor:
         return native.cpu_lookup(ids, layer.weight, self.config.columns).to(self.config.dtype)

@@ -26,7 +26,7 @@ _SIGNATURES = {
     "nano_lookup": "iiiii",
     "nano_token_bytes": "i",
     "nano_linear": "iiiiiiiii",
-    "nano_norm_encode": "iiiiiidiii",
+    "nano_norm_encode": "iiiiiidiiii",
     "nano_multiply": "iiiiiiii",
 }
 
@@ -67,7 +67,7 @@ def pack(
     may_narrow: bool,
     isa: int,
     wide_quads: int,
-    static: tuple[float, int] = (0.0, 0),
+    static: tuple[float, int],
 ) -> torch.Tensor:
     """The matrix in the library's layout, with the way that its inputs are rounded."""
     q, scale = q.contiguous(), scale.float().contiguous()
@@ -111,6 +111,36 @@ def cpu_linear(
             rows,
         )
     )
+    return out
+
+
+@opaque(
+    lambda x, residual, gain, epsilon, matrix, token_bytes: (
+        x.new_empty((x.shape[0], token_bytes), dtype=torch.int8),
+        x.new_empty(x.shape),
+    )
+)
+def cpu_norm_encode(
+    x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float, matrix: torch.Tensor, token_bytes: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row of the first result is a token as csrc/nano.h lays it out."""
+    x, residual = x.contiguous(), residual.contiguous()
+    (count, width), dtype = x.shape, x.dtype
+    tokens, total = torch.empty(count, token_bytes, dtype=torch.int8), torch.empty_like(x)
+    source = (matrix.data_ptr(), _DTYPES[dtype], x.data_ptr(), count, width)
+    norm = (_vector_address(gain, width, dtype), epsilon, _vector_address(residual, count * width, dtype))
+    _require(library().nano_norm_encode(*source, *norm, total.data_ptr(), tokens.data_ptr(), token_bytes))
+    return tokens, total
+
+
+@opaque(lambda tokens, matrix, bias, rows, dtype: tokens.new_empty((tokens.shape[0], rows), dtype=dtype))
+def cpu_multiply(
+    tokens: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, rows: int, dtype: torch.dtype
+) -> torch.Tensor:
+    count, width = tokens.shape
+    out = torch.empty(count, rows, dtype=dtype)
+    source = (matrix.data_ptr(), _DTYPES[dtype], _vector_address(tokens, count * width, torch.int8), count, width)
+    _require(library().nano_multiply(*source, _vector_address(bias, rows, dtype), out.data_ptr(), rows))
     return out
 
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from ..numerics.activations import quantize_per_token
+from ..numerics.activations import add_rms_norm, quantize_per_token, quantize_static
 from ..numerics.rows import multiply_rows
-from .base import Kernel, Layer, LayerConfig, set_tensors
+from .base import Kernel, Layer, LayerConfig, Quantized, set_tensors
 from .ops import opaque
 
 
@@ -25,8 +25,29 @@ class PortableKernel(Kernel):
         set_tensors(layer, weight_scale=layer.weight_scale.flatten())
 
     def linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        if self.config.activations == "dynamic":
-            codes, scales = quantize_per_token(x)
-            x = codes * scales[:, None]
+        if self.why_not_fused():
+            return self._product(layer, x, bias)
+        return self.multiply(layer, self._quantize(x), bias)
+
+    def why_not_fused(self) -> str | None:
+        return "the linear is weight-only" if self.config.activations == "outliers" else super().why_not_fused()
+
+    def norm_quantize(
+        self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float
+    ) -> tuple[Quantized, torch.Tensor]:
+        normed, residual = add_rms_norm(x, residual, gain, epsilon)
+        return self._quantize(normed), residual
+
+    def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
+        if rule := self.config.static:
+            return self._product(layer, (x.codes.float() - rule.offset) * rule.scale, bias)
+        assert x.scales is not None
+        return self._product(layer, x.codes * x.scales[:, None], bias)
+
+    def _quantize(self, x: torch.Tensor) -> Quantized:
+        rule = self.config.static
+        return Quantized(quantize_static(x, rule)) if rule else Quantized(*quantize_per_token(x))
+
+    def _product(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         out = portable_multiply(x, layer.weight, layer.weight_scale)
         return (out if bias is None else out + bias).to(self.config.dtype)

@@ -24,9 +24,9 @@ def quantize_static(x: torch.Tensor, rule: StaticScale) -> torch.Tensor:
 
 
 def add_rms_norm(
-    x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, epsilon: float
+    x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, epsilon: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The float32 norm of `x + residual`, and that sum in the dtype of `x`."""
-    total = x.float() if residual is None else x.float() + residual.float()
+    total = x.float() + residual.float()
     normed = total * torch.rsqrt(total.square().mean(dim=-1, keepdim=True) + epsilon) * weight.float()
     return normed, total.to(x.dtype)

@@ -1,6 +1,8 @@
 """Every difference between vLLM versions, and every use of a table that vLLM does not promise to keep."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import vllm
@@ -46,6 +48,22 @@ def on_model_config(architecture: str, callback: Callable[[Any], None]) -> None:
             callback(model_config)
 
     MODELS_CONFIG_MAP[architecture] = Hook
+
+
+def splits_residual(vllm_config: Any) -> bool:
+    """Whether the compiler's sequence-parallel pass is on. 0.32 has no such pass."""
+    return bool(getattr(vllm_config.compilation_config.pass_config, "enable_sp", False))
+
+
+@contextmanager
+def standing_in(stock: type, ours: type) -> Iterator[None]:
+    """Have vLLM build `ours` for `stock`: Qwen's outer classes take no argument for their inner model's class."""
+    module = sys.modules[stock.__module__]
+    setattr(module, stock.__name__, ours)
+    try:
+        yield
+    finally:
+        setattr(module, stock.__name__, stock)
 
 
 def add_to_compile_key(vllm_config: Any, digest: str) -> None:

@@ -1,7 +1,7 @@
 """The quantization config: decides, before any weight is read, what each of vLLM's layers will hold."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
@@ -30,6 +30,10 @@ class NanoConfig(QuantizationConfig):
     options: Options
     stored: Manifest  # what the files hold
     served: Manifest  # what the model holds: more modules than `stored` when it is quantized as it loads
+
+    # vllm-ascend reads these from every quantization config.
+    quant_description: ClassVar[dict[str, str]] = {}
+    enable_fa_quant = enable_c8_quant = False
 
     def get_name(self) -> str:
         return QUANT_METHOD

@@ -5,32 +5,41 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import torch
-from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.utils import set_weight_attrs
-from vllm.platforms import current_platform
 
-from ..kernels.base import Layer, LayerConfig, set_tensors
-from ..kernels.selection import CPU_KERNELS, choose_kernel
-from .options import Options
+from ..kernels.base import Activations, Layer, LayerConfig, Quantized, set_tensors
+from ..kernels.selection import choose_kernel
+from ..numerics.activations import StaticScale
+from .backends import Backend, current_backend
 
 if TYPE_CHECKING:
     from .config import NanoConfig
 
+AFTER_NORM = ("qkv_proj", "gate_up_proj")
+
 
 def method_for(config: "NanoConfig", layer: torch.nn.Module, prefix: str) -> Any:
-    served = config.served
+    served, backend, wanted = config.served, current_backend(), config.options.kernel
+    scheme = backend.scheme(config.options.activations, served.has_static_scales)
     # By type, because Llama gives its embedding no prefix.
     if isinstance(layer, ParallelLMHead):
-        return NanoHeadMethod(config.options) if served.head_is_quantized else None
+        return NanoHeadMethod(backend, wanted, scheme.head) if served.head_is_quantized else None
     if isinstance(layer, VocabParallelEmbedding):
-        return NanoEmbeddingMethod(config.options) if served.architecture.embedding in served.modules else None
+        quantized = served.architecture.embedding in served.modules
+        return NanoEmbeddingMethod(backend, wanted, scheme.head) if quantized else None
     if not isinstance(layer, LinearBase):
         return None
-    quantized = [part in served.modules for part in fused_parts(config, prefix)]
-    if not any(quantized):
-        return UnquantizedLinearMethod()
-    return NanoLinearMethod(config.options) if all(quantized) else NanoMixedLinearMethod(config.options)
+    parts = fused_parts(config, prefix)
+    specs = [served.modules[part] for part in parts if part in served.modules]
+    if not specs:
+        return backend.float_linear_method()
+    backend.check_settings()
+    method = NanoLinearMethod if len(specs) == len(parts) else NanoMixedLinearMethod
+    if scheme.uses_stored_scales and specs[0].static:
+        return method(backend, wanted, "static", specs[0].static)
+    return method(backend, wanted, scheme.after_norm if prefix.endswith(AFTER_NORM) else scheme.other)
 
 
 def fused_parts(config: "NanoConfig", prefix: str) -> list[str]:
@@ -42,8 +51,11 @@ def fused_parts(config: "NanoConfig", prefix: str) -> list[str]:
 class NanoLinearMethod(LinearMethodBase):
     is_table = False
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(
+        self, backend: Backend, wanted_kernel: str, activations: Activations, static: StaticScale | None = None
+    ) -> None:
+        self._backend, self._wanted_kernel = backend, wanted_kernel
+        self._activations, self._static = activations, static
         self.prepared = False
 
     def create_weights(
@@ -56,24 +68,24 @@ class NanoLinearMethod(LinearMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        rows, device_type = sum(output_partition_sizes), current_platform.device_type
-        activations = self.options.activations_for(device_type)
-        self._choose(LayerConfig(rows, input_size_per_partition, params_dtype, device_type, activations, self.is_table))
+        rows, columns, device = sum(output_partition_sizes), input_size_per_partition, self._backend.device_type
+        self._choose(LayerConfig(rows, columns, params_dtype, device, self._activations, self.is_table, self._static))
         # With these attributes vLLM fuses and shards: a split of the columns leaves the scales whole.
         set_tensors(layer, weight=self.kernel.allocate(), weight_scale=torch.ones(rows, 1, dtype=torch.float32))
         set_weight_attrs(layer.weight, {"input_dim": 1, "output_dim": 0, **extra_weight_attrs})
         set_weight_attrs(layer.weight_scale, {"output_dim": 0, **extra_weight_attrs})
 
     def _choose(self, config: LayerConfig) -> None:
-        candidates = CPU_KERNELS if config.device_type == "cpu" else ()
-        self.kernel, self.why = choose_kernel(config, candidates, self.options.kernel)
+        self.kernel, self.why = choose_kernel(config, self._backend.kernels, self._wanted_kernel)
 
     def process_weights_after_loading(self, layer: Layer) -> None:
         if not self.prepared:
             self.kernel.prepare(layer)
             self.prepared = True
 
-    def apply(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    def apply(self, layer: Layer, x: torch.Tensor | Quantized, bias: torch.Tensor | None = None) -> torch.Tensor:
+        if isinstance(x, Quantized):
+            return self.kernel.multiply(layer, x, bias)
         if x.dim() == 2:
             return self.kernel.linear(layer, x, bias)
         return self.kernel.linear(layer, x.reshape(-1, x.shape[-1]), bias).unflatten(0, x.shape[:-1])
@@ -111,7 +123,7 @@ class NanoMixedLinearMethod(NanoLinearMethod):
         self._choose(replace(self.kernel.config, rows=len(layer.weight)))
         super().process_weights_after_loading(layer)
 
-    def apply(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    def apply(self, layer: Layer, x: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
         products = super().apply(layer, x), torch.nn.functional.linear(x, layer.float_weight)
         out = torch.cat([products[kind][..., start:end] for kind, start, end in self.runs], dim=-1)
         return out if bias is None else out + bias

@@ -4,19 +4,14 @@ from typing import Any, Literal
 
 from ..checkpoint.validation import Strict, parse
 from ..errors import OptionError
-from ..kernels.base import Activations
 
 OPTIONS_KEY = "nano"
 
 
 class Options(Strict):
-    activations: Literal["auto", "weight_only", "dynamic"] = "auto"
+    activations: Literal["auto", "weight_only", "fused", "dynamic", "static"] = "auto"
+    fuse_norms: bool = True
     kernel: str = "auto"
-
-    def activations_for(self, device_type: str) -> Activations:
-        if self.activations != "auto":
-            return self.activations
-        return "outliers" if device_type == "cpu" else "weight_only"
 
 
 def read_options(hf_config: Any) -> Options:

@@ -96,8 +96,8 @@ NANO_API int64_t nano_linear(const Matrix* matrix, Dtype dtype, const char* x, i
 // tokens = RMSNorm(x + residual), rounded as `matrix` wants; new_residual = x + residual.
 NANO_API int64_t nano_norm_encode(const Matrix* matrix, Dtype dtype, const char* x, int64_t count, int64_t width,
                                   const char* gamma, double epsilon, const char* residual, char* new_residual,
-                                  char* tokens) {
-  if (width != matrix->columns) return 0;
+                                  char* tokens, int64_t token_bytes) {
+  if (width != matrix->columns || token_bytes != Token::bytes(matrix->padded_columns())) return 0;
   encode({matrix, dtype, x, false, gamma, static_cast<float>(epsilon), residual, new_residual, tokens}, count);
   return 1;
 }

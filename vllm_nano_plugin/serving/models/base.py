@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -13,8 +13,10 @@ from ... import __version__
 from ...checkpoint.architecture import HEAD
 from ...checkpoint.stored import Entry, StoredModule
 from ...checkpoint.stream import assemble, drop_repeated_head, quantize_entries
+from ...errors import OptionError
 from .. import compat
 from ..config import NanoConfig
+from ..fusion import describe_fusion
 from ..methods import NanoLinearMethod, NanoMixedLinearMethod, fused_parts
 
 if TYPE_CHECKING:
@@ -27,12 +29,19 @@ class NanoModelMixin(_StockModel):
     """Goes before one of vLLM's causal language models in a subclass's bases."""
 
     lm_head: Any
+    inner_model: ClassVar[type]  # a subclass of the stock class of `self.model`
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         nano: NanoConfig = vllm_config.quant_config
         # Nano configs may call a tied head untied, and vLLM unties one that is stored a second time.
         vllm_config.model_config.hf_config.tie_word_embeddings = nano.served.tied
-        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        if nano.served.info.smoothed and vllm_config.lora_config:
+            raise OptionError(
+                f"{nano.model_name} is smoothed, so adapters trained on its source model would be silently wrong. "
+                "Merge the adapter before quantizing, or quantize without --activations."
+            )
+        with compat.standing_in(self.inner_model.__bases__[0], self.inner_model):
+            super().__init__(vllm_config=vllm_config, prefix=prefix)
         self._nano, self._engine_config = nano, vllm_config
         if nano.served.tied and isinstance(self.lm_head, VocabParallelEmbedding):
             self.lm_head = self.model.embed_tokens  # 0.23's Llama would share the weight but not the scales
@@ -48,9 +57,11 @@ class NanoModelMixin(_StockModel):
             for part in fused_parts(nano, name)
         }
         _log_kernels(methods.values())
+        fusion = describe_fusion(self)
+        compat.logger.info("nano_int8: %s", fusion)
         # Everything that shapes the graph and that vLLM cannot see.
         kernels = [(name, method.kernel.name, method.kernel.config) for name, method in methods.items()]
-        factors = repr((__version__, nano.options, nano.served.modules, kernels))
+        factors = repr((__version__, nano.options, nano.served.modules, kernels, fusion))
         compat.add_to_compile_key(vllm_config, hashlib.sha256(factors.encode()).hexdigest())
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:

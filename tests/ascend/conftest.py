@@ -1,0 +1,27 @@
+import pytest
+
+pytest.importorskip("torch_npu", reason="needs an environment from `scripts/environment.sh ascend-0.23`")
+
+from . import operators, stack
+
+stack.start()
+
+
+@pytest.fixture
+def calls():
+    """The names of the vendor's operators, as they are called."""
+    operators.CALLS.clear()
+    return operators.CALLS
+
+
+@pytest.fixture
+def chip(monkeypatch):
+    """Call with a chip's name to be on it."""
+    from vllm_nano_plugin.serving.backends import ascend
+
+    # Only our code and the operators change chip: vllm-ascend's own layers for the others need their devices.
+    def choose(name):
+        monkeypatch.setattr(operators, "CHIP", name)
+        monkeypatch.setattr(ascend, "_chip", lambda: name)
+
+    return choose

@@ -1,0 +1,109 @@
+import pytest
+import torch
+import torch_npu
+
+from vllm_nano_plugin.bench.doctor import diagnose
+from vllm_nano_plugin.kernels.base import LayerConfig
+from vllm_nano_plugin.numerics.activations import StaticScale
+from vllm_nano_plugin.serving.backends import current_backend
+from vllm_nano_plugin.serving.backends.ascend import AscendKernel
+
+from ..support.kernels import prepared, random_rows
+from . import operators
+
+RULE = StaticScale(1 / 32, -5)
+MODES = ["weight_only", "dynamic", "static"]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_engine():
+    current_backend().start_without_engine()
+
+
+def rounded(x, mode):
+    if mode == "static":
+        return ((x / RULE.scale).round() + RULE.offset).clamp(-128, 127).sub(RULE.offset) * RULE.scale
+    step = x.abs().amax(-1, keepdim=True) / 127
+    return (x / step).round() * step if mode == "dynamic" else x
+
+
+def assert_near(actual, expected):
+    assert (actual - expected).norm() <= 4 * torch.finfo(actual.dtype).eps * expected.norm()
+
+
+def build(rows, columns, dtype, mode, **config):
+    torch.manual_seed(0)
+    q, scale = random_rows(rows, columns)
+    kernel, layer = prepared(AscendKernel, q, scale, dtype, mode, static=RULE if mode == "static" else None, **config)
+    return kernel, layer, q * scale.double()[:, None]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "is_table"), [(50, False), (50, True), (151936, False)])
+def test_linear(mode, dtype, rows, is_table):
+    kernel, layer, weight = build(rows, 40, dtype, mode, is_table=is_table)
+    x, bias = torch.randn(3, 40).to(dtype), torch.randn(rows).to(dtype)
+    assert_near(kernel.linear(layer, x, bias), rounded(x.double(), mode) @ weight.T + bias)
+    assert (layer.weight.data_ptr() in operators.NZ) == (mode != "weight_only" and rows == 50 and not is_table)
+    if is_table:
+        assert_near(kernel.lookup(layer, torch.tensor([7, 0])), weight[[7, 0]])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_ranks_that_split_the_columns_add_the_bias_once(mode):
+    torch.manual_seed(0)
+    (q, scale), x, bias = random_rows(48, 80), torch.randn(3, 80).half(), 4 * torch.randn(48).half()
+    total, expected = 0, bias.double()
+    for rank, part in enumerate((slice(0, 40), slice(40, 80))):
+        static = RULE if mode == "static" else None
+        kernel, layer = prepared(AscendKernel, q[:, part], scale, torch.float16, mode, static=static)
+        total += kernel.linear(layer, x[:, part], None if rank else bias)  # as RowParallelLinear calls it
+        expected = expected + rounded(x[:, part].double(), mode) @ (q[:, part] * scale.double()[:, None]).T
+    assert_near(total, expected)
+
+
+@pytest.mark.parametrize("mode", ["dynamic", "static"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_fused_norm(mode, dtype):
+    kernel, layer, weight = build(50, 64, dtype, mode)
+    x, residual, gain = torch.randn(3, 64).to(dtype), torch.randn(3, 64).to(dtype), torch.rand(64).add(0.5).to(dtype)
+    codes, total = kernel.norm_quantize(layer, x, residual, gain, 0.5)
+    normed = torch.nn.functional.rms_norm(x.double() + residual.double(), [64], gain.double(), 0.5)
+    assert torch.equal(total, x + residual) and codes.codes.dtype == torch.int8
+    assert_near(kernel.multiply(layer, codes, None), rounded(normed, mode) @ weight.T)
+
+
+def test_what_the_operators_cannot_take_is_declined(chip):
+    assert "float32" in AscendKernel.why_not(LayerConfig(64, 64, torch.float32, "npu", "dynamic"))
+    assert "65535" in AscendKernel.why_not(LayerConfig(64, 70000, torch.float16, "npu", "dynamic"))
+    chip("310P")
+    assert "bfloat16" in AscendKernel.why_not(LayerConfig(64, 64, torch.bfloat16, "npu", "weight_only"))
+
+
+def test_the_stand_ins_refuse_what_the_device_refuses():
+    x, codes, weight = torch.randn(2, 64).half(), torch.ones(2, 64).char(), torch.ones(64, 32).char()
+    scale, tokens, half = torch.ones(32), torch.ones(2), {"output_dtype": torch.float16}
+    mistakes = {
+        "float16": lambda: torch_npu.npu_quant_matmul(codes, weight, scale.half(), pertoken_scale=tokens, **half),
+        "int8 unless": lambda: torch_npu.npu_quant_matmul(codes, weight, scale),
+        "K, N": lambda: torch_npu.npu_quant_matmul(codes, weight.T, scale, pertoken_scale=tokens, **half),
+        "output_mask": lambda: torch_npu.npu_add_rms_norm_dynamic_quant(x, x, x[0]),
+        "wrong dtypes": lambda: torch_npu.npu_add_rms_norm_quant(x, x, x[0], x[0], x[0]),
+    }
+    for message, mistake in mistakes.items():
+        with pytest.raises(AssertionError, match=message):
+            mistake()
+
+
+def test_doctor_passes_and_then_finds_an_operator_that_fails(monkeypatch):
+    diagnosis = diagnose(current_backend(), torch.device("cpu"))
+    assert diagnosis.chosen["after a norm"] == "ascend (dynamic)" and "torch-npu" in diagnosis.versions
+    assert len(diagnosis.checks) == 14 and all(check.passed for check in diagnosis.checks), diagnosis.checks
+
+    def refuse(*arguments, **keywords):
+        raise RuntimeError("error code is 561000")
+
+    monkeypatch.setattr(torch_npu, "npu_add_rms_norm_quant", refuse)
+    failed = [check for check in diagnose(current_backend(), torch.device("cpu")).checks if not check.passed]
+    assert {(check.operation, check.failure[-6:]) for check in failed} == {("static, fused norm", "561000")}

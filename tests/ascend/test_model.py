@@ -1,0 +1,134 @@
+"""Whole models, built from vllm-ascend's own layers and loaded by vLLM's loader."""
+
+import pytest
+import torch
+
+from vllm_nano_plugin.serving.fusion import AddRMSNormW8A8Quant, describe_fusion
+
+from ..support.models import EVERY_KIND, IDS, Folder, assert_close, encode, logprobs, tiny_model, with_static_scales
+from .stack import loaded, score
+
+# Rounding activations moves a log-probability by about 0.02, and a wrong scale or layout by 1.
+LIMITS = (0.5, 0.05)
+FUSED_DYNAMIC, FUSED_STATIC = "npu_add_rms_norm_dynamic_quant", "npu_add_rms_norm_quant"
+
+
+def operators_of_a_pass(model, calls):
+    calls.clear()
+    score(model, IDS[:1])
+    return [name for name in calls if "quant" in name]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_bare_command_fuses_both_norms_of_every_layer(dtype, tmp_path, calls):
+    reference = tiny_model()
+    with loaded(encode(reference).save(tmp_path / "nano"), dtype=dtype) as model:
+        assert type(model.model.layers[0]).__name__ == "CustomQwen3DecoderLayer"
+        assert type(model.model.layers[0].self_attn.qkv_proj).__name__ == "AscendQKVParallelLinear"
+        assert_close(score(model), logprobs(reference), *LIMITS)
+        half_layer = [FUSED_DYNAMIC, "npu_quant_matmul", "npu_weight_quant_batchmatmul"]
+        assert operators_of_a_pass(model, calls) == [*half_layer * 4, "npu_weight_quant_batchmatmul"]
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("qwen3", "bfloat16"), ("qwen2", "float16"), ("llama", "bfloat16")])
+def test_stored_scales_select_the_static_operator(family, dtype, tmp_path, calls):
+    reference = tiny_model(family)
+    with loaded(with_static_scales(encode(reference)).save(tmp_path / "nano"), dtype=dtype) as model:
+        assert_close(score(model), logprobs(reference), *LIMITS)
+        half_layer = [FUSED_STATIC, "npu_quant_matmul", "npu_dynamic_quant", "npu_quant_matmul"]
+        assert operators_of_a_pass(model, calls) == [*half_layer * 4, "npu_weight_quant_batchmatmul"]
+
+
+@pytest.mark.parametrize(
+    ("tied", "kinds", "activations"),
+    [
+        (True, EVERY_KIND, "dynamic"),
+        (False, {}, "dynamic"),
+        (False, {"lm_head": "float"}, "weight_only"),
+        (True, {"embed_tokens": "float"}, "auto"),
+    ],
+)
+def test_every_kind_of_head_and_module(tied, kinds, activations, tmp_path):
+    reference = tiny_model(tie_word_embeddings=tied)
+    with loaded(encode(reference, kinds).save(tmp_path / "nano"), nano={"activations": activations}) as model:
+        assert_close(score(model), logprobs(reference), *LIMITS)
+
+
+def test_a_float_model_is_quantized_as_it_loads(tmp_path):
+    reference = tiny_model()
+    with loaded(Folder.of(reference).save(tmp_path / "float")) as model:
+        assert describe_fusion(model).startswith("4 of 4")
+        assert_close(score(model), logprobs(reference), *LIMITS)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"), [({"nano": {"fuse_norms": False}}, "fuse_norms"), ({"enable_lora": True}, "LoRA")]
+)
+def test_the_fallback_says_why(arguments, reason, tmp_path, calls):
+    reference = tiny_model()
+    with loaded(encode(reference).save(tmp_path / "nano"), **arguments) as model:
+        assert describe_fusion(model).startswith("0 of 4") and reason in describe_fusion(model)
+        assert operators_of_a_pass(model, calls).count("npu_dynamic_quant") == 4
+        assert_close(score(model), logprobs(reference), *LIMITS)
+
+
+def test_a_linear_that_gathers_its_input_gets_it_in_float(tmp_path, monkeypatch):
+    from vllm_ascend.ops import linear_op
+
+    monkeypatch.setattr(linear_op, "mlp_tp_enable", lambda: True)
+    monkeypatch.setattr(linear_op, "get_mlp_tp_group", linear_op.get_tp_group)
+    with loaded(encode(tiny_model()).save(tmp_path / "nano")) as model:
+        assert describe_fusion(model).startswith("2 of 4") and "MLPColumnParallelOp" in describe_fusion(model)
+        assert isinstance(model.model.layers[0].input_layernorm, AddRMSNormW8A8Quant)
+
+
+def test_matmul_allreduce_is_refused(tmp_path):
+    from vllm_ascend.ops import linear_op
+
+    if not hasattr(linear_op, "MatmulAllreduceRowParallelOp"):
+        pytest.skip("this vllm-ascend has no such option")
+    folder, settings = encode(tiny_model()).save(tmp_path / "nano"), {"enable_matmul_allreduce": True}
+    with pytest.raises(ValueError, match="enable_matmul_allreduce"), loaded(folder, additional_config=settings):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("name", "static", "fused"), [("310P", False, 0), ("310P", True, 4), ("A5", False, 4), ("A5", True, 0)]
+)
+def test_other_chips_use_what_they_have(name, static, fused, tmp_path, chip):
+    reference = tiny_model("qwen2")
+    folder = with_static_scales(encode(reference)) if static else encode(reference)
+    chip(name)
+    with loaded(folder.save(tmp_path / "nano"), dtype="float16") as model:
+        assert describe_fusion(model).startswith(f"{fused} of 4")
+        assert_close(score(model), logprobs(reference), *LIMITS)
+
+
+def test_a_norm_bias_is_refused_and_not_ignored(tmp_path):
+    folder = encode(tiny_model())
+    folder.tensors["model.layers.0.input_layernorm.bias"] = torch.ones(72)
+    with pytest.raises(ValueError, match=r"input_layernorm\.bias.*unexpected"), loaded(folder.save(tmp_path / "nano")):
+        pass
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_fused_layer_is_one_graph_for_any_number_of_tokens(static, tmp_path, monkeypatch):
+    folder = encode(tiny_model())
+    graphs = []
+    with loaded((with_static_scales(folder) if static else folder).save(tmp_path / "nano"), dtype="float16") as model:
+        layer = model.model.layers[1]
+
+        def half_layer(x, residual):
+            codes, residual = layer.post_attention_layernorm(x, residual)
+            return layer.mlp(codes), residual
+
+        monkeypatch.delenv("TORCH_COMPILE_DISABLE")
+        with torch._dynamo.config.patch(disable=False):
+            record = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
+            compiled = torch.compile(half_layer, backend=record, fullgraph=True, dynamic=True)
+            for tokens in (5, 9):
+                x, residual = torch.randn(tokens, 72), torch.randn(tokens, 72)
+                assert torch.equal(compiled(x, residual)[0], half_layer(x, residual)[0])
+    (graph,) = graphs
+    # No plain add-norm is left for vllm-ascend's own pass to match.
+    assert (FUSED_STATIC if static else FUSED_DYNAMIC) in graph.code and "npu_add_rms_norm(" not in graph.code

@@ -1,0 +1,19 @@
+import json
+
+from typer.testing import CliRunner
+
+from vllm_nano_plugin.cli import app
+from vllm_nano_plugin.kernels.cpu import NativeKernel
+
+
+def test_doctor_checks_this_machine_and_fails_on_a_wrong_kernel(monkeypatch):
+    result = CliRunner().invoke(app, ["doctor", "--json"])
+    report = json.loads(result.stdout)
+    assert result.exit_code == 0 and "vllm" in report["versions"]
+    assert any(check["fused_microseconds"] and check["unfused_microseconds"] for check in report["checks"])
+
+    if report["checks"][0]["kernel"] != "portable":
+        multiply = NativeKernel.multiply
+        monkeypatch.setattr(NativeKernel, "multiply", lambda *arguments: 1.1 * multiply(*arguments))
+        result = CliRunner().invoke(app, ["doctor"])
+        assert result.exit_code == 1 and "FAILED" in result.stdout

@@ -1,0 +1,1 @@
+"""Text that users bring for calibration, evaluation and prompts."""

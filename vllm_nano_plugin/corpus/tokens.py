@@ -1,0 +1,58 @@
+"""Samples as token ids."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from transformers import AutoTokenizer
+
+from ..errors import CheckpointError, TextError
+from .samples import Chat, Sample
+
+WINDOW_TOKENS = 512
+_CHUNK_CHARACTERS = 1 << 16  # tokenized at once, which bounds memory
+
+
+def load_tokenizer(folder: Path) -> Any:
+    # Without its files, transformers builds an empty tokenizer and says nothing.
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise CheckpointError(f"{folder}: there is no tokenizer.json. Copy the model's tokenizer files there.")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise CheckpointError(f"{folder}: the tokenizer cannot be loaded ({error}). Copy its files again.") from error
+
+
+def render(tokenizer: Any, chat: Chat, add_generation_prompt: bool = False) -> str:
+    if not tokenizer.chat_template:
+        return "".join(message["content"] + "\n" for message in chat)
+    try:
+        return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=add_generation_prompt)
+    except TemplateError as error:
+        raise TextError(f"The model's chat template refuses {chat!r:.200}: {error}. Change that sample.") from error
+
+
+def _chunks(tokenizer: Any, samples: Iterable[Sample]) -> Iterator[str]:
+    chunk = ""
+    for sample in samples:
+        chunk += sample + "\n" if isinstance(sample, str) else render(tokenizer, sample)
+        if len(chunk) >= _CHUNK_CHARACTERS:
+            yield from (chunk[at : at + 2 * _CHUNK_CHARACTERS] for at in range(0, len(chunk), 2 * _CHUNK_CHARACTERS))
+            chunk = ""
+    yield chunk
+
+
+def windows(tokenizer: Any, samples: Iterable[Sample], length: int = WINDOW_TOKENS) -> Iterator[torch.Tensor]:
+    """The samples one after another, cut into rows of `length` tokens. The last row may be shorter."""
+    begin = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
+    room = length - len(begin)
+    pending: list[int] = []
+    for chunk in _chunks(tokenizer, samples):
+        pending += tokenizer(chunk, add_special_tokens=False, verbose=False).input_ids
+        while len(pending) >= room:
+            yield torch.tensor(begin + pending[:room])
+            del pending[:room]
+    if len(begin + pending) > 1:
+        yield torch.tensor(begin + pending)

@@ -1,0 +1,118 @@
+"""Runs a float model over calibration text with one decoder layer in memory at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from ..checkpoint.architecture import GROUPS, Group
+from ..checkpoint.files import PathLike
+from ..checkpoint.reader import Checkpoint
+from ..corpus.samples import Sample, read_samples
+from ..corpus.tokens import WINDOW_TOKENS, load_tokenizer, windows
+from ..errors import CheckpointError, TextError
+from ..reference.loader import empty_model, set_parameter
+
+
+def calibration_windows(source: Checkpoint, file: PathLike | None, max_tokens: int) -> list[torch.Tensor]:
+    """The first `max_tokens` tokens of `file`, or of the built-in text."""
+    samples: list[Sample] | Iterator[Sample]
+    if file is None:
+        lines = list(read_samples(Path(__file__).with_name("calibration.txt")))
+        # The chat template's own tokens have activations unlike any text's.
+        samples = [[{"role": "user", "content": "Go on."}, {"role": "assistant", "content": lines[0]}], *lines[1:]]
+    else:
+        samples = read_samples(file)
+    length = min(WINDOW_TOKENS, max_tokens, source.config.get("max_position_embeddings") or WINDOW_TOKENS)
+    rows = list(islice(windows(load_tokenizer(source.folder), samples, length), max(1, max_tokens // length)))
+    if not rows:
+        raise TextError(f"{file}: the text is shorter than two tokens. Give a few pages.")
+    architecture = source.manifest.architecture
+    if max(int(row.max()) for row in rows) >= architecture.matrices[architecture.embedding].rows:
+        raise CheckpointError(f"{source.folder}: the tokenizer has more tokens than the model. Use the model's own.")
+    return rows
+
+
+class InputStatistics:
+    """What a linear's input looked like, by column."""
+
+    def __init__(self, columns: int, device: torch.device, with_covariance: bool) -> None:
+        self.low, self.high, self.squares = torch.zeros(3, columns, device=device).unbind()
+        self.covariance = torch.zeros(columns, columns, device=device) if with_covariance else None
+        self.tokens = 0
+        self._examples: list[torch.Tensor] = []
+
+    def add(self, x: torch.Tensor) -> None:
+        x = x.reshape(-1, x.shape[-1])
+        self.low, self.high = self.low.minimum(x.amin(0)), self.high.maximum(x.amax(0))
+        self.squares = self.squares + x.square().sum(0)
+        self.tokens += len(x)
+        if self.covariance is not None:
+            self.covariance.addmm_(x.T, x)
+        if len(self._examples) < 32:
+            self._examples.append(x[1::8].clone())  # not the first token, whose values dwarf the rest
+
+    @property
+    def peak(self) -> torch.Tensor:
+        return self.high.maximum(-self.low)
+
+    @property
+    def examples(self) -> torch.Tensor:
+        return torch.cat(self._examples)
+
+    def divide(self, factors: torch.Tensor) -> None:
+        """Describe the input divided by `factors` from now on."""
+        self.low, self.high, self.squares = self.low / factors, self.high / factors, self.squares / factors**2
+        self._examples = [x / factors for x in self._examples]
+        if self.covariance is not None:
+            self.covariance /= factors[:, None] * factors
+
+
+@dataclass
+class ObservedLayer:
+    prefix: str
+    tensors: dict[str, torch.Tensor]  # float32, by their names within the layer
+    inputs: dict[Group, InputStatistics]
+
+
+class LayerRunner:
+    def __init__(self, source: Checkpoint, rows: list[torch.Tensor]) -> None:
+        self.source = source
+        self.device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        self.decoder = empty_model(source.config, torch.float32).model
+        self.decoder.rotary_emb.to(self.device)
+        table = f"{source.manifest.architecture.embedding}.weight"
+        self.states = [source.tensors.read(table)[row].to(self.device, torch.float32)[None] for row in rows]
+
+    def load(self, number: int) -> nn.Module:
+        layer = self.decoder.layers[number]
+        for name, _ in list(layer.named_parameters()):
+            tensor = self.source.tensors.read(f"model.layers.{number}.{name}")
+            set_parameter(layer, name, tensor.to(self.device, torch.float32, copy=True))
+        return layer
+
+    def call(self, layer: nn.Module, state: torch.Tensor) -> torch.Tensor:
+        positions = torch.arange(state.shape[1], device=self.device)[None]
+        # With no mask, attention is causal.
+        return layer(state, attention_mask=None, position_embeddings=self.decoder.rotary_emb(state, positions))
+
+    @torch.no_grad()
+    def observe(self, number: int, with_covariance: bool) -> ObservedLayer:
+        """Advance the states through layer `number`, and hand over its weights and what its linears saw."""
+        layer, prefix = self.load(number), f"model.layers.{number}."
+        inputs, hooks = {}, []
+        for group in GROUPS:
+            linear = layer.get_submodule(group[0])
+            seen = inputs[group] = InputStatistics(linear.weight.shape[1], self.device, with_covariance)  # type: ignore[index]
+            hooks.append(linear.register_forward_pre_hook(lambda _, arguments, seen=seen: seen.add(arguments[0])))  # type: ignore[misc]
+        self.states = [self.call(layer, state) for state in self.states]
+        for hook in hooks:
+            hook.remove()
+        if not all(state.isfinite().all() for state in self.states):
+            raise CheckpointError(f"{prefix[:-1]}: its output is NaN or infinite. Check the source model.")
+        tensors = {name: parameter.data for name, parameter in layer.named_parameters()}
+        layer.to_empty(device="meta")
+        return ObservedLayer(prefix, tensors, inputs)

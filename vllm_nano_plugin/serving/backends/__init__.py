@@ -1,0 +1,13 @@
+"""What differs between devices: the kernels, and how each layer's input is rounded."""
+
+from vllm.platforms import current_platform
+
+from .base import Backend, CpuBackend
+
+
+def current_backend() -> Backend:
+    if current_platform.device_type == "npu":
+        from .ascend import AscendBackend  # imports the vendor's packages
+
+        return AscendBackend()
+    return CpuBackend() if current_platform.is_cpu() else Backend()

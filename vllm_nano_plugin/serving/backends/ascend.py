@@ -1,0 +1,158 @@
+"""Ascend NPUs, through torch_npu's operators. docs/ascend.md lists the rules that each call follows."""
+
+from typing import Any
+
+import torch
+import torch_npu
+from vllm.config import VllmConfig
+from vllm_ascend import ascend_config, utils
+
+from ...errors import OptionError
+from ...kernels.base import Kernel, Layer, LayerConfig, Quantized, set_tensors
+from .base import SCHEMES, Backend, Scheme
+
+MAX_MATMUL_SIZE = 65535
+_SLICE_ROWS = 65536 - 256  # keeps every slice of a wide head aligned
+
+
+def _chip() -> str:
+    """A2, A3, A5 or 310P."""
+    return utils.get_ascend_device_type().name.lstrip("_")
+
+
+class AscendKernel(Kernel):
+    name = "ascend"
+
+    @classmethod
+    def why_not(cls, config: LayerConfig) -> str | None:
+        if config.dtype != torch.float16 and (config.dtype != torch.bfloat16 or _chip() == "310P"):
+            return f"the operators of the {_chip()} do not take {config.dtype}"
+        if config.activations == "dynamic" and _chip() == "310P":
+            return "the 310P's int8 matmul takes no per-token scales"
+        if config.columns > MAX_MATMUL_SIZE:
+            return f"its operators take at most {MAX_MATMUL_SIZE} columns"
+        return None
+
+    def prepare(self, layer: Layer) -> None:
+        config, weight, scale = self.config, layer.weight.data, layer.weight_scale.data.flatten()
+        set_tensors(layer, weight_scale=scale)
+        if config.activations == "weight_only":
+            set_tensors(layer, matmul_scale=scale.to(config.dtype))
+        elif config.static:
+            self._prepare_static(layer, *config.static)
+        else:
+            set_tensors(layer, matmul_scale=scale)
+
+        # An NZ tensor cannot be indexed or sliced, and the weight-only operator documents NZ for graph mode alone.
+        self._row_major = config.is_table or config.rows > MAX_MATMUL_SIZE or config.activations == "weight_only"
+        if self._row_major:
+            return
+        if _chip() == "310P":
+            set_tensors(layer, weight=utils.maybe_trans_nz(weight).t())
+        else:
+            set_tensors(layer, weight=utils.maybe_trans_nz(weight.t().contiguous()))
+
+    def _prepare_static(self, layer: Layer, step: float, offset: int) -> None:
+        half = self.config.dtype == torch.float16
+        scale_dtype, offset_dtype = (torch.float32, torch.int32) if half else (torch.bfloat16, torch.bfloat16)
+        input_scale = layer.weight.new_full((self.config.columns,), step, dtype=scale_dtype)
+        scale = layer.weight_scale.data * input_scale[0].float()  # the step as the operator will see it
+        set_tensors(
+            layer,
+            input_scale=input_scale,
+            input_offset=layer.weight.new_full((self.config.columns,), offset, dtype=offset_dtype),
+            # From this rank's own columns, so every rank adds it.
+            offset_bias=layer.weight.sum(dim=1, dtype=torch.int32) * -offset,
+            # Eager mode packs a float16 output's scale by itself; graph mode does not.
+            matmul_scale=torch_npu.npu_trans_quant_param(scale) if half else scale,
+        )
+
+    def linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if self.config.static:
+            codes = torch_npu.npu_quantize(x, layer.input_scale, layer.input_offset, torch.qint8, -1, True)
+            return self.multiply(layer, Quantized(codes), bias)
+        if self.config.activations == "dynamic":
+            return self.multiply(layer, Quantized(*torch_npu.npu_dynamic_quant(x, dst_type=torch.int8)), bias)
+        if bias is not None and self.config.dtype == torch.bfloat16:
+            bias = bias.float()
+        return _join(
+            [
+                torch_npu.npu_weight_quant_batchmatmul(x, weight, scale, bias=part_bias)
+                for weight, scale, part_bias in self._slices(layer, bias)
+            ]
+        )
+
+    def why_not_fused(self) -> str | None:
+        if self.config.static and _chip() == "A5":
+            return "the A5 has no fused static norm"
+        return super().why_not_fused()
+
+    def norm_quantize(
+        self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float
+    ) -> tuple[Quantized, torch.Tensor]:
+        if self.config.static:
+            codes, _, residual = torch_npu.npu_add_rms_norm_quant(
+                x, residual, gain, layer.input_scale, layer.input_offset, epsilon=epsilon
+            )
+            return Quantized(codes), residual
+        # The A5 fails without the mask, and its default differs between releases of torch_npu.
+        codes, _, residual, scales, _ = torch_npu.npu_add_rms_norm_dynamic_quant(
+            x, residual, gain, epsilon=epsilon, output_mask=[True, False]
+        )
+        return Quantized(codes, scales), residual
+
+    def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
+        if self.config.static:  # the operator takes one bias, and the offset needs it
+            out = self._int8_matmul(layer, x, layer.offset_bias)
+            return out if bias is None else out + bias
+        return self._int8_matmul(layer, x, None if bias is None else bias.float())
+
+    def _int8_matmul(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
+        return _join(
+            [
+                torch_npu.npu_quant_matmul(
+                    x.codes, weight, scale, pertoken_scale=x.scales, bias=part_bias, output_dtype=self.config.dtype
+                )
+                for weight, scale, part_bias in self._slices(layer, bias)
+            ]
+        )
+
+    def _slices(self, layer: Layer, bias: torch.Tensor | None) -> list[tuple[Any, Any, Any]]:
+        """The weight as [K, N], its scale and its bias, in as many parts as the operators' limit asks for."""
+        if not self._row_major:
+            return [(layer.weight, layer.matmul_scale, bias)]
+        parts = [slice(start, start + _SLICE_ROWS) for start in range(0, self.config.rows, _SLICE_ROWS)]
+        return [(layer.weight[p].t(), layer.matmul_scale[p], None if bias is None else bias[p]) for p in parts]
+
+
+def _join(parts: list[torch.Tensor]) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+
+
+class AscendBackend(Backend):
+    kernels = (AscendKernel,)
+    default_scheme = SCHEMES["fused"]
+
+    def scheme(self, activations: str, has_static_scales: bool) -> Scheme:
+        scheme = super().scheme(activations, has_static_scales)
+        if _chip() != "310P":
+            return scheme
+        if activations in ("fused", "dynamic"):
+            raise OptionError(f"nano: activations: the 310P cannot run {activations}. Use weight_only or static.")
+        return SCHEMES["weight_only"]._replace(uses_stored_scales=scheme.uses_stored_scales)
+
+    def float_linear_method(self) -> Any:
+        from vllm_ascend.ops.linear import AscendUnquantizedLinearMethod  # applies the user's NZ policy
+
+        return AscendUnquantizedLinearMethod()
+
+    def check_settings(self) -> None:
+        if getattr(ascend_config.get_ascend_config(), "enable_matmul_allreduce", False):
+            raise OptionError("enable_matmul_allreduce would read nano_int8's weights as floats. Turn it off.")
+
+    def start_without_engine(self) -> None:
+        torch.npu.config.allow_internal_format = True  # type: ignore[attr-defined]
+        ascend_config.init_ascend_config(VllmConfig())
+
+    def describe(self) -> str:
+        return f"Ascend {_chip()}"
