@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from vllm_nano_plugin import quantize_checkpoint
+from vllm_nano_plugin import export_checkpoint, quantize_checkpoint
 from vllm_nano_plugin.checkpoint import files
 from vllm_nano_plugin.checkpoint.architecture import HEAD, read_architecture
 from vllm_nano_plugin.checkpoint.staging import staged_folder
@@ -47,6 +47,13 @@ def nano_model(name: str, scratch: Path) -> Path:
     path = scratch / f"{name}-nano"
     if not path.exists():
         quantize_checkpoint(float_model(name, scratch), path)
+    return path
+
+
+def compressed_tensors_model(name: str, scratch: Path) -> Path:
+    path = scratch / f"{name}-compressed-tensors"
+    if not path.exists():
+        export_checkpoint(nano_model(name, scratch), path, format="compressed-tensors", progress=True)
     return path
 
 

@@ -24,6 +24,7 @@ newest=$(scripts/environment.sh vllm-0.32)
     [[ $(uname -m) == x86_64 ]] || exit 0
     vendors=$(scripts/environment.sh ascend-0.23)
     suite "$vendors" tests/ascend "$@"
+    VLLM_PLUGINS=nano_int8 suite "$vendors" tests/cuda "$@" # this environment has vLLM's CUDA wheel
 ) >"$scratch/log" 2>&1 &
 suite "$newest" tests "$@"
 wait $! || touch "$scratch/failed"

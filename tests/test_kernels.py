@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from vllm_nano_plugin import OptionError
 from vllm_nano_plugin.kernels import native
-from vllm_nano_plugin.kernels.base import LayerConfig
+from vllm_nano_plugin.kernels.base import Gated, LayerConfig
 from vllm_nano_plugin.kernels.portable import PortableKernel
 from vllm_nano_plugin.kernels.selection import CPU_KERNELS, choose_kernel
 from vllm_nano_plugin.numerics.activations import StaticScale
@@ -94,6 +94,17 @@ def test_exact_over_the_whole_int8_range(kernel_class, widths, tokens):
     x[0], x[:, 0] = -127, 127
     kernel, layer = prepared(kernel_class, q, torch.ones(300), activations="dynamic")
     assert torch.equal(kernel.linear(layer, x, None).long(), x.long() @ q.long().T)
+
+
+@native_kernels
+@given(seed=st.integers(0, 2**31), tokens=st.integers(1, 9), columns=st.integers(1, 70), dtype=st.sampled_from(DTYPES))
+def test_silu_multiply_within_the_matmul(kernel_class, seed, tokens, columns, dtype):
+    torch.manual_seed(seed)
+    kernel, layer = prepared(kernel_class, torch.eye(columns).char(), torch.ones(columns), dtype)
+    gate, up = (torch.randn(tokens, columns) * torch.randn(columns).mul(2).exp()).to(dtype), torch.rand(tokens, columns)
+    exact = torch.nn.functional.silu(gate.double()) * up.to(dtype)
+    out = kernel.gated_linear(layer, Gated(torch.cat([gate, up.to(dtype)], dim=1)), None)
+    assert ((out - exact).abs() <= step_of(exact, "weight_only") + exact.abs() * torch.finfo(dtype).eps + 1e-7).all()
 
 
 @native_kernels

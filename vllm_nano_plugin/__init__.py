@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 # Resolved on first use: every vLLM process imports this package, and `--help` must not wait for torch.
 _LAZY_NAMES = {
     "convert_checkpoint": "quantize.convert",
+    "export_checkpoint": "export.job",
     "inspect_checkpoint": "checkpoint.summary",
     "load_model": "reference.loader",
     "quantize_checkpoint": "quantize.job",

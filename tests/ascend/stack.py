@@ -4,15 +4,19 @@ Only what needs the device is replaced: the operators, the rotary kernel and pag
 """
 
 import os
+import sys
 import tempfile
 from contextlib import contextmanager
 from functools import cache
+from types import ModuleType
 
 import torch
 
 from ..support.models import IDS
+from . import operators
 
 _LIBRARY = torch.library.Library("vllm", "IMPL")
+_EXTENSION = torch.library.Library("_C_ascend", "FRAGMENT")
 
 
 def start():
@@ -32,7 +36,11 @@ def _start_worker():
     from vllm_ascend import utils
     from vllm_ascend.ops import register_custom_ops
 
-    utils._CUSTOM_OP_ENABLED = False  # its compiled extension needs CANN
+    # vllm-ascend's compiled extension needs CANN. Its norms call one operator of it, as they do on an A2.
+    utils._CUSTOM_OP_ENABLED = True
+    sys.modules["vllm_ascend.vllm_ascend_C"] = ModuleType("vllm_ascend_C")
+    _EXTENSION.define("npu_add_rms_norm_bias(Tensor x1, Tensor x2, Tensor gamma, Tensor? beta, float e) -> Tensor[]")
+    _EXTENSION.impl("npu_add_rms_norm_bias", lambda a, b, gain, _, e: operators.npu_add_rms_norm(a, b, gain, e), "CPU")
     for name in ("maybe_chunk_residual", "maybe_pad_and_reduce", "maybe_all_gather_and_maybe_unpad"):
         if hasattr(torch.ops.vllm, name):
             _LIBRARY.impl(name, getattr(register_custom_ops, f"_{name}_impl"), "CPU")

@@ -8,7 +8,7 @@ from vllm_nano_plugin.numerics.activations import StaticScale
 from vllm_nano_plugin.serving.backends import current_backend
 from vllm_nano_plugin.serving.backends.ascend import AscendKernel
 
-from ..support.kernels import prepared, random_rows
+from ..support.kernels import assert_near, prepared, random_rows, rounded
 from . import operators
 
 RULE = StaticScale(1 / 32, -5)
@@ -18,17 +18,6 @@ MODES = ["weight_only", "dynamic", "static"]
 @pytest.fixture(autouse=True, scope="module")
 def without_engine():
     current_backend().start_without_engine()
-
-
-def rounded(x, mode):
-    if mode == "static":
-        return ((x / RULE.scale).round() + RULE.offset).clamp(-128, 127).sub(RULE.offset) * RULE.scale
-    step = x.abs().amax(-1, keepdim=True) / 127
-    return (x / step).round() * step if mode == "dynamic" else x
-
-
-def assert_near(actual, expected):
-    assert (actual - expected).norm() <= 4 * torch.finfo(actual.dtype).eps * expected.norm()
 
 
 def build(rows, columns, dtype, mode, **config):
@@ -44,7 +33,7 @@ def build(rows, columns, dtype, mode, **config):
 def test_linear(mode, dtype, rows, is_table):
     kernel, layer, weight = build(rows, 40, dtype, mode, is_table=is_table)
     x, bias = torch.randn(3, 40).to(dtype), torch.randn(rows).to(dtype)
-    assert_near(kernel.linear(layer, x, bias), rounded(x.double(), mode) @ weight.T + bias)
+    assert_near(kernel.linear(layer, x, bias), rounded(x.double(), mode, RULE) @ weight.T + bias)
     assert (layer.weight.data_ptr() in operators.NZ) == (mode != "weight_only" and rows == 50 and not is_table)
     if is_table:
         assert_near(kernel.lookup(layer, torch.tensor([7, 0])), weight[[7, 0]])
@@ -59,7 +48,7 @@ def test_ranks_that_split_the_columns_add_the_bias_once(mode):
         static = RULE if mode == "static" else None
         kernel, layer = prepared(AscendKernel, q[:, part], scale, torch.float16, mode, static=static)
         total += kernel.linear(layer, x[:, part], None if rank else bias)  # as RowParallelLinear calls it
-        expected = expected + rounded(x[:, part].double(), mode) @ (q[:, part] * scale.double()[:, None]).T
+        expected = expected + rounded(x[:, part].double(), mode, RULE) @ (q[:, part] * scale.double()[:, None]).T
     assert_near(total, expected)
 
 
@@ -71,7 +60,7 @@ def test_fused_norm(mode, dtype):
     codes, total = kernel.norm_quantize(layer, x, residual, gain, 0.5)
     normed = torch.nn.functional.rms_norm(x.double() + residual.double(), [64], gain.double(), 0.5)
     assert torch.equal(total, x + residual) and codes.codes.dtype == torch.int8
-    assert_near(kernel.multiply(layer, codes, None), rounded(normed, mode) @ weight.T)
+    assert_near(kernel.multiply(layer, codes, None), rounded(normed, mode, RULE) @ weight.T)
 
 
 def test_what_the_operators_cannot_take_is_declined(chip):

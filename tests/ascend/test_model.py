@@ -131,4 +131,4 @@ def test_a_fused_layer_is_one_graph_for_any_number_of_tokens(static, tmp_path, m
                 assert torch.equal(compiled(x, residual)[0], half_layer(x, residual)[0])
     (graph,) = graphs
     # No plain add-norm is left for vllm-ascend's own pass to match.
-    assert (FUSED_STATIC if static else FUSED_DYNAMIC) in graph.code and "npu_add_rms_norm(" not in graph.code
+    assert (FUSED_STATIC if static else FUSED_DYNAMIC) in graph.code and "add_rms_norm_bias" not in graph.code

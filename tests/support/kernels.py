@@ -20,3 +20,15 @@ def random_rows(rows, columns, widths=(8,)):
     bits = torch.tensor(widths)[torch.randint(len(widths), (rows, 1))]
     q = torch.randint(256, (rows, columns)) % 2**bits - 2 ** (bits - 1) + (bits < 8)
     return q.to(torch.int8), ((0.5 + torch.rand(rows)) / 2 ** (bits[:, 0] - 1) / columns**0.5).half()
+
+
+def rounded(x, mode, rule=None):
+    """What a kernel in this mode sees of `x`."""
+    if mode == "static":
+        return ((x / rule.scale).round() + rule.offset).clamp(-128, 127).sub(rule.offset) * rule.scale
+    step = x.abs().amax(-1, keepdim=True) / 127
+    return (x / step).round() * step if mode == "dynamic" else x
+
+
+def assert_near(actual, expected):
+    assert (actual - expected).norm() <= 4 * torch.finfo(actual.dtype).eps * expected.norm()

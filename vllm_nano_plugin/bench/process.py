@@ -14,6 +14,7 @@ import torch
 
 from ..errors import NanoError
 from ..serving.engine import kernel_names, served_model, start_engine
+from .workloads import Decode
 
 Result = TypeVar("Result")
 
@@ -48,6 +49,12 @@ class EngineProcess:
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
+    def __enter__(self) -> "EngineProcess":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def _submit(self, function: Callable[..., Result], *arguments: Any) -> Result:
         try:
             return self._pool.submit(function, *arguments).result()
@@ -66,7 +73,9 @@ def _start(model: str, arguments: dict[str, Any]) -> float:
         _llm = start_engine(model, **arguments)
     except ValueError as error:  # vLLM's may hold objects that cannot cross to the parent
         raise NanoError(f"vLLM could not start {model}: {error}") from None
-    return time.perf_counter() - start
+    seconds = time.perf_counter() - start
+    Decode(batch=1, steps=2)(_llm)  # warms up
+    return seconds
 
 
 def _call(function: Callable[[Any], Result]) -> Result:

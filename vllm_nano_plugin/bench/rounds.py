@@ -22,9 +22,9 @@ class Rate:
 
 
 def take_turns(trials: Mapping[Key, Callable[[], float]], rounds: int, progress: Progress) -> dict[Key, Rate]:
-    """Run every trial once to warm it up, then once in each round."""
+    """Run every trial once in each round."""
     samples: dict[Key, list[float]] = {key: [] for key in trials}
-    schedule = [key for _ in range(1 + rounds) for key in trials]
+    schedule = [key for _ in range(rounds) for key in trials]
     for key in progress.track(schedule, "Measuring", len(schedule)):
         samples[key].append(trials[key]())
-    return {key: Rate(statistics.median(rates), min(rates), max(rates)) for key, (_, *rates) in samples.items()}
+    return {key: Rate(statistics.median(rates), min(rates), max(rates)) for key, rates in samples.items()}

@@ -2,13 +2,14 @@
 
 import random
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
 
 from ..serving.engine import sampling
 
-DECODE_PROMPT_TOKENS = 16
+DECODE_PROMPT_TOKENS = 4
 
 
 def _random_prompt(llm: Any, tokens: int, seed: int) -> dict[str, list[int]]:
@@ -19,7 +20,7 @@ def _random_prompt(llm: Any, tokens: int, seed: int) -> dict[str, list[int]]:
 @dataclass(frozen=True)
 class Decode:
     batch: int
-    steps: int = 32
+    steps: int = 16
 
     @property
     def name(self) -> str:
@@ -67,7 +68,7 @@ class Prefill:
 Workload = Decode | Prefill
 
 
-def engine_size(workloads: list[Workload]) -> dict[str, int]:
+def engine_size(workloads: Sequence[Workload]) -> dict[str, int]:
     """Arguments of `start_engine` with which every workload's prompts fit one step."""
     tokens, sequences = max(w.tokens for w in workloads), max(w.batch for w in workloads)
     step_tokens = max(tokens, sequences * DECODE_PROMPT_TOKENS)

@@ -1,6 +1,6 @@
 """The tensors that a model's config implies. Checkpoints are checked against this, never against themselves."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -49,6 +49,11 @@ class Architecture:
 
     def layer_prefix(self, layer: int) -> str:
         return f"{self.embedding.rpartition('.')[0]}.layers.{layer}."
+
+    def fused_groups(self) -> Iterator[list[str]]:
+        """The full names of each set of linears that read one input, which vLLM multiplies together."""
+        for prefix in map(self.layer_prefix, range(self.layers)):
+            yield from ([prefix + name for name in group] for group in GROUPS if prefix + group[0] in self.matrices)
 
 
 class _Sizes(BaseModel):

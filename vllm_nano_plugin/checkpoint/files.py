@@ -14,6 +14,8 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 OVERLAY_SPEC = "spec.json"
 OVERLAY_WEIGHTS = "quantized_modules.pt"
+MODELSLIM_DESCRIPTION = "quant_model_description.json"
+MODELSLIM_STEM = "quant_model_weights"
 MAX_JSON_BYTES = 64 << 20
 
 # What a model needs beside its config and weights. Code is left behind: we never run it.
@@ -103,4 +105,5 @@ def weight_files(folder: Path) -> list[Path]:
 
 def side_files(folder: Path) -> list[Path]:
     found = {path for pattern in SIDE_FILES for path in folder.glob(pattern) if path.is_file()}
-    return sorted(path for path in found if path.name != CONFIG and not path.name.endswith(".index.json"))
+    rewritten = (CONFIG, MODELSLIM_DESCRIPTION)  # the second would make vllm-ascend take the model for its own kind
+    return sorted(path for path in found if path.name not in rewritten and not path.name.endswith(".index.json"))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import CheckpointError
-from .architecture import GROUPS, HEAD, Architecture, read_architecture
+from .architecture import HEAD, Architecture, read_architecture
 from .schema import (
     FORMAT_VERSION,
     LEGACY_ARCHITECTURE,
@@ -55,8 +55,7 @@ class Manifest:
 
     def to_config(self, source_config: Mapping[str, Any]) -> dict[str, Any]:
         """`source_config` as the config.json of this checkpoint."""
-        config = {key: value for key, value in source_config.items() if key != "auto_map"}
-        config["tie_word_embeddings"] = self.tied
+        config = float_config(source_config, self.tied)
         config["quantization_config"] = {
             "quant_method": QUANT_METHOD,
             **self.info.model_dump(exclude_defaults=True),
@@ -68,6 +67,14 @@ class Manifest:
             if name in self.modules
         }
         return config
+
+
+def float_config(config: Mapping[str, Any], tied: bool) -> dict[str, Any]:
+    """The config.json of the float model that has this checkpoint's geometry."""
+    plain = {k: v for k, v in config.items() if k not in ("auto_map", "nanollm_modules", "quantization_config")}
+    if plain.get("architectures") == [LEGACY_ARCHITECTURE]:
+        plain["architectures"] = ["Qwen2ForCausalLM"]
+    return plain | {"tie_word_embeddings": tied}
 
 
 def read_manifest(config: Mapping[str, Any], where: str) -> Manifest:
@@ -89,14 +96,11 @@ def read_manifest(config: Mapping[str, Any], where: str) -> Manifest:
 
 def check_static_scales(manifest: Manifest, where: str) -> None:
     """Linears that read one input are multiplied together, so they must round it alike."""
-    architecture = manifest.architecture
-    for prefix in map(architecture.layer_prefix, range(architecture.layers)):
-        for group in GROUPS:
-            names = [prefix + name for name in group if prefix + name in manifest.modules]
-            if len({manifest.modules[name].static for name in names}) > 1:
-                raise CheckpointError(
-                    f"{where}: {', '.join(names)} read one input but differ in input_scale or input_offset. {REMAKE}"
-                )
+    for group in manifest.architecture.fused_groups():
+        if len({manifest.modules[name].static for name in group if name in manifest.modules}) > 1:
+            raise CheckpointError(
+                f"{where}: {', '.join(group)} read one input but differ in input_scale or input_offset. {REMAKE}"
+            )
 
 
 def _read_format_info(entry: Any, where: str) -> FormatInfo | None:

@@ -101,6 +101,11 @@ class Checkpoint:
         parts = [name.removeprefix(HEAD) for name in self._names if name.startswith(f"{HEAD}.")]
         return not all(self.tensors.equal(HEAD + part, embedding + part) for part in parts)
 
+    @property
+    def float_dtype(self) -> torch.dtype:
+        """The dtype of the model's own float tensors."""
+        return self.tensors.headers[next(iter(self.manifest.architecture.other_tensors))].dtype
+
     @cached_property
     def names(self) -> list[str]:
         """The tensors to load, those of a module together, and a tied head left out."""

@@ -34,7 +34,9 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def write_weights(folder: Path, entries: Iterable[Entry], shard_bytes: int = DEFAULT_SHARD_BYTES) -> None:
+def write_weights(
+    folder: Path, entries: Iterable[Entry], shard_bytes: int = DEFAULT_SHARD_BYTES, stem: str = "model"
+) -> None:
     shards: list[list[str]] = []
     held: dict[str, torch.Tensor] = {}
     held_bytes = total_bytes = 0
@@ -57,14 +59,15 @@ def write_weights(folder: Path, entries: Iterable[Entry], shard_bytes: int = DEF
     flush()
 
     if len(shards) == 1:
-        (folder / "0").rename(folder / files.WEIGHTS)
+        (folder / "0").rename(folder / f"{stem}.safetensors")
         return
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards):
-        file_name = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
+        file_name = f"{stem}-{number + 1:05}-of-{len(shards):05}.safetensors"
         (folder / str(number)).rename(folder / file_name)
         weight_map |= dict.fromkeys(names, file_name)
-    write_json(folder / files.INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    write_json(folder / f"{stem}.safetensors.index.json", index)
 
 
 def write_checkpoint(

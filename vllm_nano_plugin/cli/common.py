@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -12,6 +12,10 @@ from ..errors import OptionError
 
 Out = Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it holds a model.")]
+Activations = Annotated[
+    Literal["auto", "weight_only", "fused", "dynamic", "static"] | None,
+    typer.Option(case_sensitive=False, help="The serving option of this name."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 
 

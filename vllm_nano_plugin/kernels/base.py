@@ -31,6 +31,12 @@ class LayerConfig:
     static: StaticScale | None = None  # given exactly when `activations` is static
 
 
+class Gated(NamedTuple):
+    """Stands for `silu(gate) * up`, which the reading layer's kernel computes as it rounds its input."""
+
+    gate_up: torch.Tensor
+
+
 class Quantized(NamedTuple):
     """A layer's input, already rounded by that layer's own kernel."""
 
@@ -40,6 +46,8 @@ class Quantized(NamedTuple):
 
 class Kernel(ABC):
     name: ClassVar[str]
+    takes_gated: ClassVar[bool] = False  # whether it has `gated_linear`
+    keeps_narrow_rows: ClassVar[bool] = False  # whether rows of fewer bits stay packed in memory
 
     def __init__(self, config: LayerConfig) -> None:
         self.config = config
@@ -72,6 +80,9 @@ class Kernel(ABC):
         raise NotImplementedError
 
     def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
+        raise NotImplementedError
+
+    def gated_linear(self, layer: Layer, x: Gated, bias: torch.Tensor | None) -> torch.Tensor:
         raise NotImplementedError
 
     def lookup(self, layer: Layer, ids: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 
 from . import native
-from .base import Kernel, Layer, LayerConfig, Quantized, set_tensors
+from .base import Gated, Kernel, Layer, LayerConfig, Quantized, set_tensors
 
 # Beyond this, a sum of full-range products can overflow 32 bits.
 MAX_COLUMNS = 1 << 17
@@ -17,6 +17,7 @@ MIN_OUTLIER_COLUMNS = 512
 
 
 class NativeKernel(Kernel):
+    takes_gated = keeps_narrow_rows = True
     isa: ClassVar[int]
     # Values of ATEN_CPU_CAPABILITY, torch's cap on the instruction set, that rule this kernel out.
     excluded_by: ClassVar[tuple[str, ...]] = ("default", "avx2")
@@ -59,6 +60,9 @@ class NativeKernel(Kernel):
     def linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         return native.cpu_linear(x, layer.weight, bias, self.config.rows, False)
 
+    def gated_linear(self, layer: Layer, x: Gated, bias: torch.Tensor | None) -> torch.Tensor:
+        return native.cpu_linear(x.gate_up, layer.weight, bias, self.config.rows, True)
+
     def norm_quantize(
         self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float
     ) -> tuple[Quantized, torch.Tensor]:
@@ -86,3 +90,8 @@ class AvxVnniKernel(NativeKernel):
 class Avx512VnniKernel(NativeKernel):
     name = "avx512_vnni"
     isa = 2
+
+
+class Avx512Kernel(NativeKernel):
+    name = "avx512"
+    isa = 3

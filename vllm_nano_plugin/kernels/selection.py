@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from ..errors import OptionError
 from .base import Kernel, LayerConfig
-from .cpu import Avx2Kernel, Avx512VnniKernel, AvxVnniKernel
+from .cpu import Avx2Kernel, Avx512Kernel, Avx512VnniKernel, AvxVnniKernel
 from .portable import PortableKernel
 
-CPU_KERNELS: tuple[type[Kernel], ...] = (Avx512VnniKernel, AvxVnniKernel, Avx2Kernel)
+CPU_KERNELS: tuple[type[Kernel], ...] = (Avx512VnniKernel, AvxVnniKernel, Avx512Kernel, Avx2Kernel)
 
 
 class Choice(NamedTuple):

@@ -24,8 +24,8 @@ def calibrated_entries(
     for number in progress.track(range(layers), "Calibrating", layers):
         layer = runner.observe(number, with_covariance=False)
         done.update(layer.prefix + name for name in layer.tensors)
-        dtype = source.tensors.headers[f"{layer.prefix}input_layernorm.weight"].dtype
-        smooth_layer(layer, list(GROUPS), smoothing == "static", runner.decoder.layers[0].self_attn.head_dim, dtype)
+        head_dim = runner.decoder.layers[0].self_attn.head_dim
+        smooth_layer(layer, list(GROUPS), smoothing == "static", head_dim, source.float_dtype)
         yield from _round_layer(layer, target, smoothing == "static")
         for name, tensor in layer.tensors.items():
             yield layer.prefix + name, tensor.to("cpu", source.tensors.headers[layer.prefix + name].dtype)

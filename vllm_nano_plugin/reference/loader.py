@@ -9,11 +9,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, Pre
 
 from ..checkpoint.architecture import HEAD
 from ..checkpoint.files import PathLike
+from ..checkpoint.manifest import float_config
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.stored import StoredModule
 from .modules import NanoEmbedding, NanoTiedLMHead, build_module
-
-_NANO_KEYS = ("architectures", "auto_map", "nanollm_modules", "quantization_config")
 
 
 def load_model(
@@ -40,11 +39,8 @@ def load_model(
 
 def empty_model(config: Mapping[str, Any], dtype: torch.dtype) -> PreTrainedModel:
     """The architecture with its parameters on the meta device, where they take no memory."""
-    fields = {key: value for key, value in config.items() if key not in _NANO_KEYS}
     with torch.device("meta"):
-        network = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(**fields | {"tie_word_embeddings": False}), dtype=dtype
-        )
+        network = AutoModelForCausalLM.from_config(AutoConfig.for_model(**float_config(config, False)), dtype=dtype)
     rotary = network.model.rotary_emb  # its tables are computed, not stored
     network.model.rotary_emb = type(rotary)(rotary.config)
     return network.eval()

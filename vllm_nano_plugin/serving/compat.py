@@ -1,7 +1,8 @@
 """Every difference between vLLM versions, and every use of a table that vLLM does not promise to keep."""
 
 import sys
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -50,6 +51,26 @@ def on_model_config(architecture: str, callback: Callable[[Any], None]) -> None:
     MODELS_CONFIG_MAP[architecture] = Hook
 
 
+def marlin_config(shape: Sequence[int], dtype: Any) -> Any:
+    """For symmetric int8 rows of this [N, K] shape. Only 0.23 has, and requires, `has_g_idx`."""
+    from vllm.model_executor.kernels.linear.mixed_precision.MPLinearKernel import MPLinearLayerConfig
+    from vllm.scalar_type import scalar_types
+
+    older = {"has_g_idx": False} if "has_g_idx" in MPLinearLayerConfig.__dataclass_fields__ else {}
+    transposed = shape[1], shape[0]
+    return MPLinearLayerConfig(transposed, transposed, scalar_types.uint8b128, dtype, -1, False, **older)
+
+
+def start_single_rank() -> None:
+    from vllm import distributed
+    from vllm.config import VllmConfig, set_current_vllm_config
+
+    if not distributed.model_parallel_is_initialized():
+        with set_current_vllm_config(VllmConfig()), tempfile.TemporaryDirectory() as folder:
+            distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, backend="gloo")
+            distributed.ensure_model_parallel_initialized(1, 1, backend="gloo")
+
+
 def splits_residual(vllm_config: Any) -> bool:
     """Whether the compiler's sequence-parallel pass is on. 0.32 has no such pass."""
     return bool(getattr(vllm_config.compilation_config.pass_config, "enable_sp", False))
@@ -57,7 +78,7 @@ def splits_residual(vllm_config: Any) -> bool:
 
 @contextmanager
 def standing_in(stock: type, ours: type) -> Iterator[None]:
-    """Have vLLM build `ours` for `stock`: Qwen's outer classes take no argument for their inner model's class."""
+    """Have vLLM build `ours` for `stock`. Its Qwen classes name their inner model, and 0.23 its layer, outright."""
     module = sys.modules[stock.__module__]
     setattr(module, stock.__name__, ours)
     try:
@@ -70,6 +91,8 @@ def add_to_compile_key(vllm_config: Any, digest: str) -> None:
     """Keep a graph that was compiled for other options, kernels or modules from being reused."""
     hf_config = vllm_config.model_config.hf_config
     hf_config.nano_digest = None
+    if not hasattr(vllm_config, "compute_hash"):  # 0.35 keeps no compiled graphs
+        return
     before = vllm_config.compute_hash()
     hf_config.nano_digest = digest
     # 0.23 hashes only the declared fields of a model's config. Later releases get nothing in

@@ -58,8 +58,10 @@ def served_model(llm: Any) -> Any:
 
 
 def kernel_names(llm: Any) -> list[str]:
+    from .methods import NanoLinearMethod
+
     methods = (getattr(module, "quant_method", None) for module in served_model(llm).modules())
-    kernels = (method.kernel for method in methods if hasattr(method, "why") and method is not None)
+    kernels = (method.kernel for method in methods if isinstance(method, NanoLinearMethod))
     return sorted({f"{kernel.name} ({kernel.config.activations})" for kernel in kernels})
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from vllm.config import VllmConfig, get_current_vllm_config
 
-from ..kernels.base import Layer, Quantized
+from ..kernels.base import Gated, Layer, Quantized
 from . import compat
 from .methods import NanoLinearMethod, NanoMixedLinearMethod
 
@@ -42,15 +42,25 @@ class AddRMSNormW8A8Quant(nn.Module):
         return result[0] if residual is None else result
 
 
+class DeferredSiluAndMul(nn.Module):
+    """Leaves SiLU-multiply to the kernel of `down_proj`, which does it in the pass that rounds its input."""
+
+    def forward(self, gate_up: torch.Tensor) -> Gated:
+        return Gated(gate_up)
+
+
 class FusedLayerMixin(_StockLayer):
     """Goes before one of vLLM's decoder layers. Each of its two norms is fused, or not, on its own."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        config, down = get_current_vllm_config(), self.mlp.down_proj.quant_method
+        if isinstance(down, NanoLinearMethod) and down.kernel.takes_gated and not config.lora_config:
+            self.mlp.act_fn = DeferredSiluAndMul()
         self.reasons_not_fused: list[str] = []
         for norm, name in _READER_OF_NORM.items():
             reader = self.get_submodule(name)
-            if reason := _why_not_fused(reader, get_current_vllm_config()):
+            if reason := _why_not_fused(reader, config):
                 self.reasons_not_fused.append(reason)
             else:
                 setattr(self, norm, AddRMSNormW8A8Quant(getattr(self, norm), reader))

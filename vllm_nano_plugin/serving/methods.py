@@ -9,7 +9,7 @@ from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.utils import set_weight_attrs
 
-from ..kernels.base import Activations, Layer, LayerConfig, Quantized, set_tensors
+from ..kernels.base import Activations, Gated, Layer, LayerConfig, Quantized, set_tensors
 from ..kernels.selection import choose_kernel
 from ..numerics.activations import StaticScale
 from .backends import Backend, current_backend
@@ -83,7 +83,11 @@ class NanoLinearMethod(LinearMethodBase):
             self.kernel.prepare(layer)
             self.prepared = True
 
-    def apply(self, layer: Layer, x: torch.Tensor | Quantized, bias: torch.Tensor | None = None) -> torch.Tensor:
+    def apply(
+        self, layer: Layer, x: torch.Tensor | Quantized | Gated, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        if isinstance(x, Gated):
+            return self.kernel.gated_linear(layer, x, bias)
         if isinstance(x, Quantized):
             return self.kernel.multiply(layer, x, bias)
         if x.dim() == 2:

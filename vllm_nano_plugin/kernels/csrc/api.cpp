@@ -16,7 +16,8 @@ constexpr int64_t kMemoryBoundTokens = 6;    // up to here a panel costs its byt
 constexpr int64_t kEncodeGrainValues = 8192;  // less is not worth waking a thread for
 
 const Routines& routines(const Matrix& matrix) {
-  return matrix.isa == kAvx512Vnni ? kAvx512VnniRoutines : matrix.isa == kAvxVnni ? kAvxVnniRoutines : kAvx2Routines;
+  static const Routines* const by_isa[] = {&kAvx2Routines, &kAvxVnniRoutines, &kAvx512VnniRoutines, &kAvx512Routines};
+  return *by_isa[matrix.isa];
 }
 
 void encode(const EncodeJob& job, int64_t count) {
@@ -70,10 +71,9 @@ NANO_API void nano_use_threads(decltype(torch_parallel_for) run, decltype(torch_
 NANO_API int64_t nano_supports(IsaId isa) {
   if (!__builtin_cpu_supports("avx2")) return 0;
   if (isa == kAvxVnni) return leaf7_has(1, 1u << 4);
-  if (isa == kAvx512Vnni)
-    return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
-  return 1;
+  if (isa == kAvx2) return 1;
+  return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("avx512dq") && (isa == kAvx512 || __builtin_cpu_supports("avx512vnni"));
 }
 
 NANO_API int64_t nano_token_bytes(int64_t columns) { return Token::bytes(round_up(columns, kGroupColumns)); }

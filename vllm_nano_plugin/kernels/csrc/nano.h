@@ -23,7 +23,7 @@ constexpr int kHighUnit = 255;     // not 256: AVX2's sign trick cannot negate -
 constexpr int kLargestCode = 127 * kHighUnit + 127;
 
 enum Dtype : int64_t { kFloat32, kFloat16, kBFloat16 };
-enum IsaId : int64_t { kAvx2, kAvxVnni, kAvx512Vnni };
+enum IsaId : int64_t { kAvx2, kAvxVnni, kAvx512Vnni, kAvx512 };
 
 constexpr int64_t round_up(int64_t value, int64_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
@@ -110,7 +110,7 @@ struct Routines {
   void (*encode)(const EncodeJob&, Range tokens);
   void (*multiply)(const MultiplyJob&, Range tokens, Range panels);
 };
-extern const Routines kAvx2Routines, kAvxVnniRoutines, kAvx512VnniRoutines;
+extern const Routines kAvx2Routines, kAvxVnniRoutines, kAvx512VnniRoutines, kAvx512Routines;
 
 // Runs `body(begin, end)` on torch's threads, which vLLM has already pinned.
 using Body = void (*)(int64_t begin, int64_t end, void* context);

@@ -10,4 +10,8 @@ def current_backend() -> Backend:
         from .ascend import AscendBackend  # imports the vendor's packages
 
         return AscendBackend()
+    if current_platform.is_cuda():
+        from .cuda import CudaBackend
+
+        return CudaBackend()
     return CpuBackend() if current_platform.is_cpu() else Backend()

@@ -11,6 +11,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 
 from ... import __version__
 from ...checkpoint.architecture import HEAD
+from ...checkpoint.schema import PACKED_BITS
 from ...checkpoint.stored import Entry, StoredModule
 from ...checkpoint.stream import assemble, drop_repeated_head, quantize_entries
 from ...errors import OptionError
@@ -57,6 +58,9 @@ class NanoModelMixin(_StockModel):
             for part in fused_parts(nano, name)
         }
         _log_kernels(methods.values())
+        is_narrow = any(getattr(spec, "bits", None) in PACKED_BITS for spec in nano.served.modules.values())
+        if is_narrow and not all(method.kernel.keeps_narrow_rows for method in methods.values()):
+            compat.logger.info("nano_int8: packed rows are widened to int8 here; only the CPU kernels keep them packed")
         fusion = describe_fusion(self)
         compat.logger.info("nano_int8: %s", fusion)
         # Everything that shapes the graph and that vLLM cannot see.

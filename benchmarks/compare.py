@@ -1,0 +1,81 @@
+"""nano_int8 against its peers, interleaved in one run. docs/benchmarks.md has the method and the results."""
+
+import argparse
+import json
+import shutil
+import time
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import torch
+from llama_cpp import SETTINGS, LlamaCpp, gguf_model
+from models import MODELS, compressed_tensors_model, float_model, nano_model
+
+from vllm_nano_plugin.bench.process import EngineProcess
+from vllm_nano_plugin.bench.rounds import take_turns
+from vllm_nano_plugin.bench.workloads import Decode, Prefill, engine_size
+from vllm_nano_plugin.checkpoint.reader import Checkpoint
+from vllm_nano_plugin.progress import Progress
+
+ENGINES = {
+    "nano_int8": (nano_model, {}),
+    "nano_int8 W8A8": (nano_model, {"hf_overrides": {"nano": {"activations": "dynamic"}}}),
+    "vLLM bf16": (float_model, {}),
+    "vLLM fp32": (float_model, {"dtype": "float32"}),
+    "compressed-tensors W8A8": (compressed_tensors_model, {}),
+}
+LLAMA, LIMIT = "llama.cpp Q8_0", "memory limit"
+
+
+def bytes_read_a_second(block: torch.Tensor) -> float:
+    def timed() -> float:
+        start = time.perf_counter()
+        block.sum()
+        return block.nbytes / (time.perf_counter() - start)
+
+    return max(timed() for _ in range(5))
+
+
+def compare(name: str, scratch: Path, contenders: list[str], modes: list[str], rounds: int) -> dict:
+    workloads = (
+        [Decode(1, 64), Decode(16, 32), Prefill(512)] if name == MODELS[0] else [Decode(1), Decode(16, 6), Prefill(512)]
+    )
+    progress, runners = Progress(True), {}
+    if LLAMA in contenders:
+        model = gguf_model(float_model(name, scratch), "Q8_0", scratch / name)
+        runners |= {(LLAMA, setting): LlamaCpp(model, flags) for setting, flags in SETTINGS.items()}
+    with ExitStack() as stack:
+        for contender in (contender for contender in ENGINES if contender in contenders):
+            make, arguments = ENGINES[contender]
+            for mode in modes:
+                progress.say(f"Starting {contender}, {mode}")
+                settings = engine_size(workloads) | arguments | {"enforce_eager": mode == "eager"}
+                runners[contender, mode] = stack.enter_context(EngineProcess(str(make(name, scratch)), **settings))
+        trials = {(*key, w.name): partial(runner.run, w) for w in workloads for key, runner in runners.items()}
+        block, weight_bytes = torch.ones(1 << 28), Checkpoint(nano_model(name, scratch)).tensors.nbytes
+        trials[LIMIT, "", workloads[0].name] = lambda: bytes_read_a_second(block) / weight_bytes
+        results: dict = {}
+        for (contender, mode, workload), rate in take_turns(trials, rounds, progress).items():
+            best = results.setdefault(contender, {"rates": {}, "footprints": {}})["rates"]
+            if rate.median > best.get(workload, {"median": 0})["median"]:
+                best[workload] = asdict(rate) | {"mode": mode}
+        for (contender, mode), runner in runners.items():
+            footprint = {"peak_bytes": runner.peak_bytes} if contender == LLAMA else asdict(runner.footprint())
+            results[contender]["footprints"][mode] = footprint
+    return {"model": name, "file_bytes": weight_bytes, "contenders": results}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("scratch", type=Path, help="a folder for the models")
+    parser.add_argument("--only", nargs="+", choices=[*ENGINES, LLAMA], default=[*ENGINES, LLAMA])
+    parser.add_argument("--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
+    parser.add_argument("--rounds", type=int, default=3)
+    given = parser.parse_args()
+    if LLAMA in given.only and not (shutil.which("llama-batched-bench") and shutil.which("time")):
+        parser.error("llama.cpp's tools and GNU time must be on PATH; --only leaves it out")
+    given.scratch.mkdir(exist_ok=True)
+    print(json.dumps(compare(given.model, given.scratch, given.only, given.modes, given.rounds), indent=1))

@@ -1,0 +1,120 @@
+"""Runs our CUDA calls on a CPU, through vLLM's real wrappers, operator schemas and shape functions.
+
+The official wheel's libraries need a driver to load, so the schemas are read from their bytes.
+The arithmetic behind them is written here.
+"""
+
+import mmap
+import os
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+if os.environ.get("VLLM_PLUGINS") != "nano_int8":
+    pytest.skip("needs vLLM's CUDA wheel and a process of its own; see scripts/test.sh", allow_module_level=True)
+
+LIBRARY = torch.library.Library("_C", "FRAGMENT")
+CALLS = []
+
+
+def _schema(name):
+    for path in Path(find_spec("vllm").origin).parent.glob("_C*.so"):
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+            if (start := content.find(b"\0" + name.encode() + b"(Tensor")) >= 0:
+                return re.sub(r"\s+", " ", content[start + 1 : content.find(b"\0", start + 1)].decode())
+    raise LookupError(name)
+
+
+def operator(function):
+    """`function` is given the real schema's arguments by their names."""
+    name = LIBRARY.define(_schema(function.__name__))
+    real = getattr(torch.ops._C, name).default
+
+    def run(*values):
+        CALLS.append(name)
+        named = dict(zip((argument.name for argument in real._schema.arguments), values, strict=False))
+        result = function(**named)
+        if result is not None:
+            shape = real(*(value.to("meta") if torch.is_tensor(value) else value for value in values))
+            assert (result.shape, result.dtype) == (shape.shape, shape.dtype)
+        return result
+
+    LIBRARY.impl(name, run, "CPU")
+
+
+@operator
+def gptq_marlin_repack(b_q_weight, size_k, size_n, num_bits, **_):
+    assert num_bits == 8 and b_q_weight.shape == (size_k // 4, size_n) and b_q_weight.is_contiguous()
+    assert size_n % 64 == 0 and size_k % 128 == 0
+    return b_q_weight.reshape(size_k // 16, size_n * 4).clone()
+
+
+@operator
+def marlin_gemm(a, b_q_weight, b_scales, b_type_id, size_m, size_n, size_k, **_):
+    from vllm.model_executor.layers.quantization.utils.marlin_utils import marlin_permute_scales
+    from vllm.scalar_type import scalar_types
+
+    assert b_type_id == scalar_types.uint8b128.id and a.shape == (size_m, size_k) and a.is_contiguous()
+    assert b_scales.dtype == a.dtype and b_scales.shape == (1, size_n)
+    words = b_q_weight.view(size_k // 4, 1, size_n)
+    weight = (words >> torch.tensor([[0], [8], [16], [24]]) & 255).flatten(0, 1) - 128
+    order = marlin_permute_scales(torch.arange(size_n)[None], size_k, size_n, -1)[0].argsort()
+    return (a.double() @ weight.double() * b_scales[0, order]).to(a.dtype)
+
+
+@operator
+def cutlass_scaled_mm(out, a, b, a_scales, b_scales, bias):
+    assert a.dtype == b.dtype == torch.int8 and a.is_contiguous() and b.stride(0) == 1 and b.stride(1) % 16 == 0
+    assert a_scales.dtype == b_scales.dtype == torch.float32 and b_scales.numel() == b.shape[1]
+    assert a_scales.numel() in (1, len(a))
+    out.copy_(a.double() @ b.double() * a_scales.view(-1, 1) * b_scales.view(-1) + (0 if bias is None else bias))
+
+
+def _round_tokens(x, result, scale):
+    assert result.dtype == torch.int8 and x.is_contiguous()
+    scale.copy_(x.abs().amax(-1, keepdim=True).float() / 127)
+    result.copy_((x / scale).nan_to_num().round())
+
+
+@operator
+def dynamic_scaled_int8_quant(result, input, scale, azp):
+    assert azp is None
+    _round_tokens(input, result, scale)
+
+
+@operator
+def static_scaled_int8_quant(result, input, scale, azp):
+    assert (scale.dtype, azp.dtype, scale.numel(), azp.numel()) == (torch.float32, torch.int32, 1, 1)
+    result.copy_(((input / scale).round() + azp).clamp(-128, 127))
+
+
+@operator
+def rms_norm_dynamic_per_token_quant(result, input, weight, scale, epsilon, scale_ub, residual):
+    assert scale_ub is None and input.dtype == weight.dtype == residual.dtype
+    total = input.float() + residual.float()
+    residual.copy_(total)
+    _round_tokens(torch.nn.functional.rms_norm(total, weight.shape, weight.float(), epsilon), result, scale)
+
+
+@pytest.fixture(autouse=True)
+def gpu(monkeypatch):
+    """An Ampere card, or call with another compute capability."""
+    from vllm.model_executor.layers.quantization.utils import marlin_utils
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability
+
+    from vllm_nano_plugin.serving.backends.cuda import CudaBackend
+
+    def present(major, minor):
+        monkeypatch.setattr(current_platform, "get_device_capability", lambda *_, **__: DeviceCapability(major, minor))
+
+    monkeypatch.setattr(current_platform, "device_type", "cpu")
+    CudaBackend().start_without_engine()
+    monkeypatch.setattr(marlin_utils, "num_compute_units", lambda *_: 108)
+    monkeypatch.setattr(current_platform, "get_device_name", lambda *_: "a CPU")
+    present(8, 0)
+    CALLS.clear()
+    return present

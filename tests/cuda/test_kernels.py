@@ -1,0 +1,73 @@
+import pytest
+import torch
+
+from vllm_nano_plugin.bench.doctor import diagnose
+from vllm_nano_plugin.kernels.base import LayerConfig
+from vllm_nano_plugin.kernels.selection import choose_kernel
+from vllm_nano_plugin.numerics.activations import StaticScale
+from vllm_nano_plugin.serving.backends.cuda import CudaBackend, CutlassKernel, MarlinKernel
+
+from ..support.kernels import assert_near, prepared, random_rows, rounded
+from .conftest import CALLS
+
+RULE = StaticScale(1 / 32, -5)
+
+
+@pytest.mark.parametrize(
+    ("kernel_class", "mode"),
+    [(MarlinKernel, "weight_only"), *((CutlassKernel, mode) for mode in ("weight_only", "dynamic", "static"))],
+)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(128, 256), (50, 172), (1001, 72)])
+def test_linear_with_and_without_padding(kernel_class, mode, dtype, shape):
+    torch.manual_seed(0)
+    (q, scale), rule = random_rows(*shape), RULE if mode == "static" else None
+    kernel, layer = prepared(kernel_class, q, scale, dtype, mode, static=rule)
+    x, bias = torch.randn(3, shape[1]).to(dtype), torch.randn(shape[0]).to(dtype)
+    weight = q * scale.double()[:, None]
+    assert_near(kernel.linear(layer, x, bias), rounded(x.double(), mode, rule) @ weight.T + bias)
+    assert sum(parameter.nbytes > q.nbytes / 2 for parameter in layer.parameters()) == 1
+    if kernel_class is CutlassKernel:
+        assert_near(kernel.lookup(layer, torch.tensor([7, 0])), weight[[7, 0]])
+
+
+def test_the_fused_norm_feeds_the_matmul_directly():
+    q, scale = random_rows(50, 72)
+    kernel, layer = prepared(CutlassKernel, q, scale, torch.float16, "dynamic")
+    x, residual, gain = torch.randn(3, 72).half(), torch.randn(3, 72).half(), torch.rand(72).half()
+    codes, total = kernel.norm_quantize(layer, x, residual.clone(), gain, 0.5)
+    normed = torch.nn.functional.rms_norm(x.double() + residual.double(), [72], gain.double(), 0.5)
+    assert_near(kernel.multiply(layer, codes, None), rounded(normed, "dynamic") @ (q * scale.double()[:, None]).T)
+    assert torch.equal(total, x + residual) and CALLS == ["rms_norm_dynamic_per_token_quant", "cutlass_scaled_mm"]
+
+
+@pytest.mark.parametrize(("kernel_class", "mode"), [(MarlinKernel, "weight_only"), (CutlassKernel, "weight_only")])
+def test_no_call_reads_a_value_back_which_would_break_a_cuda_graph(kernel_class, mode):
+    kernel, layer = prepared(kernel_class, *random_rows(50, 172), torch.float16, mode)
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        assert kernel.linear(layer, torch.empty(3, 172).half(), None).shape == (3, 50)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "mode", "is_table", "name", "why"),
+    [
+        ((9, 0), torch.bfloat16, "weight_only", False, "marlin", "fastest"),
+        ((9, 0), torch.bfloat16, "weight_only", True, "cutlass", "looked up"),
+        ((8, 6), torch.float16, "dynamic", False, "cutlass", "weight-only"),
+        ((12, 0), torch.bfloat16, "weight_only", False, "marlin", "fastest"),
+        ((12, 0), torch.bfloat16, "dynamic", False, "triton", "capability 12.0"),
+        ((7, 0), torch.float16, "weight_only", False, "portable", "capability 7.0"),
+        ((9, 0), torch.float32, "weight_only", False, "portable", "16-bit"),
+    ],
+)
+def test_a_kernel_declines_what_the_card_cannot_do(capability, dtype, mode, is_table, name, why, gpu):
+    gpu(*capability)
+    choice = choose_kernel(LayerConfig(64, 64, dtype, "cuda", mode, is_table), CudaBackend.kernels)
+    assert choice.kernel.name == name and why in choice.why
+
+
+def test_doctor(gpu):
+    gpu(7, 5)  # rules out Triton, which needs the device
+    checks = diagnose(CudaBackend(), torch.device("cpu")).checks
+    assert {check.kernel for check in checks} == {"marlin", "cutlass"}
+    assert all(check.passed for check in checks), checks

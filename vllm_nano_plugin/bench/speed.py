@@ -1,0 +1,60 @@
+"""`vllm-nano bench`: a model under nano_int8 against vLLM in 16 bits, on this machine."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint import files
+from ..checkpoint.manifest import float_config
+from ..checkpoint.reader import Checkpoint
+from ..checkpoint.schema import QUANT_METHOD
+from ..checkpoint.writer import write_json
+from ..progress import Progress
+from .process import EngineProcess, Footprint
+from .rounds import Rate, take_turns
+from .workloads import Workload, engine_size
+
+BASELINE = "float"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    workload: str
+    nano_int8: Rate  # tokens a second
+    baseline: Rate
+    speedup: float
+
+
+@dataclass(frozen=True)
+class SpeedReport:
+    model: str
+    results: list[Comparison]
+    engines: dict[str, Footprint]
+
+
+def measure_speed(
+    model: files.PathLike, workloads: Sequence[Workload], rounds: int, options: dict[str, Any], **engine: Any
+) -> SpeedReport:
+    """`options` are the serving options, and `engine` holds arguments for both engines."""
+    source, progress = Checkpoint(model), Progress(True)
+    engine |= engine_size(workloads)
+    with ExitStack() as stack:
+        progress.say(f"Starting {QUANT_METHOD}")
+        ours = EngineProcess(str(source.folder), quantization=QUANT_METHOD, hf_overrides={"nano": options}, **engine)
+        engines = {QUANT_METHOD: stack.enter_context(ours)}
+        baseline = source.folder
+        if source.manifest.modules:  # no float weights are at hand, and speed does not depend on their values
+            baseline = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            write_json(baseline / files.CONFIG, float_config(source.config, source.manifest.tied))
+            engine |= {"load_format": "dummy"}
+        progress.say("Starting the float baseline")
+        engines[BASELINE] = stack.enter_context(EngineProcess(str(baseline), **engine))
+        trials = {(w, name): partial(process.run, w) for w in workloads for name, process in engines.items()}
+        rates = take_turns(trials, rounds, progress)
+        pairs = {workload.name: (rates[workload, QUANT_METHOD], rates[workload, BASELINE]) for workload in workloads}
+        results = [Comparison(name, *pair, pair[0].median / pair[1].median) for name, pair in pairs.items()]
+        return SpeedReport(str(model), results, {name: process.footprint() for name, process in engines.items()})

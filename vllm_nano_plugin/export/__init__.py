@@ -1,0 +1,1 @@
+"""Writes Nano checkpoints in the formats of other runtimes."""

@@ -1,0 +1,47 @@
+"""`vllm-nano export` for language models."""
+
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+from ..checkpoint.files import PathLike
+from ..checkpoint.manifest import float_config
+from ..checkpoint.reader import Checkpoint
+from ..checkpoint.staging import check_target, staged_folder
+from ..checkpoint.stored import StoredModule
+from ..checkpoint.writer import write_metadata, write_weights
+from ..errors import CheckpointError, OptionError
+from ..progress import Progress
+from .layouts import LAYOUTS, Layout
+
+
+def export_checkpoint(
+    model: PathLike, out: PathLike, *, format: str, overwrite: bool = False, progress: bool = False
+) -> list[str]:
+    """Write a Nano checkpoint as `compressed-tensors`, `ascend` or `float`.
+
+    Returns what that format cannot hold, which is also printed, or warned of, before anything is written.
+    """
+    if format not in LAYOUTS:
+        raise OptionError(f"--format: {format!r} is unknown. Use one of: {', '.join(LAYOUTS)}.")
+    check_target(out, overwrite)
+    source, reporter = Checkpoint(model), Progress(progress)
+    if not source.manifest.modules:
+        raise CheckpointError(f"{model} is a float model. Make a Nano checkpoint first: vllm-nano quantize {model} OUT")
+    layout = LAYOUTS[format](source)
+    losses = list(layout.losses())
+    for loss in losses:
+        reporter.say(f"Note: {loss}") if progress else warnings.warn(loss, stacklevel=2)
+    with staged_folder(out, overwrite, [source.folder]) as folder:
+        write_weights(folder, _tensors(source, layout, reporter), stem=layout.weights_stem)
+        layout.write_description(folder)
+        write_metadata(folder, float_config(source.config, source.manifest.tied) | layout.config(), source.folder)
+    return losses
+
+
+def _tensors(source: Checkpoint, layout: Layout, progress: Progress) -> Iterator[tuple[str, torch.Tensor]]:
+    modules = source.manifest.modules
+    count = len(modules) + sum(name.rpartition(".")[0] not in modules for name in source.names)
+    for name, value in progress.track(source.entries(), "Exporting", count):
+        yield from layout.module(name, value).items() if isinstance(value, StoredModule) else [(name, value)]

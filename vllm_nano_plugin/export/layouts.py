@@ -1,0 +1,165 @@
+"""What each target format calls a module's tensors, and what it cannot hold."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..checkpoint.architecture import HEAD
+from ..checkpoint.files import MODELSLIM_DESCRIPTION, MODELSLIM_STEM
+from ..checkpoint.reader import Checkpoint
+from ..checkpoint.schema import TrueQuantSpec
+from ..checkpoint.stored import StoredModule
+from ..checkpoint.writer import write_json
+from ..numerics.activations import StaticScale
+from ..numerics.rows import Rows, row_blocks
+
+
+class Layout:
+    """An ordinary transformers checkpoint. Float32 holds each int8 value times its scale exactly."""
+
+    weights_stem = "model"
+
+    def __init__(self, source: Checkpoint) -> None:
+        self.source, self.manifest = source, source.manifest
+        self.int8: set[str] = set()  # the modules that stay int8
+        self.float_dtype = torch.float32
+
+    def losses(self) -> Iterator[str]:
+        if self.manifest.has_static_scales and not self.int8:
+            yield "the static activation scales are dropped."
+        if self.manifest.info.smoothed:
+            yield "the weights stay smoothed, which this format cannot record: do not add the source model's adapters."
+
+    def module(self, name: str, stored: StoredModule) -> dict[str, torch.Tensor]:
+        rows = stored.rows()
+        parts = self.int8_parts(rows, stored.spec.static) if name in self.int8 else {"weight": self._widened(rows)}
+        if stored.bias is not None:
+            parts["bias"] = stored.bias.float()
+        return {f"{name}.{part}": tensor for part, tensor in parts.items()}
+
+    def _widened(self, rows: Rows) -> torch.Tensor:
+        weight = torch.empty(rows.q.shape, dtype=self.float_dtype)
+        for block in row_blocks(*weight.shape):
+            weight[block] = Rows(rows.q[block], rows.scale[block]).dequantize()
+        return weight
+
+    def int8_parts(self, rows: Rows, static: StaticScale | None) -> dict[str, torch.Tensor]:
+        raise NotImplementedError
+
+    def config(self) -> dict[str, Any]:
+        return {}
+
+    def write_description(self, folder: Path) -> None:
+        pass
+
+
+class _W8A8Layout(Layout):
+    """Int8 linears whose runtime rounds their inputs. It has no int8 embedding, and fuses only parts of one kind."""
+
+    def __init__(self, source: Checkpoint) -> None:
+        super().__init__(source)
+        architecture, modules = self.manifest.architecture, self.manifest.modules
+        self.float_dtype = source.float_dtype
+        self.int8 = set(modules) - {architecture.embedding}
+        for group in architecture.fused_groups():
+            if not self.int8.issuperset(group):
+                self.int8 -= set(group)
+
+    def losses(self) -> Iterator[str]:
+        yield from super().losses()
+        modules, embedding = self.manifest.modules, self.manifest.architecture.embedding
+        dtype = str(self.float_dtype).removeprefix("torch.")
+        if embedding in modules:
+            yield f"the int8 embedding{' and its tied head' * self.manifest.tied} will be written as {dtype}."
+        if beside_float := sorted(set(modules) - self.int8 - {embedding}):
+            yield f"these will be written as {dtype}, like the float parts fused with them: {', '.join(beside_float)}."
+        if any(isinstance(spec, TrueQuantSpec) and spec.deg_rows for spec in modules.values()):
+            yield "rows of fewer bits keep their values but take a byte a weight."
+        if not self.manifest.has_static_scales:
+            yield "the runtime will round activations per token (W8A8), which is less accurate than weight-only."
+
+
+class CompressedTensorsLayout(_W8A8Layout):
+    def int8_parts(self, rows: Rows, static: StaticScale | None) -> dict[str, torch.Tensor]:
+        parts = {"weight": rows.q, "weight_scale": rows.scale.float()[:, None]}
+        if static:
+            parts["input_scale"] = torch.tensor([static.scale], dtype=torch.float32)
+            parts["input_zero_point"] = torch.tensor([static.offset], dtype=torch.int8)
+        return parts
+
+    def config(self) -> dict[str, Any]:
+        int8 = {"num_bits": 8, "type": "int"}
+        inputs = {
+            False: int8 | {"strategy": "token", "dynamic": True, "symmetric": True},
+            True: int8 | {"strategy": "tensor", "dynamic": False, "symmetric": False},
+        }
+        weights = int8 | {"strategy": "channel", "dynamic": False, "symmetric": True}
+        groups = {}
+        for is_static, rule in inputs.items():
+            if names := sorted(name for name in self.int8 if bool(self.manifest.modules[name].static) == is_static):
+                groups[f"group_{len(groups)}"] = {"targets": names, "weights": weights, "input_activations": rule}
+        architecture = self.manifest.architecture
+        return {
+            "quantization_config": {
+                "quant_method": "compressed-tensors",
+                "format": "int-quantized",
+                "quantization_status": "compressed",
+                "config_groups": groups,
+                "ignore": sorted(architecture.matrices.keys() - self.int8 - {architecture.embedding}),
+            }
+        }
+
+
+class AscendLayout(_W8A8Layout):
+    """msModelSlim's layout, which vllm-ascend serves with `--quantization ascend`."""
+
+    weights_stem = MODELSLIM_STEM
+
+    def __init__(self, source: Checkpoint) -> None:
+        super().__init__(source)
+        self.int8.discard(HEAD)  # vllm-ascend does not slice a head that is too wide for the int8 matmul
+        self._written: dict[str, str] = {}
+
+    def losses(self) -> Iterator[str]:
+        yield from super().losses()
+        if any(spec.static and spec.has_bias for spec in self.manifest.modules.values()):
+            yield "vllm-ascend will use a static linear's bias rounded to a whole number of output steps."
+
+    def module(self, name: str, stored: StoredModule) -> dict[str, torch.Tensor]:
+        tensors = super().module(name, stored)
+        if name not in self.int8:
+            return tensors
+        if rule := stored.spec.static:
+            rows = stored.rows()
+            step = rows.scale.float() * rule.scale
+            bias = 0 if stored.bias is None else (stored.bias.double() / step).nan_to_num(0, 0, 0)
+            correction = rows.q.sum(dim=1, dtype=torch.float64) * rule.offset
+            tensors[f"{name}.quant_bias"] = (bias - correction).round().clamp(-(2**31), 2**31 - 1).int()
+            # For a float16 model the operator wants the bits of each float32 in an int64.
+            tensors[f"{name}.deq_scale"] = step.view(torch.int32).long() if self.float_dtype == torch.float16 else step
+        self._written |= dict.fromkeys(tensors, "W8A8" if rule else "W8A8_DYNAMIC")
+        return tensors
+
+    def int8_parts(self, rows: Rows, static: StaticScale | None) -> dict[str, torch.Tensor]:
+        scale = rows.scale.float()[:, None]
+        parts = {"weight": rows.q, "weight_scale": scale, "weight_offset": torch.zeros_like(scale)}
+        if static:
+            parts["input_scale"] = torch.tensor([static.scale], dtype=torch.float32)
+            parts["input_offset"] = torch.tensor([static.offset], dtype=torch.float32)
+        return parts
+
+    def write_description(self, folder: Path) -> None:
+        architecture = self.manifest.architecture
+        floats = [*architecture.other_tensors, *(f"{name}.weight" for name in architecture.matrices)]
+        floats += [f"{name}.bias" for name, matrix in architecture.matrices.items() if matrix.has_bias]
+        header = {"version": "1.0.0", "model_quant_type": "W8A8" if self.manifest.has_static_scales else "W8A8_DYNAMIC"}
+        write_json(folder / MODELSLIM_DESCRIPTION, header | dict.fromkeys(floats, "FLOAT") | self._written)
+
+
+LAYOUTS: dict[str, type[Layout]] = {
+    "compressed-tensors": CompressedTensorsLayout,
+    "ascend": AscendLayout,
+    "float": Layout,
+}

@@ -1,0 +1,139 @@
+"""NVIDIA GPUs, through vLLM's own kernels. Shapes that they refuse are padded with zeros."""
+
+from typing import ClassVar
+
+import torch
+from torch.nn.functional import pad
+from vllm import _custom_ops as ops
+from vllm.model_executor.kernels.linear.mixed_precision.marlin import MarlinLinearKernel
+from vllm.model_executor.layers.quantization.compressed_tensors.triton_scaled_mm import triton_scaled_mm
+from vllm.model_executor.parameter import ChannelQuantScaleParameter, PackedvLLMParameter
+from vllm.platforms import current_platform
+
+from ...kernels.base import Kernel, Layer, LayerConfig, Quantized, set_tensors
+from .. import compat
+from .base import Backend
+
+
+class _CudaKernel(Kernel):
+    capabilities: ClassVar[range]
+    tile: ClassVar[tuple[int, int]]  # rows and columns are padded to multiples of these
+
+    @classmethod
+    def why_not(cls, config: LayerConfig) -> str | None:
+        if config.dtype == torch.float32:
+            return "it needs a 16-bit dtype"
+        capability = current_platform.get_device_capability().to_int()
+        return None if capability in cls.capabilities else f"it does not run on compute capability {capability / 10}"
+
+    def _padded_weight(self, layer: Layer) -> tuple[torch.Tensor, torch.Tensor]:
+        weight, scale = layer.weight.data, layer.weight_scale.data
+        rows, columns = (-size % multiple for size, multiple in zip(weight.shape, self.tile, strict=True))
+        return (pad(weight, (0, columns, 0, rows)), pad(scale, (0, 0, 0, rows))) if rows or columns else (weight, scale)
+
+    def _padded_input(self, x: torch.Tensor) -> torch.Tensor:
+        columns = -self.config.columns % self.tile[1]
+        return pad(x, (0, columns)) if columns else x.contiguous()
+
+    def _finish(self, out: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        out = out[:, : self.config.rows]
+        return out.contiguous() if bias is None else out + bias
+
+
+class MarlinKernel(_CudaKernel):
+    name = "marlin"
+    capabilities = range(75, 1000)
+    tile = (64, 128)
+
+    @classmethod
+    def why_not(cls, config: LayerConfig) -> str | None:
+        if config.activations != "weight_only":
+            return "it is weight-only"
+        return "rows cannot be looked up in its layout" if config.is_table else super().why_not(config)
+
+    def prepare(self, layer: Layer) -> None:
+        weight, scale = self._padded_weight(layer)
+        # A module of its own, because vLLM's kernel would also reorder the layer's bias.
+        holder = layer.marlin = torch.nn.Module()
+        holder.packed = PackedvLLMParameter(
+            data=(weight.view(torch.uint8) ^ 128).view(torch.int32),  # four values a word, each plus 128
+            input_dim=1,
+            output_dim=0,
+            packed_dim=1,
+            packed_factor=4,
+            weight_loader=None,
+        )
+        holder.scale = ChannelQuantScaleParameter(data=scale.to(self.config.dtype), output_dim=0, weight_loader=None)
+        self._marlin = MarlinLinearKernel(compat.marlin_config(weight.shape, self.config.dtype), "packed", "scale")
+        self._marlin.process_weights_after_loading(holder)
+        layer.weight, layer.weight_scale = holder.packed, None
+
+    def linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return self._finish(self._marlin.apply_weights(layer.marlin, self._padded_input(x)), bias)
+
+
+class CutlassKernel(_CudaKernel):
+    """W8A8. It also serves a weight-only table, which must stay row-major, with two int8 terms for each token."""
+
+    name = "cutlass"
+    capabilities = range(75, 100)  # vLLM builds no int8 CUTLASS kernels for Blackwell
+    tile = (16, 16)
+
+    def prepare(self, layer: Layer) -> None:
+        weight, scale = self._padded_weight(layer)
+        set_tensors(layer, weight=weight, weight_scale=scale)
+        if rule := self.config.static:
+            shift = weight.sum(dim=1, keepdim=True, dtype=torch.int32) * scale * (-rule.offset * rule.scale)
+            set_tensors(
+                layer,
+                input_scale=scale.new_full((1, 1), rule.scale),
+                input_offset=scale.new_full((1, 1), rule.offset, dtype=torch.int32),
+                offset_bias=shift.flatten().to(self.config.dtype),
+            )
+
+    def linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        x = x.contiguous()
+        if self.config.static:
+            codes, _, _ = ops.scaled_int8_quant(x, layer.input_scale, layer.input_offset, symmetric=False)
+            return self.multiply(layer, Quantized(codes, layer.input_scale), bias)
+        codes, scales, _ = ops.scaled_int8_quant(x)
+        if self.config.activations == "dynamic":
+            return self.multiply(layer, Quantized(codes, scales), bias)
+        rest, rest_scales, _ = ops.scaled_int8_quant(x - codes * scales)
+        both = self.multiply(layer, Quantized(torch.cat([codes, rest]), torch.cat([scales, rest_scales])), None)
+        return self._finish(both[: x.shape[0]] + both[x.shape[0] :], bias)
+
+    def why_not_fused(self) -> str | None:
+        if self.config.static:
+            return "vLLM has no fused norm for static int8"
+        return "vLLM's fused norm reads four columns at a time" if self.config.columns % 4 else super().why_not_fused()
+
+    def norm_quantize(
+        self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float
+    ) -> tuple[Quantized, torch.Tensor]:
+        residual = residual.contiguous()  # the operator writes the sum here
+        codes, scales = ops.rms_norm_dynamic_per_token_quant(x.contiguous(), gain, epsilon, torch.int8, None, residual)
+        return Quantized(codes, scales), residual
+
+    def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
+        operands = self._padded_input(x.codes), layer.weight.t(), x.scales, layer.weight_scale
+        shift = layer.offset_bias if self.config.static else None
+        return self._finish(self._scaled_mm(*operands, self.config.dtype, shift), bias)
+
+    def lookup(self, layer: Layer, ids: torch.Tensor) -> torch.Tensor:
+        return super().lookup(layer, ids)[..., : self.config.columns].contiguous()
+
+    _scaled_mm = staticmethod(ops.cutlass_scaled_mm)
+
+
+class TritonKernel(CutlassKernel):
+    name = "triton"
+    capabilities = range(80, 1000)
+    _scaled_mm = staticmethod(triton_scaled_mm)
+
+
+class CudaBackend(Backend):
+    kernels = (MarlinKernel, CutlassKernel, TritonKernel)
+
+    def start_without_engine(self) -> None:
+        compat.start_single_rank()  # vLLM's parameter classes ask for their rank
