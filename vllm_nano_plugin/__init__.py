@@ -11,6 +11,8 @@ __version__ = "0.1.0"
 _LAZY_NAMES = {
     "convert_checkpoint": "quantize.convert",
     "export_checkpoint": "export.job",
+    "greedy_token_trace": "evaluate.agreement",
+    "token_agreement": "evaluate.agreement",
     "inspect_checkpoint": "checkpoint.summary",
     "load_model": "reference.loader",
     "quantize_checkpoint": "quantize.job",

@@ -27,12 +27,16 @@ def tiny_model(family="qwen3", seed=0, **overrides):
     sizes = SIZES | ({"hidden_size": 64} if family == "qwen2" else {}) | {"tie_word_embeddings": True}
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | overrides), dtype=torch.float32)
+    return randomize(model)
+
+
+def randomize(model, norm_centre=1):
     model.config.architectures = [type(model).__name__]
     for name, parameter in model.requires_grad_(False).named_parameters():
         if parameter.ndim == 2:
             values = torch.randn_like(parameter) * parameter.shape[1] ** -0.5 * (0.5 + torch.rand(len(parameter), 1))
         else:
-            values = 0.3 * torch.randn_like(parameter) + ("norm" in name)
+            values = 0.3 * torch.randn_like(parameter) + norm_centre * ("norm" in name)
         parameter.copy_(values.bfloat16())
     return model.eval()
 

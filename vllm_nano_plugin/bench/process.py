@@ -69,10 +69,7 @@ def _start(model: str, arguments: dict[str, Any]) -> float:
     global _llm
     os.dup2(2, 1)  # standard output is for the results
     start = time.perf_counter()
-    try:
-        _llm = start_engine(model, **arguments)
-    except ValueError as error:  # vLLM's may hold objects that cannot cross to the parent
-        raise NanoError(f"vLLM could not start {model}: {error}") from None
+    _llm = start_engine(model, **arguments)
     seconds = time.perf_counter() - start
     Decode(batch=1, steps=2)(_llm)  # warms up
     return seconds

@@ -23,6 +23,8 @@ class Ledger:
         self._head_is_optional = manifest.tied
         manifest = manifest.untied()
         self.specs = manifest.modules
+        self._architecture = manifest.architecture
+        self._packed_bits = PACKED_BITS if manifest.info.format_version >= 2 else PACKED_BITS[:2]
         self._seen: set[str] = set()
         self._expected = {name: TensorType(None, shape) for name, shape in manifest.architecture.other_tensors.items()}
         self._parts: dict[str, dict[str, TensorType]] = {}
@@ -44,6 +46,8 @@ class Ledger:
         if name in self._seen:
             raise self.fault(name, "the tensor is stored twice")
         expected = self._expected.get(name)
+        if expected is None and self._architecture.carrier_of(name):
+            expected = TensorType(None, tuple(shape))
         if expected is None:
             if _RECOMPUTED.search(name):
                 return False
@@ -65,15 +69,15 @@ class Ledger:
         assert isinstance(spec, TrueQuantSpec)
         if any(f"{module}.{form}" in self._seen for form in _DEGRADED_FORMS):
             raise self.fault(module, "it has both deg_q and deg_q_packed")
-        if part == "deg_q_packed" and spec.bits not in PACKED_BITS:
-            raise self.fault(module, f"deg_q_packed needs bits to be one of {PACKED_BITS}, but it is {spec.bits}")
+        if part == "deg_q_packed" and spec.bits not in self._packed_bits:
+            raise self.fault(module, f"deg_q_packed needs bits to be one of {self._packed_bits}, but it is {spec.bits}")
 
     def missing_parts(self, module: str) -> list[str]:
         missing = [part for part in self._parts[module] if f"{module}.{part}" not in self._seen]
         spec = self.specs.get(module)
         if isinstance(spec, TrueQuantSpec):
             needs_rows = spec.deg_rows and _DEGRADED_FORMS.issubset(missing)
-            usual_form = "deg_q_packed" if spec.bits in PACKED_BITS else "deg_q"
+            usual_form = "deg_q_packed" if spec.bits in self._packed_bits else "deg_q"
             missing = [part for part in missing if part not in _DEGRADED_FORMS] + [usual_form] * bool(needs_rows)
         return missing
 

@@ -46,7 +46,9 @@ class Manifest:
     @property
     def least_version(self) -> int:
         """The oldest format that can hold this, which is the one written, so that older releases read it."""
-        return 2 if self.info.smoothed or self.info.float_head or self.has_static_scales else 1
+        has_six_bits = any(isinstance(spec, TrueQuantSpec) and spec.bits == 6 for spec in self.modules.values())
+        has_new_fields = self.info.model_dump(exclude_defaults=True, exclude={"format_version"})
+        return 2 if has_six_bits or has_new_fields or self.has_static_scales else 1
 
     def untied(self) -> "Manifest":
         """The same model with a head of its own, stored as the embedding is."""
@@ -74,6 +76,8 @@ def float_config(config: Mapping[str, Any], tied: bool) -> dict[str, Any]:
     plain = {k: v for k, v in config.items() if k not in ("auto_map", "nanollm_modules", "quantization_config")}
     if plain.get("architectures") == [LEGACY_ARCHITECTURE]:
         plain["architectures"] = ["Qwen2ForCausalLM"]
+    if isinstance(plain.get("text_config"), dict):
+        plain["text_config"] = plain["text_config"] | {"tie_word_embeddings": tied}
     return plain | {"tie_word_embeddings": tied}
 
 

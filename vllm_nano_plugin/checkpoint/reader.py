@@ -93,6 +93,9 @@ class Checkpoint:
         headers = self.tensors.headers.items()
         self._names = [name for name, header in headers if ledger.admit(name, header.dtype, header.shape)]
         ledger.close()
+        self.carried = [name for name in self._names if self.manifest.architecture.carrier_of(name)]
+        if (expected := self.manifest.info.carried_tensors) not in (0, len(self.carried)):
+            raise ledger.fault("carried_tensors", f"the config counts {expected}, the files hold {len(self.carried)}")
         if self.manifest.tied and self._stores_another_head():
             self.manifest = self.manifest.untied()
 
@@ -110,6 +113,11 @@ class Checkpoint:
     def names(self) -> list[str]:
         """The tensors to load, those of a module together, and a tied head left out."""
         return sorted(name for name in self._names if not (self.manifest.tied and name.startswith(f"{HEAD}.")))
+
+    def stored_name(self, name: str) -> str:
+        """Where a float tensor is: a tied head's weight is the embedding's."""
+        is_tied_head = self.manifest.tied and name == f"{HEAD}.weight"
+        return f"{self.manifest.architecture.embedding}.weight" if is_tied_head else name
 
     def entries(self) -> Iterator[Entry]:
         """Every float tensor and quantized module, with the values checked."""

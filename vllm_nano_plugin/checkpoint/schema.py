@@ -13,7 +13,7 @@ from .validation import Strict
 QUANT_METHOD = "nano_int8"
 FORMAT_VERSION = 2
 LEGACY_ARCHITECTURE = "NanoQwenForCausalLM"
-PACKED_BITS = (2, 4)
+PACKED_BITS = (2, 4, 6)  # 6 from version 2
 
 Count = Annotated[int, Field(strict=True, ge=0, le=MAX_DIMENSION)]
 
@@ -115,6 +115,7 @@ class FormatInfo(Strict):
     format_version: int = Field(default=1, strict=True, ge=1)
     smoothed: bool = Field(default=False, strict=True)  # inner activations differ in scale from the source model's
     float_head: bool = Field(default=False, strict=True)  # an int8 embedding is not the head; `lm_head.weight` is
+    carried_tensors: Count = 0  # how many the architecture does not describe, so that the loss of one shows
 
 
 def with_static(spec: Spec, rule: StaticScale | None) -> Spec:

@@ -54,6 +54,23 @@ def staged_folder(out: PathLike, overwrite: bool, sources: Iterable[PathLike] = 
         raise OutputError(f"{out} could not be written: {error}. Check the free space and permissions.") from error
 
 
+@contextmanager
+def staged_file(out: PathLike) -> Iterator[Path]:
+    """Yield a path beside `out` that replaces it if the block succeeds."""
+    target = Path(out).expanduser().resolve()
+    partial = target.with_name(f".{target.name}.partial")
+    try:
+        partial.touch()
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except (OSError, SafetensorError) as error:
+        raise OutputError(f"{out} could not be written: {error}. Check the free space and permissions.") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def _restore(old: Path, target: Path) -> None:
     if old.exists() and not target.exists():
         old.rename(target)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ..errors import CheckpointError
-from ..numerics.packing import unpack
+from ..numerics.packing import pack, unpack
 from ..numerics.rows import Rows
 from .schema import EmbeddingSpec, Int8LinearSpec, ModuleSpec, TrueQuantSpec
 
@@ -21,6 +21,20 @@ class StoredModule:
     ) -> "StoredModule":
         tensors = rows._asdict() | ({} if bias is None else {"bias": bias.to(torch.float16)})
         return cls(spec, tensors).require_finite(name)
+
+    def narrowed(self, bits: torch.Tensor) -> "StoredModule":
+        """This int8 linear with its rows of fewer than 8 `bits`, which share one width, packed."""
+        width = int(bits.min())
+        if width == 8:
+            return self
+        tensors = {} if self.bias is None else {"bias": self.bias}
+        for group, index in (("prot", (bits == 8).nonzero()[:, 0]), ("deg", (bits < 8).nonzero()[:, 0])):
+            tensors |= {f"{group}_{part}": self.tensors[part][index] for part in ("q", "scale")}
+            tensors[f"{group}_idx"] = index
+        tensors["deg_q_packed"] = pack(tensors.pop("deg_q"), width)
+        counts = {f"{group}_rows": len(tensors[f"{group}_idx"]) for group in ("prot", "deg")}
+        spec = TrueQuantSpec.model_validate(self.spec.model_dump(exclude={"kind"}) | counts | {"bits": width})
+        return StoredModule(spec, tensors)
 
     def require_finite(self, name: str) -> "StoredModule":
         """For a module just made from float weights."""

@@ -33,8 +33,8 @@ def assemble(manifest: Manifest, tensors: Iterable[tuple[str, torch.Tensor]], wh
     ledger.close()
 
 
-def drop_repeated_head(manifest: Manifest, entries: Iterable[Entry]) -> Iterator[Entry]:
-    """Leave out a tied head's stored copy. One that differs from the embedding comes last."""
+def settle_head(manifest: Manifest, entries: Iterable[Entry], needs_head: bool) -> Iterator[Entry]:
+    """A tied model's head comes last, and only if it differs from the embedding or `needs_head` asks for a copy."""
     if not manifest.tied:
         yield from entries
         return
@@ -49,6 +49,8 @@ def drop_repeated_head(manifest: Manifest, entries: Iterable[Entry]) -> Iterator
         yield name, value
     if head is not None and not _same(head[1], embedding):
         yield head
+    elif needs_head and embedding is not None:
+        yield f"{HEAD}.weight", embedding
 
 
 def _same(first: torch.Tensor | StoredModule, second: torch.Tensor | StoredModule | None) -> bool:

@@ -43,7 +43,7 @@ def inspect_checkpoint(model: PathLike) -> CheckpointSummary:
     modules: Counter[str] = Counter()
     weights: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
-    float_modules = []
+    float_modules: dict[str, None] = {}
     for name, value in checkpoint.entries():
         if isinstance(value, StoredModule):
             kind: str = value.spec.kind
@@ -54,8 +54,8 @@ def inspect_checkpoint(model: PathLike) -> CheckpointSummary:
             kind = "float"
             weights[kind] += value.numel()
             sizes[kind] += value.nbytes
-            if value.ndim > 1:
-                float_modules.append(name.removesuffix(".weight"))
+            if value.ndim == 2 or manifest.architecture.carrier_of(name):
+                float_modules[manifest.architecture.carrier_of(name) or name.removesuffix(".weight")] = None
         modules[kind] += not name.endswith(".bias")
     return CheckpointSummary(
         path=str(checkpoint.folder),
@@ -70,5 +70,5 @@ def inspect_checkpoint(model: PathLike) -> CheckpointSummary:
             kind: KindSummary(modules[kind], weights[kind], sizes[kind], 8 * sizes[kind] / weights[kind])
             for kind in sorted(modules)
         },
-        float_modules=float_modules,
+        float_modules=list(float_modules),
     )

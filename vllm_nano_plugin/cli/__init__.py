@@ -8,7 +8,7 @@ import typer
 
 from .. import __version__
 from ..errors import NanoError
-from . import bench, convert, doctor, inspect, quantize
+from . import bench, convert, doctor, evaluate, inspect, quantize
 
 # The extra that installs each optional dependency.
 _EXTRAS = {"torch": "torch", "transformers": "torch", "vllm": "vllm"}
@@ -23,6 +23,7 @@ app = typer.Typer(
 app.command()(quantize.quantize)
 app.command()(inspect.inspect)
 app.command()(convert.convert)
+app.command("eval")(evaluate.evaluate)
 app.command()(bench.bench)
 app.command()(doctor.doctor)
 

@@ -16,6 +16,10 @@ Activations = Annotated[
     Literal["auto", "weight_only", "fused", "dynamic", "static"] | None,
     typer.Option(case_sensitive=False, help="The serving option of this name."),
 ]
+Policy = Annotated[
+    Literal["all", "full", "state_safe"] | None,
+    typer.Option(case_sensitive=False, help="Every module; the MLPs and the head; or the last MLP and the head."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 
 

@@ -1,3 +1,5 @@
+import re
+from collections import Counter
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -34,3 +36,10 @@ def print_summary(summary: "CheckpointSummary") -> None:
         f"{decimal(summary.file_bytes)} in all, {summary.bits_per_weight:.2f} bits per weight, "
         f"{summary.file_bytes / summary.bf16_bytes:.1%} of bf16."
     )
+    print_float_modules(summary)
+
+
+def print_float_modules(summary: "CheckpointSummary") -> None:
+    counts = Counter(re.sub(r"\.\d+\.", ".*.", name) for name in summary.float_modules)
+    if counts:
+        print("Left in float: " + ", ".join(name + f" ({n})" * ("*" in name) for name, n in counts.items()))

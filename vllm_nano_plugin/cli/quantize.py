@@ -4,13 +4,23 @@ from typing import Annotated, Literal
 
 import typer
 
-from .common import Out, Overwrite, parse_size
+from .common import Out, Overwrite, Policy, parse_size
+from .inspect import print_float_modules
 
 
 def quantize(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A float model: a folder or a hub name.")],
     out: Out,
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None,
+    policy: Policy = "all",
+    include: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Also quantize these modules; repeatable.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Keep these float, as in down_proj or 'layers.0.*'.")
+    ] = None,
+    bits: Annotated[float | None, typer.Option(help="Fit this many bits a weight. Needs --calibration.")] = None,
+    size: Annotated[str | None, typer.Option(help="Fit this size, as in 1.2GB. Needs --calibration.")] = None,
     activations: Annotated[
         Literal["static", "dynamic"] | None,
         typer.Option(case_sensitive=False, help="Smooth the model for W8A8; static also stores activation scales."),
@@ -31,6 +41,11 @@ def quantize(
         model,
         out,
         revision=revision,
+        policy=policy or "all",
+        include=include or (),
+        exclude=exclude or (),
+        bits=bits,
+        size=None if size is None else parse_size(size, "--size"),
         activations=activations,
         calibration=calibration,
         calibration_tokens=calibration_tokens,
@@ -40,4 +55,5 @@ def quantize(
     )
     before, after = result.source_bytes, result.output.file_bytes
     print(f"Weights: {decimal(before)} before, {decimal(after)} after ({after / before:.1%}).")
+    print_float_modules(result.output)
     print(f"Serve it with: vllm serve {shlex.quote(str(out))} --quantization nano_int8")

@@ -1,6 +1,7 @@
 """Samples as token ids."""
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
+from ..checkpoint.architecture import HEAD
+from ..checkpoint.reader import Checkpoint
 from ..errors import CheckpointError, TextError
 from .samples import Chat, Sample
 
@@ -56,3 +59,22 @@ def windows(tokenizer: Any, samples: Iterable[Sample], length: int = WINDOW_TOKE
             del pending[:room]
     if len(begin + pending) > 1:
         yield torch.tensor(begin + pending)
+
+
+def model_windows(
+    model: Checkpoint, tokenizer: Any, samples: Iterable[Sample], max_tokens: int | None
+) -> Iterator[torch.Tensor]:
+    """Windows that `model` can read: at least one, and at most `max_tokens` tokens in all."""
+    positions = model.config.get("text_config", model.config).get("max_position_embeddings") or WINDOW_TOKENS
+    length = min(WINDOW_TOKENS, positions, max_tokens or WINDOW_TOKENS)
+    row = None
+    for row in islice(windows(tokenizer, samples, length), max_tokens and max_tokens // length):
+        check_vocabulary(model, int(row.max()))
+        yield row
+    if row is None:
+        raise TextError("The text is shorter than two tokens. Give a few pages.")
+
+
+def check_vocabulary(model: Checkpoint, token: int) -> None:
+    if token >= model.manifest.architecture.matrices[HEAD].rows:
+        raise CheckpointError(f"{model.folder}: the tokenizer has more tokens than the model. Use the model's own.")

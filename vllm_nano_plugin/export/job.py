@@ -29,6 +29,8 @@ def export_checkpoint(
     source, reporter = Checkpoint(model), Progress(progress)
     if not source.manifest.modules:
         raise CheckpointError(f"{model} is a float model. Make a Nano checkpoint first: vllm-nano quantize {model} OUT")
+    if format != "float":
+        source.manifest.architecture.require_dense(model, f"--format {format}")
     layout = LAYOUTS[format](source)
     losses = list(layout.losses())
     for loss in losses:

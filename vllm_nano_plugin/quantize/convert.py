@@ -44,6 +44,7 @@ def convert_checkpoint(
         except CheckpointError as error:
             raise CheckpointError(f"The base model cannot be used; --base names another. {error}") from error
         architecture = model.manifest.architecture
+        architecture.require_dense(base, "an overlay")
         joined = Manifest(architecture, dict(overlay.specs(architecture)))
         target = plan(joined) if quantize_rest else joined
         kept = [name for name in model.names if name.rpartition(".")[0] not in joined.modules]

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -10,18 +11,15 @@ from rich.filesize import decimal
 
 from ..checkpoint.files import PathLike
 from ..checkpoint.manifest import Manifest
-from ..checkpoint.policy import plan
+from ..checkpoint.policy import Selection, plan
 from ..checkpoint.reader import Checkpoint
-from ..checkpoint.schema import FormatInfo
 from ..checkpoint.staging import check_target, staged_folder
 from ..checkpoint.summary import CheckpointSummary, inspect_checkpoint
 from ..checkpoint.writer import DEFAULT_SHARD_BYTES, write_checkpoint
 from ..errors import CheckpointError, OptionError, OutputError
 from ..progress import Progress
-from .rounding import round_entries
-
-Smoothing = Literal["static", "dynamic"]
-CALIBRATION_TOKENS = 16384
+from .budget import Budget
+from .rounding import names_to_write, round_entries
 
 
 @dataclass(frozen=True)
@@ -35,38 +33,58 @@ def quantize_checkpoint(
     out: PathLike,
     *,
     revision: str | None = None,
-    activations: Smoothing | None = None,
+    policy: str = "all",
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    activations: Literal["static", "dynamic"] | None = None,
     calibration: PathLike | None = None,
-    calibration_tokens: int = CALIBRATION_TOKENS,
+    calibration_tokens: int = 16384,
+    bits: float | None = None,
+    size: int | None = None,
     overwrite: bool = False,
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
     progress: bool = False,
 ) -> QuantizeResult:
     """Write the float `model`, a folder or a hub name, to the folder `out` as a Nano checkpoint.
 
-    `activations` prepares it for static or dynamic W8A8, from the text in `calibration` or a built-in one.
+    The arguments are the options of `vllm-nano quantize`; `size` is in bytes.
     """
-    if activations not in (None, "static", "dynamic"):
-        raise OptionError(f"--activations: {activations!r} is unknown. Use static or dynamic.")
-    if calibration and not activations:
-        raise OptionError("--calibration has no effect alone. Add --activations static or dynamic.")
+    fits = _check_options(activations, calibration, bits, size)
     check_target(out, overwrite)  # before a long download
-    source = open_float_model(model, revision)
-    target = plan(source.manifest)
-    reporter = Progress(progress)
-    if activations:
-        from .calibrated import calibrated_entries  # plain rounding does not wait for transformers
-        from .layerwise import calibration_windows
-
-        target = replace(target, info=FormatInfo(smoothed=True))
-        text = calibration_windows(source, calibration, calibration_tokens)
-        entries = calibrated_entries(source, target, text, activations, reporter)
-    else:
-        entries = round_entries(source, target, reporter.track(source.names, "Quantizing", len(source.names)))
-    with staged_folder(out, overwrite, [source.folder]) as folder:
+    source, reporter = open_float_model(model, revision), Progress(progress)
+    target = plan(source.manifest, Selection(policy, include, exclude))
+    facts = {"smoothed": bool(activations), "carried_tensors": len(source.carried)}
+    target = replace(target, info=target.info.model_copy(update=facts))
+    names = names_to_write(source, target)
+    with staged_folder(out, overwrite, [source.folder, *filter(None, [calibration])]) as folder:
         _announce(source, target, folder, max_shard_bytes, reporter)
+        if activations or calibration:
+            # Imported here, so that plain rounding does not wait for transformers.
+            from .calibrated import Calibration
+            from .layerwise import calibration_windows
+            from .sensitivity import measure_costs
+
+            target.architecture.require_dense(model, "calibration")
+            budget = Budget(source, target, bits, size) if fits else None
+            text = calibration_windows(source, calibration, calibration_tokens)
+            widths = budget.allocate(measure_costs(source, target, text, reporter)) if budget else {}
+            entries = Calibration(source, target, text, activations, bool(calibration), widths).entries(reporter)
+        else:
+            entries = round_entries(source, target, reporter.track(names, "Quantizing", len(names)))
         write_checkpoint(folder, entries, target, source, max_shard_bytes)
     return QuantizeResult(source.tensors.nbytes, inspect_checkpoint(out))
+
+
+def _check_options(activations: str | None, calibration: PathLike | None, bits: float | None, size: int | None) -> bool:
+    """Returns whether a size is to be fitted."""
+    if activations not in (None, "static", "dynamic"):
+        raise OptionError(f"--activations: {activations!r} is unknown. Use static or dynamic.")
+    if bits is not None and size is not None:
+        raise OptionError("--bits and --size say the same thing. Give one of them.")
+    fits = bits is not None or size is not None
+    if fits and not calibration:
+        raise OptionError("Rows of fewer than 8 bits are useless without calibration. Add --calibration FILE.")
+    return fits
 
 
 def open_float_model(model: PathLike, revision: str | None = None) -> Checkpoint:
@@ -78,14 +96,14 @@ def open_float_model(model: PathLike, revision: str | None = None) -> Checkpoint
 
 def _announce(source: Checkpoint, target: Manifest, folder: Path, shard_bytes: int, reporter: Progress) -> None:
     """State what the job needs, and refuse one that the disk cannot hold."""
-    headers = {name: source.tensors.headers[name] for name in source.names}
+    headers = {name: source.tensors.headers[source.stored_name(name)] for name in names_to_write(source, target)}
     sizes = [
         math.prod(header.shape) if name.rpartition(".")[0] in target.modules else header.nbytes
         for name, header in headers.items()
     ]
     disk, free = sum(sizes), shutil.disk_usage(folder).free
     memory = min(disk, max(shard_bytes, *sizes) + max(sizes))
-    reporter.say(f"Needs about {decimal(disk)} of disk, and {decimal(memory)} of memory beyond torch's own.")
+    reporter.say(f"Needs up to {decimal(disk)} of disk, and {decimal(memory)} of memory for writing it.")
     if disk > free:
         raise OutputError(
             f"{folder.parent.parent}: the output needs {decimal(disk)}, but {decimal(free)} is free. "

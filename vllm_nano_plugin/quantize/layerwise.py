@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 import torch
@@ -12,8 +11,8 @@ from ..checkpoint.architecture import GROUPS, Group
 from ..checkpoint.files import PathLike
 from ..checkpoint.reader import Checkpoint
 from ..corpus.samples import Sample, read_samples
-from ..corpus.tokens import WINDOW_TOKENS, load_tokenizer, windows
-from ..errors import CheckpointError, TextError
+from ..corpus.tokens import load_tokenizer, model_windows
+from ..errors import CheckpointError
 from ..reference.loader import empty_model, set_parameter
 
 
@@ -26,14 +25,7 @@ def calibration_windows(source: Checkpoint, file: PathLike | None, max_tokens: i
         samples = [[{"role": "user", "content": "Go on."}, {"role": "assistant", "content": lines[0]}], *lines[1:]]
     else:
         samples = read_samples(file)
-    length = min(WINDOW_TOKENS, max_tokens, source.config.get("max_position_embeddings") or WINDOW_TOKENS)
-    rows = list(islice(windows(load_tokenizer(source.folder), samples, length), max(1, max_tokens // length)))
-    if not rows:
-        raise TextError(f"{file}: the text is shorter than two tokens. Give a few pages.")
-    architecture = source.manifest.architecture
-    if max(int(row.max()) for row in rows) >= architecture.matrices[architecture.embedding].rows:
-        raise CheckpointError(f"{source.folder}: the tokenizer has more tokens than the model. Use the model's own.")
-    return rows
+    return list(model_windows(source, load_tokenizer(source.folder), samples, max_tokens))
 
 
 class InputStatistics:
@@ -60,6 +52,11 @@ class InputStatistics:
         return self.high.maximum(-self.low)
 
     @property
+    def mean_outer_product(self) -> torch.Tensor:
+        assert self.covariance is not None
+        return self.covariance / self.tokens
+
+    @property
     def examples(self) -> torch.Tensor:
         return torch.cat(self._examples)
 
@@ -84,6 +81,7 @@ class LayerRunner:
         self.device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
         self.decoder = empty_model(source.config, torch.float32).model
         self.decoder.rotary_emb.to(self.device)
+        set_parameter(self.decoder, "norm.weight", source.tensors.read("model.norm.weight").to(self.device).float())
         table = f"{source.manifest.architecture.embedding}.weight"
         self.states = [source.tensors.read(table)[row].to(self.device, torch.float32)[None] for row in rows]
 
@@ -116,3 +114,10 @@ class LayerRunner:
         tensors = {name: parameter.data for name, parameter in layer.named_parameters()}
         layer.to_empty(device="meta")
         return ObservedLayer(prefix, tensors, inputs)
+
+    def observe_head(self) -> InputStatistics:
+        """What the head reads, once the states have passed every layer."""
+        seen = InputStatistics(self.states[0].shape[-1], self.device, with_covariance=True)
+        for state in self.states:
+            seen.add(self.decoder.norm(state))
+        return seen

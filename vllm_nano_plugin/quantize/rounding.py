@@ -1,9 +1,10 @@
-"""Plain rounding of a checkpoint, tensor by tensor."""
+"""Rounding of a checkpoint, tensor by tensor."""
 
 from collections.abc import Iterable, Iterator
 
 import torch
 
+from ..checkpoint.architecture import HEAD
 from ..checkpoint.manifest import Manifest
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.schema import int8_spec
@@ -11,12 +12,17 @@ from ..checkpoint.stored import Entry, StoredModule
 from ..numerics.rows import Rows, quantize_rows
 
 
+def names_to_write(source: Checkpoint, target: Manifest) -> list[str]:
+    """The source's float tensors, and a head if `target` unties it."""
+    return source.names + [f"{HEAD}.weight"] * (source.manifest.tied and not target.tied)
+
+
 def round_entries(source: Checkpoint, target: Manifest, names: Iterable[str]) -> Iterator[Entry]:
     """The named float tensors of `source`, those of the modules in `target` as int8."""
     for name in names:
         module, _, part = name.rpartition(".")
         if module not in target.modules:
-            yield name, source.tensors.read(name)
+            yield name, source.tensors.read(source.stored_name(name))
         elif part == "weight":
             yield module, _round_module(source, module)
 
@@ -25,7 +31,7 @@ def _round_module(source: Checkpoint, module: str) -> StoredModule:
     matrix = source.manifest.architecture.matrices[module]
     q = torch.empty(matrix.rows, matrix.columns, dtype=torch.int8)
     scale = torch.empty(matrix.rows, dtype=torch.float16)
-    for block, weight in source.tensors.read_blocks(f"{module}.weight"):
+    for block, weight in source.tensors.read_blocks(source.stored_name(f"{module}.weight")):
         q[block], scale[block] = quantize_rows(weight)
     bias = source.tensors.read(f"{module}.bias") if matrix.has_bias else None
     return StoredModule.from_rows(module, int8_spec(matrix), Rows(q, scale), bias)

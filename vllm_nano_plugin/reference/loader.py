@@ -1,9 +1,11 @@
 """Opens a checkpoint as a transformers model, without running any code that came with it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
@@ -20,13 +22,25 @@ def load_model(
 ) -> PreTrainedModel:
     """A Nano checkpoint, or a float one, as a causal language model in evaluation mode."""
     checkpoint = Checkpoint(model)
-    network = empty_model(checkpoint.config, dtype)
-    for name, value in checkpoint.entries():
-        if isinstance(value, StoredModule):
-            network.set_submodule(name, build_module(value, dtype))
-        else:
-            set_parameter(network, name, value.to(dtype))
-    if checkpoint.manifest.tied:
+    manifest, entries = checkpoint.manifest, dict(checkpoint.entries())
+    modules = {name: value for name, value in entries.items() if isinstance(value, StoredModule)}
+    floats = {name: value for name, value in entries.items() if isinstance(value, torch.Tensor)}
+    # transformers loads the float tensors, since it renames and fuses some. The rest take no memory meanwhile.
+    for name in [*modules, HEAD] if manifest.tied else modules:
+        matrix, zero = manifest.architecture.matrices[name], torch.zeros((), dtype=dtype)
+        floats[f"{name}.weight"] = zero.expand(matrix.rows, matrix.columns)
+        floats |= {f"{name}.bias": zero.expand(matrix.rows)} if matrix.has_bias else {}
+    config = AutoConfig.for_model(**float_config(checkpoint.config, tied=False))
+    has_vision = hasattr(config, "vision_config")
+    classes = (
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if has_vision else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    with _no_progress_bar():
+        network = classes[type(config)].from_pretrained(None, config=config, state_dict=floats, dtype=dtype)
+
+    for name, stored in modules.items():
+        network.set_submodule(name, build_module(stored, dtype))
+    if manifest.tied:
         embedding = network.get_input_embeddings()
         if isinstance(embedding, NanoEmbedding):
             network.set_submodule(HEAD, NanoTiedLMHead(embedding))
@@ -34,11 +48,22 @@ def load_model(
             network.get_submodule(HEAD).weight = embedding.weight
     if (checkpoint.folder / "generation_config.json").is_file():
         network.generation_config = GenerationConfig.from_pretrained(checkpoint.folder)
-    return network.to(device)
+    return network.requires_grad_(False).to(device)
+
+
+@contextmanager
+def _no_progress_bar() -> Iterator[None]:
+    was_on = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_on:
+            transformers.logging.enable_progress_bar()
 
 
 def empty_model(config: Mapping[str, Any], dtype: torch.dtype) -> PreTrainedModel:
-    """The architecture with its parameters on the meta device, where they take no memory."""
+    """A dense architecture with its parameters on the meta device, where they take no memory."""
     with torch.device("meta"):
         network = AutoModelForCausalLM.from_config(AutoConfig.for_model(**float_config(config, False)), dtype=dtype)
     rotary = network.model.rotary_emb  # its tables are computed, not stored

@@ -4,11 +4,14 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import vllm
 from packaging.version import InvalidVersion, Version
 from vllm.logger import init_logger
+
+from ..errors import NanoError
 
 # Under `vllm`, so that vLLM's log settings apply.
 logger = init_logger("vllm.nano_int8")
@@ -51,6 +54,15 @@ def on_model_config(architecture: str, callback: Callable[[Any], None]) -> None:
     MODELS_CONFIG_MAP[architecture] = Hook
 
 
+def require_module(name: str, purpose: str) -> None:
+    """0.35 hands Qwen2 to its transformers back end, and has no class of its own left to build on."""
+    if not Path(vllm.__file__).parent.joinpath(*name.split(".")).with_suffix(".py").is_file():
+        raise NanoError(
+            f"nano_int8 needs vllm.{name} for {purpose}, and vLLM {vllm.__version__} lacks it. "
+            "Use vLLM {}.{} to {}.{}.".format(*OLDEST_TESTED, *NEWEST_TESTED)
+        )
+
+
 def marlin_config(shape: Sequence[int], dtype: Any) -> Any:
     """For symmetric int8 rows of this [N, K] shape. Only 0.23 has, and requires, `has_g_idx`."""
     from vllm.model_executor.kernels.linear.mixed_precision.MPLinearKernel import MPLinearLayerConfig
@@ -77,9 +89,9 @@ def splits_residual(vllm_config: Any) -> bool:
 
 
 @contextmanager
-def standing_in(stock: type, ours: type) -> Iterator[None]:
-    """Have vLLM build `ours` for `stock`. Its Qwen classes name their inner model, and 0.23 its layer, outright."""
-    module = sys.modules[stock.__module__]
+def standing_in(stock: type, ours: Callable[..., Any], within: type | None = None) -> Iterator[None]:
+    """Have vLLM build `ours` where the module of `within`, or that of `stock` itself, names `stock` outright."""
+    module = sys.modules[(within or stock).__module__]
     setattr(module, stock.__name__, ours)
     try:
         yield
@@ -91,11 +103,10 @@ def add_to_compile_key(vllm_config: Any, digest: str) -> None:
     """Keep a graph that was compiled for other options, kernels or modules from being reused."""
     hf_config = vllm_config.model_config.hf_config
     hf_config.nano_digest = None
-    if not hasattr(vllm_config, "compute_hash"):  # 0.35 keeps no compiled graphs
-        return
-    before = vllm_config.compute_hash()
+    compile_key = getattr(vllm_config, "compile_factors", None) or vllm_config.compute_hash  # renamed in 0.35
+    before = compile_key()
     hf_config.nano_digest = digest
     # 0.23 hashes only the declared fields of a model's config. Later releases get nothing in
     # `additional_config`, where vllm-ascend refuses keys that it does not know.
-    if vllm_config.compute_hash() == before:
+    if compile_key() == before:
         vllm_config.additional_config = {**vllm_config.additional_config, "nano_digest": digest}

@@ -8,19 +8,24 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 
 from ..checkpoint import files
 from ..checkpoint.manifest import Manifest, read_manifest
-from ..checkpoint.policy import plan
+from ..checkpoint.policy import FP8_CAPABILITY, Selection, with_int8
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.schema import LEGACY_ARCHITECTURE, QUANT_METHOD
-from ..errors import CheckpointError
+from ..errors import CheckpointError, OptionError
 from . import compat
 from .options import Options, read_options
 
-# The subclass, in models/, that stands in for each architecture when it is served as nano_int8.
-MODEL_CLASSES = {
-    "LlamaForCausalLM": ("llama", "CustomLlamaForCausalLM"),
-    "Qwen2ForCausalLM": ("qwen2", "CustomQwen2ForCausalLM"),
-    "Qwen3ForCausalLM": ("qwen3", "CustomQwen3ForCausalLM"),
-    LEGACY_ARCHITECTURE: ("qwen2", "CustomQwen2ForCausalLM"),
+# For each architecture, its module: in vLLM's models/, and in ours, which has `Custom` + its name.
+MODEL_MODULES = {
+    "LlamaForCausalLM": "llama",
+    "Qwen2ForCausalLM": "qwen2",
+    "Qwen3ForCausalLM": "qwen3",
+    "Qwen3MoeForCausalLM": "qwen3_moe",
+    "Qwen3NextForCausalLM": "qwen3_next",
+    "Qwen3VLForConditionalGeneration": "qwen3_vl",
+    "Qwen3_5ForCausalLM": "qwen3_5",
+    "Qwen3_5ForConditionalGeneration": "qwen3_5",
+    LEGACY_ARCHITECTURE: "qwen2",
 }
 
 
@@ -30,6 +35,7 @@ class NanoConfig(QuantizationConfig):
     options: Options
     stored: Manifest  # what the files hold
     served: Manifest  # what the model holds: more modules than `stored` when it is quantized as it loads
+    fp8_modules: frozenset[str] = frozenset()
 
     # vllm-ascend reads these from every quantization config.
     quant_description: ClassVar[dict[str, str]] = {}
@@ -57,15 +63,47 @@ class NanoConfig(QuantizationConfig):
         compat.warn_if_untested()
         self.model_name = model_name
         self.options = read_options(hf_config)
-        self.stored = read_manifest(hf_config.to_dict(), f"{model_name}/{files.CONFIG}")
-        self.served = self.stored if self.stored.modules else plan(self.stored)
+        self.served = self.stored = read_manifest(hf_config.to_dict(), f"{model_name}/{files.CONFIG}")
+        if self.stored.modules:
+            self._refuse_load_time_options()
+        elif self.options.mode != "exact":
+            self._plan()
         _check_local_files(Path(model_name))
         hf_config.architectures = [_model_class(model_name, hf_config.architectures or [])]
+
+    def _refuse_load_time_options(self) -> None:
+        for name in ("mode", "policy", "include", "exclude"):
+            if getattr(self.options, name) != Options.model_fields[name].default:
+                raise OptionError(
+                    f"nano: {name} is for a float model, and {self.model_name} is already quantized. "
+                    "Leave the option out, or serve the float model."
+                )
+
+    def _plan(self) -> None:
+        options, architecture = self.options, self.stored.architecture
+        selection = Selection(options.policy, options.include, options.exclude)
+        chosen = selection.choose(architecture.matrices, architecture.layers)
+        if options.mode == "fp8":
+            _require_fp8()
+            # vLLM's fp8 has no embedding or head, so those get int8 rows.
+            self.fp8_modules = frozenset(name for name in chosen if architecture.matrices[name].role == "linear")
+        self.served = with_int8(self.stored, chosen - self.fp8_modules)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from .methods import method_for  # imports vLLM's layers, which registering must not
 
         return method_for(self, layer, prefix)
+
+
+def _require_fp8() -> None:
+    from vllm.platforms import current_platform
+
+    if not (current_platform.is_cuda() and current_platform.has_device_capability(FP8_CAPABILITY)):
+        raise OptionError(
+            "nano: mode: fp8 needs a CUDA device of compute capability {}.{} or later. Use int8.".format(
+                *FP8_CAPABILITY
+            )
+        )
 
 
 def _check_local_files(folder: Path) -> None:
@@ -75,10 +113,11 @@ def _check_local_files(folder: Path) -> None:
 
 
 def _model_class(model_name: str, architectures: list[str]) -> str:
-    for stock, (_, ours) in MODEL_CLASSES.items():
-        if stock in architectures or ours in architectures:
-            return ours
+    for stock, module in MODEL_MODULES.items():
+        if stock in architectures or f"Custom{stock}" in architectures:
+            compat.require_module(f"model_executor.models.{module}", stock)
+            return f"Custom{stock}"
     raise CheckpointError(
         f"{model_name}/{files.CONFIG}: architectures is {architectures}, which {QUANT_METHOD} does not serve. "
-        f"Use one of: {', '.join(MODEL_CLASSES)}."
+        f"Use one of: {', '.join(MODEL_MODULES)}."
     )

@@ -1,11 +1,11 @@
 """Runs a real vLLM engine in this process, for the commands that measure."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+from ..errors import NanoError
 
 # Read when vLLM is imported or starts. The user's own settings win.
 _ENVIRONMENT = {
@@ -18,12 +18,19 @@ _ENVIRONMENT = {
 }
 
 
+def on_cpu() -> bool:
+    """The first to import vLLM, so it sets the environment."""
+    os.environ.update(_ENVIRONMENT | dict(os.environ) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+    from vllm.platforms import current_platform
+
+    return current_platform.is_cpu()
+
+
 def start_engine(model: str, *, tokens: int, sequences: int = 1, **arguments: Any) -> Any:
     """An `LLM` with room for `sequences` requests of `tokens` tokens, which it takes as ids."""
-    os.environ.update(_ENVIRONMENT | dict(os.environ) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+    is_cpu = on_cpu()
     from transformers import PreTrainedConfig
     from vllm import LLM
-    from vllm.platforms import current_platform
 
     config = PreTrainedConfig.get_config_dict(model)[0]
     sizes = config.get("text_config", config)
@@ -35,6 +42,7 @@ def start_engine(model: str, *, tokens: int, sequences: int = 1, **arguments: An
         "skip_tokenizer_init": True,
         "use_tqdm_on_load": False,
         "enable_prefix_caching": False,
+        "language_model_only": "vision_config" in config,
         "max_model_len": tokens,
         "max_num_seqs": sequences,
         "max_num_batched_tokens": max(tokens, sequences),
@@ -42,9 +50,12 @@ def start_engine(model: str, *, tokens: int, sequences: int = 1, **arguments: An
         # vLLM wants this share to be free even when the cache's size is given.
         "gpu_memory_utilization": 0.01,
     }
-    if current_platform.is_cpu():
+    if is_cpu:
         defaults["distributed_executor_backend"] = "uni"
-    return LLM(model, **defaults | arguments)
+    try:
+        return LLM(model, **defaults | arguments)
+    except ValueError as error:  # vLLM's may hold objects that cannot cross to another process
+        raise NanoError(f"vLLM could not start {model}: {error}") from None
 
 
 def sampling(max_tokens: int, **parameters: Any) -> Any:
@@ -65,23 +76,27 @@ def kernel_names(llm: Any) -> list[str]:
     return sorted({f"{kernel.name} ({kernel.config.activations})" for kernel in kernels})
 
 
-@contextmanager
-def engine_scorer(model: str, tokens: int, **arguments: Any) -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
-    """Yields a function from a row of token ids to the engine's logits at every position.
+class EngineScorer:
+    """A model in the real engine, for `evaluate`."""
 
-    `prompt_logprobs` would build a Python object for each of them, so the model's output is read instead.
-    """
-    llm = start_engine(model, tokens=tokens + 1, enforce_eager=True, **arguments)
-    network, states = served_model(llm), []
-    network.register_forward_hook(lambda module, inputs, output: states.append(output.clone()))
+    def __init__(self, model: str, tokens: int, **arguments: Any) -> None:
+        self._llm = start_engine(model, tokens=tokens + 1, enforce_eager=True, **arguments)
+        self.network = served_model(self._llm)
+        self.description = "vLLM, " + ", ".join(kernel_names(self._llm) or ["float"])
 
-    def logits(ids: torch.Tensor) -> torch.Tensor:
-        states.clear()
-        llm.generate({"prompt_token_ids": ids.tolist()}, sampling(1), use_tqdm=False)
+    def logits(self, ids: torch.Tensor) -> torch.Tensor:
+        # `prompt_logprobs` would build a Python object for each logit, so the model's output is read instead.
+        states: list[torch.Tensor] = []
+        with self.network.register_forward_hook(lambda module, inputs, output: states.append(output.clone())):
+            self.greedy(ids, 1)
         with torch.inference_mode():
-            return network.compute_logits(torch.cat(states)[: len(ids)])
+            return self.network.compute_logits(torch.cat(states)[: len(ids)])
 
-    try:
-        yield logits
-    finally:
-        llm.llm_engine.engine_core.shutdown()
+    def greedy(self, ids: torch.Tensor, steps: int) -> torch.Tensor:
+        (output,) = self._llm.generate(
+            {"prompt_token_ids": ids.tolist()}, sampling(steps, ignore_eos=True), use_tqdm=False
+        )
+        return torch.tensor(output.outputs[0].token_ids)
+
+    def close(self) -> None:
+        self._llm.llm_engine.engine_core.shutdown()

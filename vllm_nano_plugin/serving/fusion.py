@@ -68,6 +68,8 @@ class FusedLayerMixin(_StockLayer):
 
 def describe_fusion(model: nn.Module) -> str:
     layers = [module for module in model.modules() if isinstance(module, FusedLayerMixin)]
+    if not layers:
+        return "this family has no fused layer"
     reasons = Counter(reason for layer in layers for reason in layer.reasons_not_fused)
     total = len(layers) * len(_READER_OF_NORM)
     summary = f"{total - reasons.total()} of {total} norms are fused with add and quantize"

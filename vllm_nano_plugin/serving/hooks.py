@@ -13,15 +13,15 @@ from ..checkpoint.files import is_overlay, overlay_error
 from ..checkpoint.schema import LEGACY_ARCHITECTURE, QUANT_METHOD
 from ..errors import OptionError
 from . import compat
-from .config import MODEL_CLASSES, NanoConfig
+from .config import MODEL_MODULES, NanoConfig
 from .options import OPTIONS_KEY
 
 
 def install() -> None:
     register_quantization_config(QUANT_METHOD)(NanoConfig)
     ModelRegistry.register_model(LEGACY_ARCHITECTURE, f"{__package__}.models.qwen2:{LEGACY_ARCHITECTURE}")
-    for architecture, (module, name) in MODEL_CLASSES.items():
-        ModelRegistry.register_model(name, f"{__package__}.models.{module}:{name}")
+    for architecture, module in MODEL_MODULES.items():
+        ModelRegistry.register_model(f"Custom{architecture}", f"{__package__}.models.{module}:Custom{architecture}")
         compat.on_model_config(architecture, _select_method)
     # An overlay has no config.json, so vLLM gives up in these functions, before it reaches any hook.
     for module, name in compat.CONFIG_READERS:

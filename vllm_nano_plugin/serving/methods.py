@@ -1,5 +1,6 @@
 """vLLM's linear, embedding and head methods for int8 rows."""
 
+import re
 from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,8 @@ from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.utils import set_weight_attrs
 
+from ..checkpoint.stored import StoredModule
+from ..errors import OptionError
 from ..kernels.base import Activations, Gated, Layer, LayerConfig, Quantized, set_tensors
 from ..kernels.selection import choose_kernel
 from ..numerics.activations import StaticScale
@@ -33,6 +36,8 @@ def method_for(config: "NanoConfig", layer: torch.nn.Module, prefix: str) -> Any
         return None
     parts = fused_parts(config, prefix)
     specs = [served.modules[part] for part in parts if part in served.modules]
+    if config.fp8_modules.intersection(parts):
+        return _fp8_method(config, parts)
     if not specs:
         return backend.float_linear_method()
     backend.check_settings()
@@ -44,8 +49,25 @@ def method_for(config: "NanoConfig", layer: torch.nn.Module, prefix: str) -> Any
 
 def fused_parts(config: "NanoConfig", prefix: str) -> list[str]:
     """The checkpoint's modules that make up one of vLLM's layers."""
+    prefix = re.sub(r"^language_model\.model\.", "model.language_model.", prefix)  # vLLM renames a wrapped model
     parent, dot, name = prefix.rpartition(".")
     return [parent + dot + part for part in config.packed_modules_mapping.get(name, [name])]
+
+
+def _fp8_method(config: "NanoConfig", parts: list[str]) -> Any:
+    from vllm.model_executor.layers.quantization.online.fp8 import Fp8PerTensorOnlineLinearMethod
+
+    if not config.fp8_modules.issuperset(parts):
+        raise OptionError(f"nano: under fp8, {', '.join(parts)} share one scale. Select all of them or none.")
+    return Fp8PerTensorOnlineLinearMethod()
+
+
+def parameters_of(module: StoredModule) -> dict[str, torch.Tensor]:
+    """A stored module as the parameters that the methods below create."""
+    q, scale = module.rows()
+    # Scales widen to float32: bfloat16 would move them by up to 0.4%.
+    parameters = {"weight": q, "weight_scale": scale.float()[:, None]}
+    return parameters if module.bias is None else parameters | {"bias": module.bias}
 
 
 class NanoLinearMethod(LinearMethodBase):

@@ -2,6 +2,9 @@
 
 from typing import Any, Literal
 
+from pydantic import field_validator
+
+from ..checkpoint.policy import normalize_mode
 from ..checkpoint.validation import Strict, parse
 from ..errors import OptionError
 
@@ -12,6 +15,16 @@ class Options(Strict):
     activations: Literal["auto", "weight_only", "fused", "dynamic", "static"] = "auto"
     fuse_norms: bool = True
     kernel: str = "auto"
+    # For a float model, which is quantized as it loads.
+    mode: Literal["exact", "int8", "fp8"] = "int8"
+    policy: Literal["all", "full", "state_safe"] = "all"
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+
+    @field_validator("mode", mode="before")
+    @classmethod
+    def _normalized(cls, mode: Any) -> Any:
+        return normalize_mode(mode) if isinstance(mode, str) else mode
 
 
 def read_options(hf_config: Any) -> Options:

@@ -20,3 +20,6 @@ class CustomQwen2ForCausalLM(NanoModelMixin, Qwen2ForCausalLM):
 
 class NanoQwenForCausalLM(CustomQwen2ForCausalLM):
     """The architecture that the original Nano checkpoints name."""
+
+
+CustomNanoQwenForCausalLM = CustomQwen2ForCausalLM

@@ -1,0 +1,74 @@
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from ..errors import OptionError
+from .common import Activations, AsJson, Policy, print_json, print_table
+
+
+def evaluate(
+    reference: Annotated[str, typer.Argument(metavar="REFERENCE", help="The float model: a folder or a hub name.")],
+    candidate: Annotated[str, typer.Argument(metavar="CANDIDATE", help="The model to judge.")],
+    text: Annotated[Path, typer.Option(metavar="FILE", help="Plain text or JSON Lines that calibration did not see.")],
+    max_tokens: Annotated[int, typer.Option(min=0, help="How much of the text is scored; 0 for all.")] = 16384,
+    engine: Annotated[
+        bool, typer.Option("--engine", help="Run the candidate in vLLM, which quantizes a float one as it loads.")
+    ] = False,
+    activations: Activations = None,
+    policy: Policy = None,
+    dtype: Annotated[
+        Literal["float32", "float16", "bfloat16"] | None,
+        typer.Option(help="The engine's dtype. [default: float32 on a CPU, else the model's]"),
+    ] = None,
+    device: Annotated[str, typer.Option(help="Where transformers runs.")] = "cpu",
+    max_kl: Annotated[float | None, typer.Option(min=0, help="Fail if the mean KL is higher.")] = None,
+    report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Also write a page.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what quantizing cost: perplexity, KL divergence, agreement and size."""
+    from ..checkpoint.staging import staged_file
+    from ..evaluate.job import evaluate_checkpoint
+    from ..evaluate.report import render_page, summary_rows
+
+    options = {name: value for name, value in (("activations", activations), ("policy", policy)) if value}
+    if (options or dtype) and not engine:
+        raise OptionError("--activations, --policy and --dtype are settings of the engine. Add --engine.")
+    if report and report.suffix.lower() not in (".html", ".htm"):
+        raise OptionError(f"--report: {report} is replaced by a web page, so its name must end in .html.")
+    with ExitStack() as stack:
+        stack.enter_context(redirect_stdout(sys.stderr))
+        page = stack.enter_context(staged_file(report)) if report else None
+        start = _engine_starter(options, dtype) if engine else None
+        result = evaluate_checkpoint(
+            reference,
+            candidate,
+            text,
+            max_tokens=max_tokens or None,
+            start_candidate=start,
+            device=device,
+            progress=True,
+        )
+        if page:
+            page.write_text(render_page(result), encoding="utf-8")
+    if as_json:
+        print_json(result)
+    else:
+        print_table(["", f"{candidate} against {reference}"], summary_rows(result))
+    if max_kl is not None and not result.kl_mean <= max_kl:
+        print(f"error: the mean KL, {result.kl_mean:.5f}, is above --max-kl {max_kl}.", file=sys.stderr)
+        raise typer.Exit(1)
+
+
+def _engine_starter(options: dict[str, Any], dtype: str | None) -> Callable[[str, int], Any]:
+    from ..checkpoint.schema import QUANT_METHOD
+    from ..serving.engine import EngineScorer, on_cpu
+
+    def start(model: str, tokens: int) -> EngineScorer:
+        chosen = dtype or ("float32" if on_cpu() else "auto")
+        return EngineScorer(model, tokens, dtype=chosen, quantization=QUANT_METHOD, hf_overrides={"nano": options})
+
+    return start

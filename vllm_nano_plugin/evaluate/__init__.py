@@ -1,0 +1,1 @@
+"""How far a candidate model's output is from a reference model's."""

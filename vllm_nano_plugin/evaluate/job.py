@@ -1,0 +1,146 @@
+"""`vllm-nano eval` as a function."""
+
+import heapq
+import math
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import torch
+
+from ..checkpoint.architecture import HEAD
+from ..checkpoint.files import PathLike
+from ..checkpoint.reader import Checkpoint
+from ..corpus.samples import read_samples
+from ..corpus.tokens import WINDOW_TOKENS, load_tokenizer, model_windows
+from ..errors import CheckpointError
+from ..progress import Progress
+from .agreement import token_agreement
+from .metrics import Mean, Quantiles
+from .scorers import Scorer, TransformersScorer, layer_outputs
+
+_PASSAGES, _CONTEXT_TOKENS = 8, 40
+_GREEDY_PROMPTS, _GREEDY_TOKENS = 4, 32
+_CHUNK_TOKENS = 64  # bounds the memory of log-probabilities over a large vocabulary
+
+
+@dataclass(frozen=True, order=True)
+class Passage:
+    kl: float
+    context: str
+    reference_token: str
+    candidate_token: str
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Each `_error` is one standard error. KL is in nats, from the reference to the candidate."""
+
+    reference: str
+    candidate: str
+    candidate_runtime: str
+    tokens: int
+    reference_perplexity: float
+    candidate_perplexity: float
+    kl_mean: float
+    kl_mean_error: float
+    kl_p99: float
+    top1_agreement: float
+    top1_agreement_error: float
+    greedy_agreement: float
+    greedy_prefix: float  # the mean number of tokens before the first difference
+    reference_bytes: int
+    candidate_bytes: int
+    layer_errors: list[float]  # of the residual stream after each layer, relative to its size
+    worst_passages: list[Passage]
+
+
+def evaluate_checkpoint(
+    reference: PathLike,
+    candidate: PathLike,
+    text: PathLike,
+    *,
+    max_tokens: int | None = None,
+    start_candidate: Callable[[str, int], Scorer] | None = None,
+    device: str = "cpu",
+    progress: bool = False,
+) -> Evaluation:
+    """`start_candidate` is given the candidate's folder and the longest sequence; by default transformers runs it."""
+    source, other = Checkpoint(reference), Checkpoint(candidate)
+    sizes = [checkpoint.manifest.architecture.matrices[HEAD].rows for checkpoint in (source, other)]
+    if sizes[0] != sizes[1]:
+        raise CheckpointError(
+            f"{candidate} has a vocab_size of {sizes[1]}, and {reference} of {sizes[0]}. "
+            "Compare a model with the one that it was made from."
+        )
+    tokenizer, reporter = load_tokenizer(source.folder), Progress(progress)
+    count = sum(1 for _ in model_windows(source, tokenizer, read_samples(text), max_tokens))  # finds faults early
+    rows = model_windows(source, tokenizer, read_samples(text), max_tokens)
+    first_rows = list(islice(rows, _GREEDY_PROMPTS))
+
+    exact = TransformersScorer(source.folder, device)
+    longest = min(WINDOW_TOKENS, len(first_rows[0]))
+    judged = (
+        start_candidate(str(other.folder), longest) if start_candidate else TransformersScorer(other.folder, device)
+    )
+    with closing(judged):
+        tally = _Tally(tokenizer)
+        for row in reporter.track(chain(first_rows, rows), "Evaluating", count):
+            tally.add(row, exact.logits(row[:-1]), judged.logits(row[:-1]), str(candidate))
+        steps = min(_GREEDY_TOKENS, longest // 2)
+        traces = [token_agreement(exact.greedy(r[:steps], steps), judged.greedy(r[:steps], steps)) for r in first_rows]
+        layer_errors = list(_layer_errors(exact, judged, first_rows[0][:128]))
+    return Evaluation(
+        reference=str(reference),
+        candidate=str(candidate),
+        candidate_runtime=judged.description,
+        tokens=tally.kl.count,
+        reference_perplexity=math.exp(tally.losses[0].value),
+        candidate_perplexity=math.exp(min(700, tally.losses[1].value)),
+        kl_mean=tally.kl.value,
+        kl_mean_error=tally.kl.error,
+        kl_p99=tally.kl_quantiles.at(0.99),
+        top1_agreement=tally.top1.value,
+        top1_agreement_error=tally.top1.error,
+        greedy_agreement=sum(share for share, _ in traces) / len(traces),
+        greedy_prefix=sum(prefix for _, prefix in traces) / len(traces),
+        reference_bytes=source.tensors.nbytes,
+        candidate_bytes=other.tensors.nbytes,
+        layer_errors=layer_errors,
+        worst_passages=tally.worst,
+    )
+
+
+class _Tally:
+    def __init__(self, tokenizer: Any) -> None:
+        self._decode = tokenizer.decode
+        self.kl, self.top1, self.losses, self.kl_quantiles = Mean(), Mean(), (Mean(), Mean()), Quantiles()
+        self.worst: list[Passage] = []
+
+    def add(self, row: torch.Tensor, exact: torch.Tensor, judged: torch.Tensor, candidate: str) -> None:
+        parts = []
+        for *logits, targets in zip(*(t.split(_CHUNK_TOKENS) for t in (exact, judged, row[1:, None])), strict=True):
+            p, q = (values.to(exact.device).float().log_softmax(-1) for values in logits)
+            losses = [-values.cpu().gather(1, targets)[:, 0] for values in (p, q)]
+            parts.append([(p.exp() * (p - q)).sum(-1).clamp_min(0).cpu(), *losses])
+        kl, *losses = map(torch.cat, zip(*parts, strict=True))
+        if not kl.isfinite().all():
+            raise CheckpointError(f"{candidate} or its reference gives NaN or infinite logits. Try --dtype float32.")
+        choices = exact.argmax(-1).cpu(), judged.argmax(-1).cpu()
+        for mean, values in zip(
+            (self.kl, self.top1, *self.losses), (kl, choices[0] == choices[1], *losses), strict=True
+        ):
+            mean.add(values)
+        self.kl_quantiles.add(kl)
+        at = int(kl.argmax())
+        context = self._decode(row[max(0, at - _CONTEXT_TOKENS) : at + 1])
+        passage = Passage(float(kl[at]), context, *(self._decode(choice[at : at + 1]) for choice in choices))
+        self.worst = heapq.nlargest(_PASSAGES, [*self.worst, passage])
+
+
+def _layer_errors(exact: Scorer, judged: Scorer, ids: torch.Tensor) -> Iterator[float]:
+    for first, second in zip(layer_outputs(exact, ids), layer_outputs(judged, ids), strict=False):
+        if first.shape == second.shape:
+            yield float(((first - second).norm(dim=-1) / first.norm(dim=-1).clamp_min(1e-12)).mean())

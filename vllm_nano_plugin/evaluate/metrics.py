@@ -1,0 +1,54 @@
+"""Running statistics, whose memory does not grow with the text."""
+
+import math
+
+import torch
+
+
+class Mean:
+    """A mean over tokens. Its standard error is taken over windows, since tokens within one are correlated."""
+
+    def __init__(self) -> None:
+        self.windows = self.count = 0
+        self._total = 0.0
+        self._products = torch.zeros(2, 2, dtype=torch.float64)  # of each window's sum and count
+        self._squares = 0.0
+
+    def add(self, values: torch.Tensor) -> None:
+        values = values.double().cpu()
+        window = torch.tensor([float(values.sum()), len(values)], dtype=torch.float64)
+        self._products += window.outer(window)
+        self._squares += float(values.square().sum())
+        self.windows, self.count, self._total = (
+            self.windows + 1,
+            self.count + len(values),
+            self._total + float(window[0]),
+        )
+
+    @property
+    def value(self) -> float:
+        return self._total / self.count
+
+    @property
+    def error(self) -> float:
+        """Never below what independent tokens would give, which a few windows can suggest by chance."""
+        residual = torch.tensor([1, -self.value], dtype=torch.float64)
+        between = float(residual @ self._products @ residual) * self.windows / max(1, self.windows - 1)
+        return math.sqrt(max(0.0, between, self._squares - self.count * self.value**2)) / self.count
+
+
+class Quantiles:
+    """Quantiles of non-negative values, to half a percent, from a histogram of their logarithms."""
+
+    _LEAST, _MOST, _BINS = math.log(1e-12), math.log(1e3), 4096
+
+    def __init__(self) -> None:
+        self._counts = torch.zeros(self._BINS, dtype=torch.float64)
+
+    def add(self, values: torch.Tensor) -> None:
+        logarithms = values.double().cpu().log().clamp(self._LEAST, self._MOST)
+        self._counts += logarithms.histc(self._BINS, self._LEAST, self._MOST)
+
+    def at(self, share: float) -> float:
+        index = int(torch.searchsorted(self._counts.cumsum(0), share * self._counts.sum()))
+        return math.exp(self._LEAST + (index + 0.5) * (self._MOST - self._LEAST) / self._BINS) if index else 0.0

@@ -1,0 +1,73 @@
+"""An evaluation as the rows of a table, and as one self-contained page."""
+
+from html import escape
+
+from rich.filesize import decimal
+
+from .job import Evaluation
+
+_STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 52rem; margin: 2rem auto; padding: 0 1rem; color: #1c2430 }
+h1 { font-size: 1.4rem; overflow-wrap: anywhere } h2 { font-size: 1.1rem; margin-top: 2rem }
+table { border-collapse: collapse; width: 100% }
+td, th { border-bottom: 1px solid #d8dde4; padding: .35rem .6rem .35rem 0; text-align: left; vertical-align: top }
+td { overflow-wrap: anywhere } .short { white-space: pre } code { background: #eef1f5 }
+svg { width: 100% } svg text { font-size: 12px; fill: #4a5566 } rect { fill: #2f6fb5 } line { stroke: #d8dde4 }
+"""
+
+
+def summary_rows(result: Evaluation) -> list[tuple[str, str]]:
+    before, after = result.reference_perplexity, result.candidate_perplexity
+    sizes = result.reference_bytes, result.candidate_bytes
+    return [
+        ("Candidate run in", result.candidate_runtime),
+        ("Tokens scored", f"{result.tokens:,}"),
+        ("Perplexity", f"{before:.3f} to {after:.3f} ({after / before - 1:+.2%})"),
+        ("KL, mean", f"{result.kl_mean:.5f} +/- {result.kl_mean_error:.5f} nats"),
+        ("KL, 99th percentile", f"{result.kl_p99:.4f} nats"),
+        ("Same top token", f"{result.top1_agreement:.2%} +/- {result.top1_agreement_error:.2%}"),
+        (
+            "Same greedy text",
+            f"{result.greedy_agreement:.0%} of tokens; the first {result.greedy_prefix:.1f} on average",
+        ),
+        ("Weights", f"{decimal(sizes[0])} to {decimal(sizes[1])} ({sizes[1] / sizes[0]:.1%})"),
+    ]
+
+
+def _layer_chart(errors: list[float]) -> str:
+    top, step = max([*errors, 1e-6]), 760 / max(1, len(errors))
+    marks = [
+        f'<line x1="60" x2="820" y1="{y}" y2="{y}"/><text x="54" y="{y + 4}" text-anchor="end">{top * share:.2%}</text>'
+        for share, y in ((0, 190), (0.5, 100), (1, 10))
+    ]
+    for layer, error in enumerate(errors):
+        x, height = 60 + layer * step, 180 * error / top
+        marks.append(
+            f'<rect x="{x + 0.1 * step:.1f}" y="{190 - height:.1f}" width="{0.8 * step:.1f}" height="{height:.1f}">'
+            f"<title>Layer {layer}: {error:.3%}</title></rect>"
+        )
+        if layer % (1 + len(errors) // 24) == 0:
+            marks.append(f'<text x="{x + step / 2:.1f}" y="206" text-anchor="middle">{layer}</text>')
+    return f'<svg viewBox="0 0 820 212" role="img" aria-label="Error after each layer">{"".join(marks)}</svg>'
+
+
+def render_page(result: Evaluation) -> str:
+    title = escape(f"{result.candidate} against {result.reference}")
+    summary = "".join(f"<tr><th>{name}</th><td>{escape(value)}</td></tr>" for name, value in summary_rows(result))
+    passages = "".join(
+        f'<tr><td class="short">{p.kl:.3f}</td><td>{escape(p.context)}</td>'
+        + "".join(f'<td class="short"><code>{escape(t)}</code></td>' for t in (p.reference_token, p.candidate_token))
+        + "</tr>"
+        for p in result.worst_passages
+    )
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<title>{title}</title><style>{_STYLE}</style></head><body>
+<h1>{title}</h1><table>{summary}</table><p>+/- is one standard error.</p>
+<h2>Error after each layer</h2>
+<p>The distance from the reference's hidden state, relative to its size. A jump marks a layer worth excluding.</p>
+{_layer_chart(result.layer_errors)}
+<h2>Worst passages</h2><p>Where the predictions differ most, and each model's likeliest next token.</p>
+<table><tr><th>KL</th><th>Text so far</th><th>Reference</th><th>Candidate</th></tr>{passages}</table>
+</body></html>
+"""

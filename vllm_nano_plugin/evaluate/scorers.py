@@ -1,0 +1,55 @@
+"""What `evaluate` needs of a model, and a transformers model that gives it."""
+
+from contextlib import ExitStack
+from typing import Any, Protocol
+
+import torch
+
+from ..checkpoint.files import PathLike
+from ..reference.loader import load_model
+from .agreement import greedy_token_trace
+
+
+class Scorer(Protocol):
+    network: Any
+    description: str
+
+    def logits(self, ids: torch.Tensor) -> torch.Tensor:
+        """[tokens, vocabulary] for one row of ids."""
+
+    def greedy(self, ids: torch.Tensor, steps: int) -> torch.Tensor: ...
+
+    def close(self) -> None: ...
+
+
+class TransformersScorer:
+    description = "transformers, float32 activations"
+
+    def __init__(self, model: PathLike, device: str | torch.device = "cpu") -> None:
+        self.network, self._device = load_model(model, device=device), device
+
+    @torch.no_grad()
+    def logits(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.network(input_ids=ids[None].to(self._device), use_cache=False).logits[0]
+
+    def greedy(self, ids: torch.Tensor, steps: int) -> torch.Tensor:
+        return greedy_token_trace(self.network, ids.to(self._device), steps)
+
+    def close(self) -> None:
+        pass
+
+
+def layer_outputs(scorer: Scorer, ids: torch.Tensor) -> list[torch.Tensor]:
+    """The residual stream after each decoder layer."""
+    states = []
+
+    def keep(module: Any, inputs: Any, output: Any) -> None:
+        parts = output if isinstance(output, tuple) else (output,)  # vLLM leaves the last addition to the next norm
+        states.append(torch.stack(parts).float().sum(0).flatten(0, -2)[: len(ids)].cpu())
+
+    with ExitStack() as hooks:
+        for module in scorer.network.modules():
+            if type(module).__name__.endswith("DecoderLayer"):
+                hooks.enter_context(module.register_forward_hook(keep))
+        scorer.logits(ids)
+    return states

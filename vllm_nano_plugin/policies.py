@@ -1,0 +1,134 @@
+"""The `full` and `state_safe` policies, applied in place to a transformers model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import torch
+from torch import nn
+
+from .checkpoint.architecture import Matrix
+from .checkpoint.policy import FP8_CAPABILITY, MODES, is_target, layer_of, normalize_mode
+from .checkpoint.schema import int8_spec
+from .checkpoint.stored import StoredModule
+from .errors import CheckpointError
+from .numerics.rows import quantize_rows
+from .reference.modules import NanoInt8Linear
+
+__all__ = [
+    "QuantizationReport",
+    "apply_max_quantization",
+    "apply_uni_quantization",
+    "available_quant_modes",
+    "count_state_safe_linears",
+    "count_target_linears",
+    "make_state_safe_filter",
+    "state_safe_target_names",
+]
+
+
+@dataclass(frozen=True)
+class QuantizationReport:
+    mode: str
+    applied: bool
+    reason: str
+    targeted_linears: int
+    cuda_capability: tuple[int, int] | None
+    policy: str
+
+
+def available_quant_modes() -> tuple[str, ...]:
+    """The modes that this machine can apply."""
+    return tuple(mode for mode in MODES if mode != "fp8" or not _why_not_fp8())
+
+
+def apply_max_quantization(model: nn.Module, mode: str) -> QuantizationReport:
+    """Quantize every dense MLP projection and the head, or say why not and change nothing."""
+    return _apply(model, mode, "full")
+
+
+def apply_uni_quantization(model: nn.Module, mode: str) -> QuantizationReport:
+    """Quantize only the last layer's MLP and the head, which leaves every cached state as it was."""
+    return _apply(model, mode, "state_safe")
+
+
+def make_state_safe_filter(model: nn.Module) -> Callable[[nn.Module, str], bool]:
+    """A predicate of a module and its full name, as torchao's `filter_fn` is."""
+    return _make_filter(model, "state_safe")
+
+
+def state_safe_target_names(model: nn.Module) -> list[str]:
+    return list(_targets(model, "state_safe"))
+
+
+def count_state_safe_linears(model: nn.Module) -> int:
+    return len(_targets(model, "state_safe"))
+
+
+def count_target_linears(model: nn.Module) -> int:
+    """How many float linears the `full` policy would quantize."""
+    return len(_targets(model, "full"))
+
+
+def _make_filter(model: nn.Module, policy: str) -> Callable[[nn.Module, str], bool]:
+    numbers = (layer_of(name) for name, _ in model.named_modules())
+    last_layer = max((number for number in numbers if number is not None), default=None)
+    return lambda module, name: isinstance(module, nn.Linear) and is_target(policy, name, last_layer)
+
+
+def _targets(model: nn.Module, policy: str) -> dict[str, nn.Linear]:
+    accepts = _make_filter(model, policy)
+    return {name: module for name, module in model.named_modules() if accepts(module, name)}  # type: ignore[misc]
+
+
+def _capability() -> tuple[int, int] | None:
+    return torch.cuda.get_device_capability() if torch.version.cuda and torch.cuda.is_available() else None
+
+
+def _why_not_fp8() -> str | None:
+    if (_capability() or (0, 0)) < FP8_CAPABILITY:
+        return "fp8 needs a CUDA device of compute capability {}.{} or later".format(*FP8_CAPABILITY)
+    return None if find_spec("torchao") else "fp8 needs torchao, which is not installed"
+
+
+def _why_not(mode: str, targets: dict[str, nn.Linear]) -> str | None:
+    if mode not in MODES:
+        return f"the mode {mode!r} is unknown; use one of: {', '.join(MODES)}"
+    if mode == "exact":
+        return "the exact mode quantizes nothing"
+    if mode == "fp8" and (reason := _why_not_fp8()):
+        return reason
+    if not targets:
+        return "the model has no float linear that the policy names"
+    for name, linear in targets.items():
+        if type(linear.weight) is not nn.Parameter or not linear.weight.is_floating_point() or linear.weight.is_meta:
+            return f"{name} is already quantized, or its weight is not in memory"
+        if mode == "fp8" and not (linear.weight.is_cuda and linear.weight.isfinite().all()):
+            return f"{name} is not on the CUDA device, or not finite"
+    return None
+
+
+def _apply(model: nn.Module, mode: str, policy: str) -> QuantizationReport:
+    mode, targets = normalize_mode(mode), _targets(model, policy)
+    refusal = _why_not(mode, targets)
+    if not refusal and mode == "fp8":
+        from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerTensor, quantize_
+
+        config = Float8DynamicActivationFloat8WeightConfig(granularity=PerTensor())
+        quantize_(model, config, filter_fn=_make_filter(model, policy))
+    elif not refusal:
+        try:  # all before any, so that a bad weight leaves the model untouched
+            replacements = {name: _int8_linear(name, linear) for name, linear in targets.items()}
+        except CheckpointError as error:
+            refusal = str(error)
+        else:
+            for name, module in replacements.items():
+                model.set_submodule(name, module)
+    count = 0 if mode == "exact" else len(targets)
+    return QuantizationReport(mode, not refusal, refusal or f"{count} linears are {mode}", count, _capability(), policy)
+
+
+def _int8_linear(name: str, linear: nn.Linear) -> NanoInt8Linear:
+    bias = None if linear.bias is None else linear.bias.detach()
+    spec = int8_spec(Matrix("linear", linear.out_features, linear.in_features, bias is not None))
+    return NanoInt8Linear(StoredModule.from_rows(name, spec, quantize_rows(linear.weight.detach()), bias))
