@@ -2,6 +2,7 @@
 
 import sys
 import time
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -21,6 +22,13 @@ class Progress:
     def say(self, message: str) -> None:
         if self.enabled:
             print(message, file=sys.stderr, flush=True)
+
+    def warn(self, message: str) -> None:
+        """For what a caller must learn even if progress is off."""
+        if self.enabled:
+            self.say(f"Note: {message}")
+        else:
+            warnings.warn(message, stacklevel=3)
 
     def track(self, items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
         """A bar on a terminal, and a line now and then in a log."""

@@ -113,6 +113,9 @@ def npu_dynamic_quant(x, *, dst_type=None):
 def npu_quantize(x, scales, zero_points, dtype, axis=1, div_mode=True):
     _activation(x)
     assert dtype in (torch.qint8, 12) and axis == -1
+    if not div_mode:  # when multiplying, both come in the input's dtype
+        _activation(x, scales, zero_points)
+        return (x.float() * scales + zero_points).round().clamp(-128, 127).to(torch.int8)
     return _static(x.float(), x.dtype, scales, zero_points, div_mode)
 
 
@@ -146,7 +149,7 @@ def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, bias=None, output_dt
     sums = x1.double() @ _weight(x1, x2)
     assert scale.shape == sums.shape[-1:] and (bias is None or bias.shape == scale.shape)
     if dtype == torch.float16 and pertoken_scale is None:
-        assert scale.dtype == torch.int64, "graph mode needs the scale from npu_trans_quant_param"
+        assert scale.dtype == torch.int64, "graph mode needs the scale as an int64"
         scale = (scale & 0xFFFFFFFF).int().view(torch.float32)
     assert scale.dtype in {torch.float32, dtype} - {torch.float16}, f"scale is {scale.dtype}"
     if bias is not None and bias.dtype == torch.int32:

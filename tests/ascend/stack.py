@@ -41,12 +41,12 @@ def _start_worker():
     sys.modules["vllm_ascend.vllm_ascend_C"] = ModuleType("vllm_ascend_C")
     _EXTENSION.define("npu_add_rms_norm_bias(Tensor x1, Tensor x2, Tensor gamma, Tensor? beta, float e) -> Tensor[]")
     _EXTENSION.impl("npu_add_rms_norm_bias", lambda a, b, gain, _, e: operators.npu_add_rms_norm(a, b, gain, e), "CPU")
-    for name in ("maybe_chunk_residual", "maybe_pad_and_reduce", "maybe_all_gather_and_maybe_unpad"):
+    for name in ("quantize", "maybe_chunk_residual", "maybe_pad_and_reduce", "maybe_all_gather_and_maybe_unpad"):
         if hasattr(torch.ops.vllm, name):
             _LIBRARY.impl(name, getattr(register_custom_ops, f"_{name}_impl"), "CPU")
     _LIBRARY.impl("unquantized_gemm", torch.nn.functional.linear, "CPU")
     _LIBRARY.impl("npu_rotary_embedding", _rotate, "CPU")
-    Attention.forward = _attend
+    Attention.forward = attend
     with tempfile.NamedTemporaryFile(delete=False) as store:
         init_distributed_environment(1, 0, f"file://{store.name}", 0, backend="gloo")
     ensure_model_parallel_initialized(1, 1, backend="gloo")
@@ -62,7 +62,7 @@ def _rotate(positions, query, key, cos_sin_cache, head_size, *_):
     return turned(query), turned(key)
 
 
-def _attend(self, query, key, value):
+def attend(self, query, key, value):
     heads = (x.float().unflatten(-1, (-1, self.head_size)).transpose(0, 1) for x in (query, key, value))
     out = torch.nn.functional.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
     return out.transpose(0, 1).flatten(1).to(query.dtype)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from vllm_nano_plugin import export_checkpoint
 from vllm_nano_plugin.serving.fusion import AddRMSNormW8A8Quant, describe_fusion
 
 from ..support.models import EVERY_KIND, IDS, Folder, assert_close, encode, logprobs, tiny_model, with_static_scales
@@ -102,6 +103,20 @@ def test_other_chips_use_what_they_have(name, static, fused, tmp_path, chip):
     with loaded(folder.save(tmp_path / "nano"), dtype="float16") as model:
         assert describe_fusion(model).startswith(f"{fused} of 4")
         assert_close(score(model), logprobs(reference), *LIMITS)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("static", "dtype"), [(False, "bfloat16"), (True, "bfloat16"), (True, "float16")])
+def test_stock_vllm_ascend_serves_an_export(static, dtype, tmp_path, calls):
+    reference = tiny_model("qwen2", tie_word_embeddings=static)
+    folder = encode(reference, {"1.self_attn.k_proj": "float"})
+    folder.tensors |= {name: t.to(getattr(torch, dtype)) for name, t in folder.tensors.items() if "norm" in name}
+    source = (with_static_scales(folder) if static else folder).save(tmp_path / "nano")
+    export_checkpoint(source, tmp_path / "out", format="ascend")
+    with loaded(tmp_path / "out", quantization="ascend", dtype=dtype) as model:
+        assert type(model).__name__ == "Qwen2ForCausalLM"
+        assert_close(score(model), logprobs(reference), *LIMITS)
+        assert operators_of_a_pass(model, calls).count("npu_quant_matmul") == 7
 
 
 def test_a_norm_bias_is_refused_and_not_ignored(tmp_path):

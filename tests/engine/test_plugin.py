@@ -1,9 +1,11 @@
+import pytest
 import torch
 
 from vllm_nano_plugin.plugin import register
 
 from ..support.engine import engine, model_of, score
 from ..support.models import Folder, assert_close, encode, logprobs, tiny_model
+from ..support.process import logprobs_in_new_process
 
 
 def test_registering_again_changes_nothing_for_other_models(tmp_path):
@@ -24,3 +26,27 @@ def test_the_compile_key_follows_the_options(tmp_path):
         with engine(folder, nano={"activations": activations}) as llm:
             keys.append(llm.llm_engine.vllm_config.compute_hash())
     assert keys[0] == keys[2] != keys[1]
+
+
+def test_an_untested_vllm_is_a_warning_and_a_missing_class_an_error(tmp_path, monkeypatch, nano_log):
+    import vllm
+
+    from vllm_nano_plugin.serving.config import MODEL_MODULES
+
+    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    monkeypatch.setitem(MODEL_MODULES, "Qwen3ForCausalLM", "withdrawn")
+    with (
+        pytest.raises(ValueError, match=r"vLLM 0\.99\.0 lacks it"),
+        engine(encode(tiny_model()).save(tmp_path / "nano")),
+    ):
+        pass
+    assert "this is 0.99.0" in nano_log.text
+
+
+@pytest.mark.slow
+def test_another_model_gives_the_same_bits_with_and_without_the_plugin(tmp_path):
+    folder = Folder.of(tiny_model()).save(tmp_path / "float")
+    runs = [
+        logprobs_in_new_process(folder, tmp_path, environment={"VLLM_PLUGINS": name})[0] for name in ("", "nano_int8")
+    ]
+    assert torch.equal(*runs)

@@ -1,8 +1,12 @@
 """Parallel and compiled engines, each in a process of its own."""
 
 import pytest
+import torch
 
-from ..support.models import EVERY_KIND, Folder, assert_close, encode, logprobs, tiny_model
+from vllm_nano_plugin import greedy_token_trace
+
+from ..support.drafts import drafting, one_layer_model, oracle_head
+from ..support.models import EVERY_KIND, IDS, Folder, assert_close, encode, logprobs, tiny_model
 from ..support.process import logprobs_in_new_process
 
 
@@ -20,6 +24,16 @@ def test_quantizing_on_load_under_tensor_parallel(tmp_path):
     served, _ = logprobs_in_new_process(folder, tmp_path, tensor_parallel_size=2, quantization="nano_int8")
     encode(model)
     assert_close(served, logprobs(model))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{"tensor_parallel_size": 2}, {"compiled": True}], ids=["2 ranks", "compiled"])
+def test_drafting(settings, tmp_path):
+    model = one_layer_model("qwen3")
+    target = encode(model).save(tmp_path / "nano")
+    head = oracle_head(target, tmp_path / "head", vocabulary=list(range(1, 1001)))
+    (tokens, accepted), _ = logprobs_in_new_process(target, tmp_path, **settings, **drafting(head))
+    assert torch.equal(tokens, greedy_token_trace(model, IDS, 30)) and accepted[0] > 0.4
 
 
 @pytest.mark.slow

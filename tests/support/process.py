@@ -29,6 +29,16 @@ def logprobs_in_new_process(model, scratch, compiled=False, environment=None, **
 
 
 if __name__ == "__main__":
-    from .engine import served_logprobs
+    from .drafts import acceptance
+    from .engine import engine, generate, score
+    from .models import IDS
 
-    torch.save(served_logprobs(sys.argv[1], **json.loads(sys.argv[3])), sys.argv[2])
+    settings = json.loads(sys.argv[3])
+    with engine(sys.argv[1], **settings) as llm:
+        if "speculative_config" in settings:  # the result is then the greedy tokens and the acceptance
+            outputs = generate(llm, IDS, max_tokens=30, ignore_eos=True)
+            torch.save(
+                (torch.tensor([output.outputs[0].token_ids for output in outputs]), acceptance(llm)), sys.argv[2]
+            )
+        else:
+            torch.save(score(llm), sys.argv[2])

@@ -16,6 +16,7 @@ OVERLAY_SPEC = "spec.json"
 OVERLAY_WEIGHTS = "quantized_modules.pt"
 MODELSLIM_DESCRIPTION = "quant_model_description.json"
 MODELSLIM_STEM = "quant_model_weights"
+MODELSLIM_FILES = "quant_model_weight*.safetensors"  # older releases leave out the s
 MAX_JSON_BYTES = 64 << 20
 
 # What a model needs beside its config and weights. Code is left behind: we never run it.
@@ -44,14 +45,14 @@ def overlay_error(model: PathLike) -> CheckpointError:
     )
 
 
-def locate(model: PathLike, revision: str | None = None) -> Path:
+def locate(model: PathLike, revision: str | None = None, patterns: list[str] | None = None) -> Path:
     """The folder of `model`, downloaded first if it is a hub name."""
     path = Path(model).expanduser()
     if path.exists():
         return path
     from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
 
-    patterns = [*SIDE_FILES, "model*.safetensors", OVERLAY_WEIGHTS]
+    patterns = patterns or [*SIDE_FILES, "model*.safetensors", MODELSLIM_FILES, OVERLAY_WEIGHTS]
     try:
         return Path(snapshot_download(os.fspath(model), revision=revision, allow_patterns=patterns))
     except Exception as error:  # the client raises its own errors and its HTTP library's
@@ -83,23 +84,24 @@ def unreadable(path: Path, cause: str) -> CheckpointError:
     return CheckpointError(f"{path}: {cause}. Download or copy the file again.")
 
 
-def weight_files(folder: Path) -> list[Path]:
-    if not (folder / INDEX).exists():
-        if not (folder / WEIGHTS).is_file():
+def weight_files(folder: Path, stem: str = "model") -> list[Path]:
+    single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
+    if not index.exists():
+        if not single.is_file():
             raise CheckpointError(
-                f"{folder}: there is no {WEIGHTS} or {INDEX}. Only safetensors weights are read: "
+                f"{folder}: there is no {single.name} or {index.name}. Only safetensors weights are read: "
                 "download them, or save the model again with `save_pretrained`."
             )
-        return [folder / WEIGHTS]
-    weight_map = read_json(folder / INDEX).get("weight_map")
+        return [single]
+    weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-        raise unreadable(folder / INDEX, "weight_map must map tensor names to file names")
+        raise unreadable(index, "weight_map must map tensor names to file names")
     names = sorted(set(weight_map.values()))
     for name in names:
         if Path(name).name != name or len(name) > 255:
-            raise unreadable(folder / INDEX, f"weight_map names {name!r:.300}, which is outside the folder")
+            raise unreadable(index, f"weight_map names {name!r:.300}, which is outside the folder")
         if not (folder / name).is_file():
-            raise CheckpointError(f"{folder / name}: {INDEX} lists this shard, but it is missing. Download it again.")
+            raise CheckpointError(f"{folder / name}: {index.name} lists this shard, but it is missing. Download it.")
     return [folder / name for name in names]
 
 

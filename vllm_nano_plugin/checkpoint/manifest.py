@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import CheckpointError
 from .architecture import HEAD, Architecture, read_architecture
+from .foreign import already_quantized, check_compressed_tensors
 from .schema import (
     FORMAT_VERSION,
     LEGACY_ARCHITECTURE,
@@ -19,6 +20,7 @@ from .schema import (
 )
 from .validation import parse
 
+SMOOTHED_KEY = "nano_smoothed"  # lets an exported checkpoint remember
 REMAKE = "Download the checkpoint again, or make it again with `vllm-nano quantize`."
 
 
@@ -46,9 +48,10 @@ class Manifest:
     @property
     def least_version(self) -> int:
         """The oldest format that can hold this, which is the one written, so that older releases read it."""
-        has_six_bits = any(isinstance(spec, TrueQuantSpec) and spec.bits == 6 for spec in self.modules.values())
+        specs = (spec.model_dump(exclude_none=True) for spec in self.modules.values())
+        has_new_specs = any(spec.get("bits") == 6 or {"input_scale", "scale_dtype"} & spec.keys() for spec in specs)
         has_new_fields = self.info.model_dump(exclude_defaults=True, exclude={"format_version"})
-        return 2 if has_six_bits or has_new_fields or self.has_static_scales else 1
+        return 2 if has_new_specs or has_new_fields else 1
 
     def untied(self) -> "Manifest":
         """The same model with a head of its own, stored as the embedding is."""
@@ -73,7 +76,8 @@ class Manifest:
 
 def float_config(config: Mapping[str, Any], tied: bool) -> dict[str, Any]:
     """The config.json of the float model that has this checkpoint's geometry."""
-    plain = {k: v for k, v in config.items() if k not in ("auto_map", "nanollm_modules", "quantization_config")}
+    ours = ("auto_map", "nanollm_modules", "quantization_config", SMOOTHED_KEY)
+    plain = {key: value for key, value in config.items() if key not in ours}
     if plain.get("architectures") == [LEGACY_ARCHITECTURE]:
         plain["architectures"] = ["Qwen2ForCausalLM"]
     if isinstance(plain.get("text_config"), dict):
@@ -88,7 +92,7 @@ def read_manifest(config: Mapping[str, Any], where: str) -> Manifest:
     if not entries:
         if info is not None or config.get("architectures") == [LEGACY_ARCHITECTURE]:
             raise CheckpointError(f"{where}: a Nano checkpoint needs nanollm_modules, which is missing. {REMAKE}")
-        return Manifest(architecture)
+        return Manifest(architecture, info=FormatInfo(smoothed=config.get(SMOOTHED_KEY) is True))
     modules: dict[str, ModuleSpec] = parse(ModuleSpecs, entries, f"{where}: nanollm_modules", REMAKE)
     for name, spec in modules.items():
         if fault := find_misfit(architecture, name, spec):
@@ -112,10 +116,7 @@ def _read_format_info(entry: Any, where: str) -> FormatInfo | None:
         return None
     method = entry.get("quant_method") if isinstance(entry, dict) else None
     if method != QUANT_METHOD:
-        raise CheckpointError(
-            f"{where}: quantization_config: the model is already quantized with another method ({method}). "
-            "Start from the float model that it was made from."
-        )
+        raise already_quantized(f"{where}: quantization_config", method, lambda: check_compressed_tensors(entry, where))
     version = entry.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise CheckpointError(

@@ -13,6 +13,7 @@ from ..errors import CheckpointError
 from ..numerics.rows import row_blocks
 from . import files
 from .architecture import HEAD
+from .foreign import already_quantized, check_modelslim, is_modelslim
 from .ledger import Ledger
 from .manifest import read_manifest
 from .stored import Entry
@@ -86,6 +87,8 @@ class Checkpoint:
         self.folder = files.locate(model, revision)
         if files.is_overlay(self.folder):
             raise files.overlay_error(model)
+        if is_modelslim(self.folder):
+            raise already_quantized(model, "msModelSlim", lambda: check_modelslim(self.folder))
         self.config = files.read_json(self.folder / files.CONFIG)
         self.manifest = read_manifest(self.config, str(self.folder / files.CONFIG))
         self.tensors = TensorFiles(files.weight_files(self.folder))

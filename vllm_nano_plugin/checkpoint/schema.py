@@ -23,10 +23,14 @@ class TensorType(NamedTuple):
     shape: tuple[int, ...]
 
 
-def row_tensors(rows: int, columns: int, prefix: str = "") -> dict[str, TensorType]:
+# For scales that came from another tool and that float16 would round.
+ScaleDtype = Literal["float32"] | None
+
+
+def row_tensors(rows: int, columns: int, prefix: str = "", scale_dtype: ScaleDtype = None) -> dict[str, TensorType]:
     return {
         f"{prefix}q": TensorType(torch.int8, (rows, columns)),
-        f"{prefix}scale": TensorType(torch.float16, (rows,)),
+        f"{prefix}scale": TensorType(torch.float32 if scale_dtype else torch.float16, (rows,)),
     }
 
 
@@ -34,6 +38,7 @@ class EmbeddingSpec(Strict):
     kind: Literal["embedding"] = "embedding"
     num_embeddings: Size
     embedding_dim: Size
+    scale_dtype: ScaleDtype = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -48,7 +53,7 @@ class EmbeddingSpec(Strict):
         return None
 
     def tensors(self, packed: bool = False) -> dict[str, TensorType]:
-        return row_tensors(*self.shape)
+        return row_tensors(*self.shape, scale_dtype=self.scale_dtype)
 
 
 class LinearSpec(Strict):
@@ -78,9 +83,10 @@ class LinearSpec(Strict):
 
 class Int8LinearSpec(LinearSpec):
     kind: Literal["int8_linear"] = "int8_linear"
+    scale_dtype: ScaleDtype = None
 
     def tensors(self, packed: bool = False) -> dict[str, TensorType]:
-        return row_tensors(*self.shape) | self._bias()
+        return row_tensors(*self.shape, scale_dtype=self.scale_dtype) | self._bias()
 
 
 class TrueQuantSpec(LinearSpec):

@@ -35,7 +35,7 @@ def staged_folder(out: PathLike, overwrite: bool, sources: Iterable[PathLike] = 
     work = target.with_name(f".{target.name}.partial")
     new, old = work / "new", work / "old"
     try:
-        with _locked_folder(work):
+        with locked_folder(work):
             try:
                 _restore(old, target)
                 for leftover in (new, old):
@@ -77,7 +77,7 @@ def _restore(old: Path, target: Path) -> None:
 
 
 @contextmanager
-def _locked_folder(folder: Path) -> Iterator[None]:
+def locked_folder(folder: Path) -> Iterator[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     handle = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
     try:
@@ -85,7 +85,7 @@ def _locked_folder(folder: Path) -> Iterator[None]:
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise OutputError(f"{folder}: another run is writing this output. Wait for it to end.") from None
-        yield
+        yield folder
     finally:
         os.close(handle)
 

@@ -8,7 +8,7 @@ import typer
 
 from .. import __version__
 from ..errors import NanoError
-from . import bench, convert, doctor, evaluate, inspect, quantize
+from . import bench, convert, doctor, draft, evaluate, export, inspect, quantize
 
 # The extra that installs each optional dependency.
 _EXTRAS = {"torch": "torch", "transformers": "torch", "vllm": "vllm"}
@@ -23,9 +23,13 @@ app = typer.Typer(
 app.command()(quantize.quantize)
 app.command()(inspect.inspect)
 app.command()(convert.convert)
+app.command()(export.export)
 app.command("eval")(evaluate.evaluate)
 app.command()(bench.bench)
 app.command()(doctor.doctor)
+_draft = typer.Typer(no_args_is_help=True, help="Make a head for speculative drafting.")
+_draft.command()(draft.train)
+app.add_typer(_draft, name="draft")
 
 
 def _show_version(asked: bool) -> None:

@@ -7,15 +7,15 @@ from .inspect import print_summary
 
 
 def convert(
-    source: Annotated[str, typer.Argument(metavar="SRC", help="An overlay: a folder, its zip or a hub name.")],
+    source: Annotated[str, typer.Argument(metavar="SRC", help="A folder, an overlay's zip or a hub name.")],
     out: Out,
-    base: Annotated[str | None, typer.Option(help="The base model, in place of the one that it names.")] = None,
+    base: Annotated[str | None, typer.Option(help="An overlay's base model, in place of the one it names.")] = None,
     quantize_rest: Annotated[
-        bool, typer.Option("--quantize-rest", help="Also round the base's remaining modules to int8.")
+        bool, typer.Option("--quantize-rest", help="Also round the remaining float modules to int8.")
     ] = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Turn an overlay into an ordinary Nano checkpoint, rounding nothing unless asked."""
+    """Make a Nano checkpoint of an overlay, or of an int8 compressed-tensors or msModelSlim model."""
     from ..quantize.convert import convert_checkpoint
 
     print_summary(

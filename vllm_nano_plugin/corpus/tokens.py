@@ -10,9 +10,10 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from ..checkpoint.architecture import HEAD
+from ..checkpoint.files import PathLike
 from ..checkpoint.reader import Checkpoint
 from ..errors import CheckpointError, TextError
-from .samples import Chat, Sample
+from .samples import Chat, Sample, read_samples
 
 WINDOW_TOKENS = 512
 _CHUNK_CHARACTERS = 1 << 16  # tokenized at once, which bounds memory
@@ -65,14 +66,31 @@ def model_windows(
     model: Checkpoint, tokenizer: Any, samples: Iterable[Sample], max_tokens: int | None
 ) -> Iterator[torch.Tensor]:
     """Windows that `model` can read: at least one, and at most `max_tokens` tokens in all."""
-    positions = model.config.get("text_config", model.config).get("max_position_embeddings") or WINDOW_TOKENS
-    length = min(WINDOW_TOKENS, positions, max_tokens or WINDOW_TOKENS)
+    length = min(WINDOW_TOKENS, _positions(model), max_tokens or WINDOW_TOKENS)
     row = None
     for row in islice(windows(tokenizer, samples, length), max_tokens and max_tokens // length):
         check_vocabulary(model, int(row.max()))
         yield row
     if row is None:
         raise TextError("The text is shorter than two tokens. Give a few pages.")
+
+
+def read_prompts(model: Checkpoint, tokenizer: Any, file: PathLike, limit: int) -> list[list[int]]:
+    """The distinct ones of the first `limit` prompts, as a chat would send them. A long one keeps its end."""
+    prompts: dict[tuple[int, ...], None] = {}
+    for sample in islice(read_samples(file), limit):
+        chat = [{"role": "user", "content": sample}] if isinstance(sample, str) else sample
+        while len(chat) > 1 and chat[-1]["role"] == "assistant":
+            chat = chat[:-1]
+        text = render(tokenizer, chat, add_generation_prompt=True)[-_CHUNK_CHARACTERS:]
+        ids = tokenizer(text, add_special_tokens=not tokenizer.chat_template, verbose=False).input_ids
+        check_vocabulary(model, max(ids))
+        prompts[tuple(ids[-min(WINDOW_TOKENS, _positions(model) // 2) :])] = None
+    return [list(prompt) for prompt in prompts]
+
+
+def _positions(model: Checkpoint) -> int:
+    return model.config.get("text_config", model.config).get("max_position_embeddings") or 2 * WINDOW_TOKENS
 
 
 def check_vocabulary(model: Checkpoint, token: int) -> None:

@@ -1,12 +1,11 @@
 """`vllm-nano export` for language models."""
 
-import warnings
 from collections.abc import Iterator
 
 import torch
 
 from ..checkpoint.files import PathLike
-from ..checkpoint.manifest import float_config
+from ..checkpoint.manifest import SMOOTHED_KEY, float_config
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.staging import check_target, staged_folder
 from ..checkpoint.stored import StoredModule
@@ -34,11 +33,12 @@ def export_checkpoint(
     layout = LAYOUTS[format](source)
     losses = list(layout.losses())
     for loss in losses:
-        reporter.say(f"Note: {loss}") if progress else warnings.warn(loss, stacklevel=2)
+        reporter.warn(loss)
     with staged_folder(out, overwrite, [source.folder]) as folder:
         write_weights(folder, _tensors(source, layout, reporter), stem=layout.weights_stem)
         layout.write_description(folder)
-        write_metadata(folder, float_config(source.config, source.manifest.tied) | layout.config(), source.folder)
+        config = float_config(source.config, source.manifest.tied) | layout.config()
+        write_metadata(folder, config | ({SMOOTHED_KEY: True} if source.manifest.info.smoothed else {}), source.folder)
     return losses
 
 

@@ -30,7 +30,7 @@ class Layout:
         if self.manifest.has_static_scales and not self.int8:
             yield "the static activation scales are dropped."
         if self.manifest.info.smoothed:
-            yield "the weights stay smoothed, which this format cannot record: do not add the source model's adapters."
+            yield "the weights stay smoothed, and other runtimes will not refuse the source model's adapters."
 
     def module(self, name: str, stored: StoredModule) -> dict[str, torch.Tensor]:
         rows = stored.rows()

@@ -1,17 +1,24 @@
 """`vllm-nano convert` as a function."""
 
+from collections.abc import Iterable
 from itertools import chain
+from pathlib import Path
+
+import torch
 
 from ..checkpoint import files
+from ..checkpoint.foreign import is_modelslim
 from ..checkpoint.manifest import Manifest
-from ..checkpoint.overlay import open_overlay
+from ..checkpoint.overlay import Overlay, open_overlay
 from ..checkpoint.policy import plan
+from ..checkpoint.reader import Checkpoint
 from ..checkpoint.staging import check_target, staged_folder
-from ..checkpoint.stream import assemble, quantize_entries
+from ..checkpoint.stream import assemble, quantize_entries, settle_head
 from ..checkpoint.summary import CheckpointSummary, inspect_checkpoint
 from ..checkpoint.writer import write_metadata, write_weights
-from ..errors import CheckpointError
+from ..errors import CheckpointError, OptionError
 from ..progress import Progress
+from .adopt import ForeignCheckpoint
 from .job import open_float_model
 
 
@@ -24,33 +31,57 @@ def convert_checkpoint(
     overwrite: bool = False,
     progress: bool = False,
 ) -> CheckpointSummary:
-    """Join an overlay, a folder or its zip, with its base model into an ordinary Nano checkpoint.
+    """Make a Nano checkpoint of an overlay and its base, or of an int8 compressed-tensors or msModelSlim model.
 
-    Nothing is rounded unless `quantize_rest` asks for the base's remaining modules as int8.
+    Nothing is rounded unless `quantize_rest` asks for the remaining float modules as int8.
     """
     check_target(out, overwrite)
-    path = files.locate(source)
-    if not (path.is_file() or (path / files.OVERLAY_WEIGHTS).is_file()):
+    path, reporter = files.locate(source), Progress(progress)
+
+    def write(
+        held: Manifest, tensors: Iterable[tuple[str, torch.Tensor]], model: Checkpoint | ForeignCheckpoint, where: str
+    ) -> None:
+        target = plan(held) if quantize_rest else held
+        entries = quantize_entries(target, settle_head(held, assemble(held, tensors, where), needs_head=False))
+        with staged_folder(out, overwrite, [path, model.folder]) as folder:
+            write_weights(folder, entries)
+            write_metadata(folder, target.to_config(model.config), model.folder)
+
+    if path.is_file() or (path / files.OVERLAY_WEIGHTS).is_file():
+        with open_overlay(path) as overlay:
+            model = _open_base(overlay, base, source)
+            joined = Manifest(model.manifest.architecture, dict(overlay.specs(model.manifest.architecture)))
+            kept = [name for name in model.names if name.rpartition(".")[0] not in joined.modules]
+            floats = ((name, model.tensors.read(name)) for name in reporter.track(kept, "Converting", len(kept)))
+            write(joined, chain(overlay.tensors(), floats), model, overlay.where)
+    else:
+        _require_foreign(path, source, base)
+        foreign = ForeignCheckpoint(path, reporter)
+        modules = reporter.track(foreign.modules, "Converting", len(foreign.modules))
+        write(foreign.manifest, chain.from_iterable(map(foreign.tensors, modules)), foreign, str(path))
+    return inspect_checkpoint(out)
+
+
+def _open_base(overlay: Overlay, base: files.PathLike | None, source: files.PathLike) -> Checkpoint:
+    base = base or overlay.base
+    if base is None:
+        raise CheckpointError(f"{source}: {files.OVERLAY_SPEC} has no base_model_id. Name the model with --base.")
+    try:
+        model = open_float_model(base)
+        model.manifest.architecture.require_dense(base, "an overlay")
+    except CheckpointError as error:
+        raise CheckpointError(f"The base model cannot be used; --base names another. {error}") from error
+    return model
+
+
+def _require_foreign(path: Path, source: files.PathLike, base: files.PathLike | None) -> None:
+    config = files.read_json(path / files.CONFIG)
+    if "nanollm_modules" in config:
+        raise CheckpointError(f"{source} is already a Nano checkpoint. Serve it as it is.")
+    if not (is_modelslim(path) or config.get("quantization_config")):
         raise CheckpointError(
-            f"{source} is not an overlay: it has no {files.OVERLAY_WEIGHTS}. "
+            f"{source} is not an overlay, which has {files.OVERLAY_WEIGHTS}, nor an int8 model. "
             "For a float model, use `vllm-nano quantize`."
         )
-    with open_overlay(path) as overlay:
-        base = base or overlay.base
-        if base is None:
-            raise CheckpointError(f"{source}: {files.OVERLAY_SPEC} has no base_model_id. Name the model with --base.")
-        try:
-            model = open_float_model(base)
-        except CheckpointError as error:
-            raise CheckpointError(f"The base model cannot be used; --base names another. {error}") from error
-        architecture = model.manifest.architecture
-        architecture.require_dense(base, "an overlay")
-        joined = Manifest(architecture, dict(overlay.specs(architecture)))
-        target = plan(joined) if quantize_rest else joined
-        kept = [name for name in model.names if name.rpartition(".")[0] not in joined.modules]
-        tracked = Progress(progress).track(kept, "Converting", len(kept))
-        tensors = chain(overlay.tensors(), ((name, model.tensors.read(name)) for name in tracked))
-        with staged_folder(out, overwrite, [path, model.folder]) as folder:
-            write_weights(folder, quantize_entries(target, assemble(joined, tensors, overlay.where)))
-            write_metadata(folder, target.to_config(model.config), model.folder)
-    return inspect_checkpoint(out)
+    if base:
+        raise OptionError(f"--base is for an overlay, and {source} is a whole model. Leave it out.")

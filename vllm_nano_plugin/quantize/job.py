@@ -53,7 +53,7 @@ def quantize_checkpoint(
     check_target(out, overwrite)  # before a long download
     source, reporter = open_float_model(model, revision), Progress(progress)
     target = plan(source.manifest, Selection(policy, include, exclude))
-    facts = {"smoothed": bool(activations), "carried_tensors": len(source.carried)}
+    facts = {"smoothed": bool(activations) or target.info.smoothed, "carried_tensors": len(source.carried)}
     target = replace(target, info=target.info.model_copy(update=facts))
     names = names_to_write(source, target)
     with staged_folder(out, overwrite, [source.folder, *filter(None, [calibration])]) as folder:

@@ -62,6 +62,10 @@ def _no_progress_bar() -> Iterator[None]:
             transformers.logging.enable_progress_bar()
 
 
+def best_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
 def empty_model(config: Mapping[str, Any], dtype: torch.dtype) -> PreTrainedModel:
     """A dense architecture with its parameters on the meta device, where they take no memory."""
     with torch.device("meta"):

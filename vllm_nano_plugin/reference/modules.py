@@ -72,13 +72,28 @@ class NanoTiedLMHead(nn.Module):
 
     def __init__(self, embedding: NanoEmbedding) -> None:
         super().__init__()
-        self._table = embedding.rows  # not a submodule, so that the table is saved and counted once
+        self.rows = embedding.rows  # not a submodule, so that the table is saved and counted once
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return multiply_rows(x, *self._table()).to(x.dtype)
+        return multiply_rows(x, *self.rows()).to(x.dtype)
 
 
 def build_module(stored: StoredModule, dtype: torch.dtype) -> nn.Module:
     if isinstance(stored.spec, EmbeddingSpec):
         return NanoEmbedding(stored, dtype)
     return NanoTrueQuantLinear(stored) if isinstance(stored.spec, TrueQuantSpec) else NanoInt8Linear(stored)
+
+
+def widen(model: Any) -> Any:
+    """Give every Nano linear a float weight, which is much faster to multiply by."""
+    dtype = model.model.norm.weight.dtype
+    for name, module in list(model.named_modules()):
+        if isinstance(module, _NanoLinear | NanoTiedLMHead):
+            rows, bias = module.rows(), getattr(module, "bias", None)
+            linear = nn.Linear(*reversed(rows.q.shape), bias=False, device="meta")
+            linear.weight = nn.Parameter(rows.dequantize().to(dtype), requires_grad=False)
+            linear.register_parameter(
+                "bias", None if bias is None else nn.Parameter(bias.to(dtype), requires_grad=False)
+            )
+            model.set_submodule(name, linear)
+    return model

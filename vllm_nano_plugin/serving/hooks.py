@@ -6,15 +6,27 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
+from transformers import AutoConfig, PreTrainedConfig
 from vllm import ModelRegistry
 from vllm.model_executor.layers.quantization import register_quantization_config
 
+from ..checkpoint.draft import DRAFT_ARCHITECTURE, DRAFT_MODEL_TYPE, DraftManifest, check_draft_path
 from ..checkpoint.files import is_overlay, overlay_error
 from ..checkpoint.schema import LEGACY_ARCHITECTURE, QUANT_METHOD
 from ..errors import OptionError
 from . import compat
 from .config import MODEL_MODULES, NanoConfig
 from .options import OPTIONS_KEY
+
+_NATIVE_DRAFTERS = {"Qwen3_5MTP": "qwen3_5_mtp", "Qwen3NextMTP": "qwen3_next_mtp"}
+
+
+class DraftConfig(PreTrainedConfig):
+    model_type = DRAFT_MODEL_TYPE
+
+    def __post_init__(self, **fields: Any) -> None:
+        super().__post_init__(**fields)
+        self.model_type = "mtp"  # vLLM keeps the method only for types that it lists, and transformers knows none
 
 
 def install() -> None:
@@ -23,6 +35,12 @@ def install() -> None:
     for architecture, module in MODEL_MODULES.items():
         ModelRegistry.register_model(f"Custom{architecture}", f"{__package__}.models.{module}:Custom{architecture}")
         compat.on_model_config(architecture, _select_method)
+    AutoConfig.register(DRAFT_MODEL_TYPE, DraftConfig, exist_ok=True)
+    ModelRegistry.register_model(DRAFT_ARCHITECTURE, f"{__package__}.models.mtp:{DRAFT_ARCHITECTURE}")
+    compat.on_model_config(DRAFT_ARCHITECTURE, _check_draft)
+    for architecture, module in _NATIVE_DRAFTERS.items():
+        ModelRegistry.register_model(f"Custom{architecture}", f"{__package__}.models.{module}:Custom{architecture}")
+        compat.on_model_config(architecture, _select_native_drafter)
     # An overlay has no config.json, so vLLM gives up in these functions, before it reaches any hook.
     for module, name in compat.CONFIG_READERS:
         if reader := getattr(sys.modules.get(module), name, None):
@@ -44,6 +62,20 @@ def _select_method(model_config: Any) -> None:
             f"The {OPTIONS_KEY!r} options have no effect on {model_config.model}, a float model, "
             f"without --quantization {QUANT_METHOD}. Add that flag."
         )
+
+
+def _check_draft(model_config: Any) -> None:
+    if model_config.runner_type != "draft":
+        raise OptionError(
+            f"{model_config.model} is a draft head. Serve its target, and name it in --speculative-config."
+        )
+    check_draft_path(model_config.model)
+    DraftManifest.read(model_config.hf_config.to_dict(), model_config.model)
+
+
+def _select_native_drafter(model_config: Any) -> None:
+    if model_config.quantization == QUANT_METHOD:
+        model_config.hf_config.architectures = [f"Custom{model_config.architecture}"]
 
 
 def _explaining_overlays(read_config: Callable[..., Any]) -> Callable[..., Any]:

@@ -150,6 +150,10 @@ class AscendBackend(Backend):
         if getattr(ascend_config.get_ascend_config(), "enable_matmul_allreduce", False):
             raise OptionError("enable_matmul_allreduce would read nano_int8's weights as floats. Turn it off.")
 
+    def check_drafting(self) -> None:
+        if getattr(ascend_config.get_ascend_config(), "enable_reduce_sample", False):
+            raise OptionError("enable_reduce_sample expects sharded logits, which a draft head lacks. Turn it off.")
+
     def start_without_engine(self) -> None:
         torch.npu.config.allow_internal_format = True  # type: ignore[attr-defined]
         ascend_config.init_ascend_config(VllmConfig())

@@ -52,6 +52,9 @@ class Backend:
     def check_settings(self) -> None:
         """Refuse the engine's settings if they cannot work with int8 weights."""
 
+    def check_drafting(self) -> None:
+        """Refuse the engine's settings if they cannot work with a draft head."""
+
     def start_without_engine(self) -> None:
         """Do what a worker does before its kernels run."""
 

@@ -20,6 +20,7 @@ from ...checkpoint.stream import assemble, quantize_entries, settle_head
 from ...errors import CheckpointError, OptionError
 from .. import compat
 from ..config import NanoConfig
+from ..drafting import repair_sampler
 from ..fusion import describe_fusion
 from ..methods import NanoLinearMethod, NanoMixedLinearMethod, fused_parts, parameters_of
 
@@ -42,6 +43,8 @@ class NanoModelMixin(_StockModel):
                 f"{nano.model_name} is smoothed, so adapters trained on its source model would be silently wrong. "
                 "Merge the adapter before quantizing, or quantize without --activations."
             )
+        if vllm_config.speculative_config:
+            repair_sampler()
         # Nano configs may call a tied head untied, and vLLM unties one that is stored a second time.
         for config in (vllm_config.model_config.hf_config, vllm_config.model_config.hf_text_config):
             config.tie_word_embeddings = nano.served.tied

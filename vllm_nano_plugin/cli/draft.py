@@ -1,0 +1,56 @@
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .common import Out, Overwrite
+
+
+def train(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="The target: a Nano checkpoint or a float model.")],
+    out: Out,
+    prompts: Annotated[Path, typer.Option(metavar="FILE", help="A prompt a line, or JSON Lines of prompts or chats.")],
+    minutes: Annotated[float, typer.Option(help="The time budget: half for answering, half for training.")] = 60,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="In place of a budget: answer every prompt, then make this many updates.")
+    ] = None,
+    draft_vocab: Annotated[
+        int | None, typer.Option(min=1, help="Draft from only this many common tokens, which is much cheaper.")
+    ] = None,
+    num_mtp_layers: Annotated[int, typer.Option(help="Layers that the draft steps take in turn.")] = 1,
+    hc_mult: Annotated[int, typer.Option(help="Hyper-connection streams; 1 is a plain block.")] = 1,
+    unroll: Annotated[int, typer.Option(min=1, max=16, help="Draft steps that training covers.")] = 3,
+    max_answer_tokens: Annotated[int, typer.Option(min=8, max=4096, help="Where an answer is cut off.")] = 192,
+    overwrite: Overwrite = False,
+) -> None:
+    """Distil an MTP draft head from a model. Run the same command again to resume."""
+    from ..draft.train import train_draft
+
+    result = train_draft(
+        model,
+        out,
+        prompts,
+        minutes=minutes,
+        steps=steps,
+        draft_vocab=draft_vocab,
+        num_mtp_layers=num_mtp_layers,
+        hc_mult=hc_mult,
+        unroll=unroll,
+        max_answer_tokens=max_answer_tokens,
+        overwrite=overwrite,
+        progress=True,
+    )
+    shares = ", ".join(f"{share:.1%}" for share in result.acceptance)
+    print(f"{result.updates} updates on {result.answers} answers. Held-out acceptance by position: {shares}.")
+    if draft_vocab:
+        print(f"The draft vocabulary covers {result.coverage:.1%} of the held-out answers.")
+    length = max(1, sum(share > 0.25 for share in result.acceptance))
+    config = json.dumps({"method": "mtp", "model": str(out.resolve()), "num_speculative_tokens": length})
+    serve = ["vllm", "serve", model, "--quantization", "nano_int8", "--speculative-config", config]
+    print(f"Serve it with: {shlex.join(serve)}")
+    print(
+        "Find the best length with:",
+        shlex.join(["vllm-nano", "bench", model, "--draft", str(out), "--prompts", "FILE"]),
+    )

@@ -1,0 +1,86 @@
+"""One update of the head towards the frozen target, and its acceptance on answers that it has not seen."""
+
+import random
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from .answers import Answer
+from .module import MtpWrapper
+
+_PEAK_RATE = 2e-3  # at a hidden size of 576; wider models get less
+_WARM_UP = 0.03
+_STEP_DECAY = 0.6  # a later draft counts only if the earlier ones were accepted
+_SHARPENING = 2.0  # what is accepted is the target's likeliest token
+_STATE_WEIGHT = 2.0  # matching the whole hidden state teaches more from each token than its distribution does
+_ANSWERS_PER_UPDATE = 2
+
+
+class Distiller:
+    def __init__(self, wrapper: MtpWrapper, unroll: int) -> None:
+        self.wrapper, self._unroll = wrapper, unroll
+        gain = wrapper.model.model.norm.weight.float()
+        self._peak_rate = _PEAK_RATE * min(1, 576 / len(gain))
+        for layer in wrapper.predictor.layers.values():
+            _initialize(layer, gain)
+        parameters = list(wrapper.predictor.parameters())
+        groups = [
+            {"params": [p for p in parameters if p.ndim > 1], "weight_decay": 0.1},
+            {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0},
+        ]
+        self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+
+    def update(self, answers: Sequence[Answer], number: int, done: float) -> None:
+        """Update `number`, made when the share `done` of the training has passed."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = self._peak_rate * min((done + 1e-3) / _WARM_UP, 1, 2 * (1 - done))
+        self.optimizer.zero_grad()
+        for index in range(number * _ANSWERS_PER_UPDATE, (number + 1) * _ANSWERS_PER_UPDATE):
+            epoch, place = divmod(index, len(answers))
+            self._loss(random.Random(epoch).sample(answers, len(answers))[place]).backward()
+        nn.utils.clip_grad_norm_(self.wrapper.predictor.parameters(), 1.0)
+        self.optimizer.step()
+
+    def _on_device(self, answer: Answer) -> tuple[torch.Tensor, torch.Tensor]:
+        device = self.wrapper.model.device
+        return answer.ids[None].to(device), answer.states[None].to(device, torch.float32)
+
+    def _loss(self, answer: Answer) -> torch.Tensor:
+        ids, states = self._on_device(answer)
+        first, steps = answer.prompt_length - 1, min(self._unroll, len(answer.ids) - answer.prompt_length)
+        wanted = (_SHARPENING * self.wrapper.draft_logits(states[0, first + 1 :])).softmax(-1)
+        # Some channels are far larger than the rest, but vary no more.
+        spread = states[0, first:].var(0).mean() + 1e-6
+        losses = []
+        for step, drafted in enumerate(self.wrapper.unroll(ids, states, steps)):
+            drafted = drafted[0, first:]
+            rows = slice(step, step + len(drafted))
+            choice = nn.functional.cross_entropy(self.wrapper.draft_logits(drafted), wanted[rows])
+            state = nn.functional.mse_loss(drafted, states[0, first + 1 :][rows]) / spread
+            losses.append(_STEP_DECAY**step * len(drafted) * (choice + _STATE_WEIGHT * state))
+        return torch.stack(losses).sum() / 256
+
+    @torch.no_grad()
+    def acceptance(self, answers: Sequence[Answer]) -> list[float]:
+        """For each position of a draft, the share of drafts that are right up to there."""
+        right, drafts = torch.zeros(self._unroll), 0
+        for answer in answers:
+            ids, states = self._on_device(answer)
+            first, count = answer.prompt_length - 1, len(answer.ids) - answer.prompt_length - self._unroll
+            if count > 0:
+                steps = enumerate(self.wrapper.unroll(ids, states, self._unroll))
+                hits = [self.wrapper.draft_tokens(s[0, first:-1]) == ids[0, first + 2 + n :][:count] for n, s in steps]
+                right, drafts = right + torch.stack(hits).cumprod(0).sum(1).cpu(), drafts + count
+        return (right / max(1, drafts)).tolist()
+
+
+@torch.no_grad()
+def _initialize(layer: nn.Module, final_gain: torch.Tensor) -> None:
+    """The block starts near the identity, on the sum of its two inputs."""
+    for name, parameter in layer.named_parameters():
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            parameter *= 0.1
+    identity = torch.eye(len(final_gain), device=final_gain.device)
+    layer.get_parameter("linear_proj.weight").copy_(torch.cat([identity, identity], dim=1) / 2)
+    layer.get_parameter("norm.weight").copy_(final_gain)

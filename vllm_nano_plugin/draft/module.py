@@ -1,0 +1,156 @@
+"""The draft head. Row t joins the target's final hidden state at t with token t + 1, and predicts token t + 2."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import DynamicCache
+
+from ..numerics.streams import HyperConnections
+
+
+class MultiTokenPredictorLayer(nn.Module):
+    """One draft step, around a decoder block of the target's own class."""
+
+    def __init__(self, mtp_block: Any, hidden_size: int, epsilon: float, hc_mult: int = 1) -> None:
+        super().__init__()
+        self.emb_norm, self.hidden_norm, self.norm = (nn.RMSNorm(hidden_size, epsilon) for _ in range(3))
+        self.linear_proj = nn.Linear(2 * hidden_size, hidden_size, bias=False)
+        self.mtp_block = mtp_block
+        self.hc = HyperConnections(hc_mult, hidden_size, epsilon) if hc_mult > 1 else None
+
+    def forward(self, embeddings: torch.Tensor, hidden_states: torch.Tensor, **attention: Any) -> torch.Tensor:
+        """`attention` holds the block's mask, position embeddings and cache."""
+        x = self.linear_proj(torch.cat([self.emb_norm(embeddings), self.hidden_norm(hidden_states)], dim=-1))
+        block = self.mtp_block
+        if self.hc is None:
+            return self.norm(block(x, **attention))
+        return self.norm(
+            self.hc(
+                x,
+                lambda y: block.self_attn(block.input_layernorm(y), **attention)[0],
+                lambda y: block.mlp(block.post_attention_layernorm(y)),
+            )
+        )
+
+
+class MultiTokenPredictor(nn.Module):
+    """Layers numbered after the target's last. Step i takes its output from layer i, wrapping round."""
+
+    def __init__(self, config: Any, block_class: type, num_mtp_layers: int = 1, hc_mult: int = 1) -> None:
+        super().__init__()
+        self.num_mtp_layers, self.hc_mult = num_mtp_layers, hc_mult
+        config, first = copy.deepcopy(config), config.num_hidden_layers
+        config._attn_implementation = "sdpa"
+        if getattr(config, "layer_types", None):
+            config.layer_types += ["full_attention"] * num_mtp_layers
+        self.layers = nn.ModuleDict(
+            {
+                str(n): MultiTokenPredictorLayer(
+                    block_class(config, n), config.hidden_size, config.rms_norm_eps, hc_mult
+                )
+                for n in range(first, first + num_mtp_layers)
+            }
+        )
+
+    def forward(
+        self, embeddings: torch.Tensor, hidden_states: torch.Tensor, spec_step_idx: int = 0, **attention: Any
+    ) -> torch.Tensor:
+        # Every layer runs on every step: one that skipped a row would later attend over a gap in its cache.
+        outputs = [layer(embeddings, hidden_states, **attention) for layer in self.layers.values()]
+        return outputs[spec_step_idx % self.num_mtp_layers]
+
+
+class MtpWrapper(nn.Module):
+    """A transformers Llama, Qwen2 or Qwen3 with a predictor that shares its embedding, head and rotary embedding.
+
+    With `vocabulary`, drafts come from those tokens alone.
+    """
+
+    vocabulary: torch.Tensor | None
+    draft_head: torch.Tensor | None
+
+    def __init__(
+        self, model: Any, num_mtp_layers: int = 1, hc_mult: int = 1, vocabulary: Sequence[int] | None = None
+    ) -> None:
+        super().__init__()
+        self.model, gain = model, model.model.norm.weight
+        self.predictor = MultiTokenPredictor(model.config, type(model.model.layers[-1]), num_mtp_layers, hc_mult)
+        self.predictor.to(gain.device)
+        self.register_buffer("vocabulary", None if vocabulary is None else torch.tensor(vocabulary, device=gain.device))
+        with torch.no_grad():  # the head may be int8, so its rows are read by multiplying
+            identity = torch.eye(len(gain), dtype=gain.dtype, device=gain.device)
+            rows = None if vocabulary is None else model.lm_head(identity).T[self.vocabulary].float().contiguous()
+        self.register_buffer("draft_head", rows)
+
+    def draft_logits(self, states: torch.Tensor) -> torch.Tensor:
+        """Over `vocabulary`, if there is one."""
+        if self.draft_head is None:
+            return self.model.lm_head(states.to(self.model.model.norm.weight.dtype)).float()
+        return states @ self.draft_head.T
+
+    def draft_tokens(self, states: torch.Tensor) -> torch.Tensor:
+        best = self.draft_logits(states).argmax(-1)
+        return best if self.vocabulary is None else self.vocabulary[best]
+
+    def _step(
+        self,
+        step: int,
+        ids: torch.Tensor,
+        states: torch.Tensor,
+        positions: torch.Tensor,
+        mask: torch.Tensor,
+        cache: Any,
+    ) -> torch.Tensor:
+        decoder, states = self.model.model, states.float()
+        return self.predictor(
+            decoder.embed_tokens(ids).float(),
+            states,
+            step,
+            attention_mask=mask[None, None].to(ids.device),
+            position_embeddings=decoder.rotary_emb(states, positions[None].to(ids.device)),
+            past_key_values=cache,
+        )
+
+    def unroll(self, input_ids: torch.Tensor, hidden_states: torch.Tensor, steps: int) -> Iterator[torch.Tensor]:
+        """For training: the states of every draft that could start at each position, were all its tokens right.
+
+        Row t of step s stands in for the target's state at t + s + 1. The last `steps` positions get no row.
+        """
+        length = input_ids.shape[1] - steps
+        mask, cache, states = (
+            torch.ones(length, length, dtype=torch.bool).tril(),
+            DynamicCache(),
+            hidden_states[:, :length],
+        )
+        for step in range(steps):
+            ids = input_ids[:, step + 1 : step + 1 + length]
+            states = self._step(step, ids, states, torch.arange(length) + step, mask, cache)
+            yield states
+            mask = torch.cat([mask, torch.eye(length, dtype=torch.bool)], dim=1)  # a draft sees only its own later rows
+
+    @torch.no_grad()
+    def forward(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, num_drafts: int | None = None
+    ) -> torch.Tensor:
+        """[sequences, 1 + num_drafts]: each sequence's greedy next token, and the drafts after it."""
+        rows = list(
+            input_ids
+            if attention_mask is None
+            else input_ids[attention_mask.bool()].split(attention_mask.sum(1).tolist())
+        )
+        count = self.predictor.num_mtp_layers if num_drafts is None else num_drafts
+        return torch.stack([self._continue(row[None], count) for row in rows])
+
+    def _continue(self, ids: torch.Tensor, num_drafts: int) -> torch.Tensor:
+        states = self.model.model(input_ids=ids, use_cache=False).last_hidden_state
+        tokens, cache = [self.model.lm_head(states[:, -1:]).argmax(-1)], DynamicCache()
+        ids, positions = torch.cat([ids[:, 1:], tokens[0]], dim=1), torch.arange(ids.shape[1])
+        for step in range(num_drafts):
+            mask = positions[:, None] >= torch.arange(int(positions[-1]) + 1)
+            states = self._step(step, ids, states, positions, mask, cache)[:, -1:]
+            ids, positions = self.draft_tokens(states), positions[-1:] + 1
+            tokens.append(ids)
+        return torch.cat(tokens, dim=1)[0]

@@ -1,0 +1,47 @@
+"""What a training run keeps beside its output, so that it can go on after being killed."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..checkpoint.staging import staged_file
+from ..errors import OutputError
+from .answers import Answer
+
+
+class Workspace:
+    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
+        self.folder, path = folder, folder / "settings.json"
+        if path.exists() and json.loads(path.read_bytes()) != settings:
+            raise OutputError(
+                f"{folder} holds an unfinished run with another model, prompts or settings. "
+                "Repeat that command to finish it, or delete the folder."
+            )
+        with staged_file(path) as partial:
+            partial.write_text(json.dumps(settings))
+
+    def save(self, name: str, content: Mapping[str, Any]) -> None:
+        with staged_file(self.folder / f"{name}.pt") as partial, partial.open("wb") as file:
+            try:
+                torch.save(content, file)
+            except RuntimeError as error:  # how torch reports a full disk
+                raise OSError(error.__context__ or error) from error
+
+    def load(self, name: str) -> dict[str, Any] | None:
+        path = self.folder / f"{name}.pt"
+        return torch.load(path, "cpu", weights_only=True, mmap=True) if path.exists() else None
+
+    def save_answers(self, number: int, answers: list[Answer], seconds: float) -> None:
+        self.save(f"answers-{number}", {"answers": [tuple(answer) for answer in answers], "seconds": seconds})
+
+    def load_answers(self, number: int) -> tuple[list[Answer], float] | None:
+        """Mapped from the disk, so that they need not fit in memory."""
+        saved = self.load(f"answers-{number}")
+        return ([Answer(*fields) for fields in saved["answers"]], saved["seconds"]) if saved else None
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder)

@@ -1,0 +1,117 @@
+"""Reads an int8 compressed-tensors or msModelSlim checkpoint as Nano modules, rounding no weight or scale."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from ..checkpoint import files
+from ..checkpoint.foreign import check_compressed_tensors, check_modelslim, is_modelslim
+from ..checkpoint.manifest import Manifest, read_manifest
+from ..checkpoint.policy import with_int8
+from ..checkpoint.reader import TensorFiles
+from ..checkpoint.schema import ModuleSpec, with_static
+from ..checkpoint.validation import parse
+from ..errors import CheckpointError
+from ..numerics.activations import StaticScale
+from ..progress import Progress
+
+_UNDERSTOOD = {
+    "weight", "weight_packed", "weight_shape", "weight_scale", "weight_zero_point", "weight_offset",
+    "input_scale", "input_zero_point", "input_offset", "deq_scale", "quant_bias", "bias",
+}  # fmt: skip
+
+
+class ForeignCheckpoint:
+    def __init__(self, folder: Path, progress: Progress) -> None:
+        self.folder, self.config = folder, files.read_json(folder / files.CONFIG)
+        if is_modelslim(folder):
+            check_modelslim(folder)
+            self._files = TensorFiles(sorted(folder.glob(files.MODELSLIM_FILES)))
+        else:
+            check_compressed_tensors(self.config.get("quantization_config"), str(folder / files.CONFIG))
+            self._files = TensorFiles(files.weight_files(folder))
+        plain = read_manifest(self.config | {"quantization_config": None}, str(folder / files.CONFIG))
+        self._matrices = plain.architecture.matrices
+        self._parts: dict[str, set[str]] = defaultdict(set)
+        for name in self._files.headers:
+            module, _, part = name.rpartition(".")
+            self._parts[module].add(part)
+        names = {name for name in self._matrices if self._parts.get(name, set()) & {"weight_scale", "deq_scale"}}
+        if not names:
+            raise self._fault("weight_scale", "no linear has one")
+        if plain.tied and plain.architecture.embedding in names:
+            names.add("lm_head")
+        manifest = with_int8(plain, names)
+        rules = {name: self._static_scale(name) for name in manifest.modules}
+        for group in plain.architecture.fused_groups():
+            if len({rules[name] for name in group if name in rules}) > 1:
+                progress.warn(f"{', '.join(group)} differ in their static input scales, so they are rounded per token.")
+                rules |= dict.fromkeys(group)
+        specs = {name: self._spec(name, spec, rules[name]) for name, spec in manifest.modules.items()}
+        self.manifest: Manifest = replace(manifest, modules=specs)
+        self.modules = sorted(self._parts)
+
+    def _fault(self, name: str, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self.folder}: {name}: {cause}. Convert cannot take it; start from the float model.")
+
+    def _read(self, module: str, *parts: str, sizes: tuple[int, ...] = ()) -> torch.Tensor | None:
+        """The first of these parts that the module has; flat, if `sizes` gives its possible lengths."""
+        for part in (part for part in parts if part in self._parts[module]):
+            tensor = self._files.read(f"{module}.{part}")
+            if sizes and tensor.numel() not in sizes:
+                raise self._fault(f"{module}.{part}", f"it has {tensor.numel()} values, expected {sizes[-1]}")
+            return tensor.flatten() if sizes else tensor
+        return None
+
+    def _static_scale(self, module: str) -> StaticScale | None:
+        scale = self._read(module, "input_scale", sizes=(1,))
+        offset = self._read(module, "input_zero_point", "input_offset", sizes=(1,))
+        if scale is None:
+            return None
+        return StaticScale(
+            float(scale), 0 if offset is None else round(float(offset.float().nan_to_num(999, 999, 999)))
+        )
+
+    def _row_scales(self, module: str) -> torch.Tensor:
+        rows = self._matrices[module].rows
+        scale = self._read(module, "weight_scale", sizes=(1, rows))
+        if scale is None:
+            product, rule = self._read(module, "deq_scale", sizes=(rows,)), self._static_scale(module)
+            if product is None or rule is None:
+                raise self._fault(f"{module}.input_scale", "the tensor is missing")
+            scale = (product.int().view(torch.float32) if product.dtype == torch.int64 else product) / rule.scale
+        scale = scale.float().expand(rows).contiguous()
+        return scale.half() if torch.equal(scale.half().float(), scale) else scale
+
+    def _spec(self, module: str, spec: ModuleSpec, rule: StaticScale | None) -> ModuleSpec:
+        if unknown := self._parts[module] - _UNDERSTOOD:
+            raise self._fault(f"{module}.{min(unknown)}", "unexpected tensor")
+        zero_points = self._read(module, "weight_zero_point", "weight_offset")
+        if zero_points is not None and zero_points.any():
+            raise self._fault(module, "its weights have zero points, and Nano's are symmetric")
+        wide = {"scale_dtype": "float32"} if self._row_scales(module).dtype == torch.float32 else {}
+        fields = with_static(spec, rule).model_dump(exclude_none=True) | wide
+        return parse(type(spec), fields, f"{self.folder}: {module}", "Start from the float model.")
+
+    def tensors(self, module: str) -> Iterator[tuple[str, torch.Tensor]]:
+        """The module's tensors under Nano's names, still to be checked by the ledger."""
+        if module not in self.manifest.modules:
+            yield from (
+                (f"{module}.{part}", self._files.read(f"{module}.{part}")) for part in sorted(self._parts[module])
+            )
+            return
+        matrix, scale = self._matrices[module], self._row_scales(module)
+        q = self._read(module, "weight", "weight_packed")
+        if q is None:
+            raise self._fault(f"{module}.weight", "the tensor is missing")
+        if q.dtype == torch.int32 and q.ndim == 2:  # four values a word, each plus 128
+            q = (q.view(torch.uint8) ^ 128).view(torch.int8)[:, : matrix.columns]
+        yield from ((f"{module}.q", q), (f"{module}.scale", scale))
+        bias, steps = self._read(module, "bias"), self._read(module, "quant_bias", sizes=(matrix.rows,))
+        if bias is None and matrix.has_bias and steps is not None and (rule := self._static_scale(module)):
+            bias = (steps + q.sum(dim=1, dtype=torch.int32) * rule.offset) * scale.float() * rule.scale
+        if bias is not None and (matrix.has_bias or bias.any()):
+            yield f"{module}.bias", bias.half()

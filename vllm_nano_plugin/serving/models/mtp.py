@@ -1,0 +1,198 @@
+"""The draft head of `vllm-nano draft train` as a vLLM model. draft/module.py is its reference."""
+
+import copy
+import hashlib
+from collections.abc import Iterable, Iterator
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.compilation.decorators import support_torch_compile
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.model_loader.weight_utils import default_weight_loader
+
+from ...checkpoint.draft import DRAFT_HEAD, DraftManifest
+from ...checkpoint.reader import Checkpoint
+from ...checkpoint.stored import StoredModule
+from ...errors import OptionError
+from ...numerics.streams import HyperConnections
+from .. import compat
+from ..backends import current_backend
+from ..config import NanoConfig
+from ..drafting import Drafter, repair_sampler
+from ..methods import parameters_of
+from ..options import Options
+
+# Each of the checkpoint's projections that vLLM fuses: the fused layer, and its place there.
+_SHARDS: dict[str, tuple[str, str | int]] = {
+    "q_proj": ("qkv_proj", "q"),
+    "k_proj": ("qkv_proj", "k"),
+    "v_proj": ("qkv_proj", "v"),
+    "gate_proj": ("gate_up_proj", 0),
+    "up_proj": ("gate_up_proj", 1),
+}
+
+
+def _read(vllm_config: VllmConfig) -> DraftManifest:
+    config = vllm_config.speculative_config.draft_model_config
+    return DraftManifest.read(config.hf_config.to_dict(), config.model)
+
+
+def _quant_config(vllm_config: VllmConfig, draft: DraftManifest) -> NanoConfig:
+    """The head's own modules, under the target's options."""
+    nano = NanoConfig()
+    options: Options = getattr(vllm_config.quant_config, "options", None) or Options()
+    nano.options = options.model_copy(update={"activations": "auto"}) if options.activations == "static" else options
+    nano.stored = nano.served = draft.manifest
+    nano.packed_modules_mapping = {
+        fused: [n for n in _SHARDS if _SHARDS[n][0] == fused] for fused, _ in _SHARDS.values()
+    }
+    return nano
+
+
+def _decoder_block(vllm_config: VllmConfig, family: str, nano: NanoConfig, prefix: str) -> Any:
+    block_class = getattr(import_module(f".{family}", __package__), f"Custom{family.capitalize()}DecoderLayer")
+    config = copy.deepcopy(vllm_config.model_config.hf_config)
+    config.layer_types = None  # it has no entry for these layers
+    if family != "llama":
+        return block_class(config=config, cache_config=vllm_config.cache_config, quant_config=nano, prefix=prefix)
+    own = copy.copy(vllm_config)
+    own.quant_config = nano
+    return block_class(vllm_config=own, prefix=prefix, config=config)
+
+
+class _Layer(nn.Module):
+    def __init__(self, vllm_config: VllmConfig, draft: DraftManifest, nano: NanoConfig, prefix: str) -> None:
+        super().__init__()
+        config = vllm_config.model_config.hf_config
+        size, epsilon = config.hidden_size, config.rms_norm_eps
+        self.emb_norm, self.hidden_norm, self.norm = (RMSNorm(size, eps=epsilon) for _ in range(3))
+        self.linear_proj = ReplicatedLinear(
+            2 * size, size, bias=False, quant_config=nano, prefix=f"{prefix}linear_proj"
+        )
+        self.mtp_block = _decoder_block(vllm_config, draft.info.target_model_type, nano, f"{prefix}mtp_block")
+        self.hc = HyperConnections(draft.info.hc_mult, size, epsilon) if draft.info.hc_mult > 1 else None
+
+    def forward(self, embeddings: torch.Tensor, positions: torch.Tensor, hidden_states: torch.Tensor) -> torch.Tensor:
+        x, _ = self.linear_proj(torch.cat([self.emb_norm(embeddings), self.hidden_norm(hidden_states)], dim=-1))
+        block = self.mtp_block
+        if self.hc is None:
+            return self.norm(*block(positions, x, None))[0]
+        return self.norm(
+            self.hc(
+                x,
+                lambda y: block.self_attn(positions=positions, hidden_states=block.input_layernorm(y)),
+                lambda y: block.mlp(block.post_attention_layernorm(y)),
+            )
+        )
+
+
+# A compiled graph would keep the step that it was traced with.
+@support_torch_compile(
+    dynamic_arg_dims={"input_ids": 0, "positions": -1, "hidden_states": 0, "inputs_embeds": 0},
+    enable_if=lambda vllm_config: _read(vllm_config).info.num_mtp_layers == 1,
+)
+class _Predictor(nn.Module):
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__()
+        draft = _read(vllm_config)
+        nano, first = _quant_config(vllm_config, draft), draft.target.layers
+        self.embed_tokens = nn.Module()  # the proposer puts the target's here
+        numbers = range(first, first + draft.info.num_mtp_layers)
+        self.layers = nn.ModuleDict(
+            {str(n): _Layer(vllm_config, draft, nano, draft.target.layer_prefix(n)) for n in numbers}
+        )
+
+    def forward(
+        self,
+        input_ids: torch.Tensor | None,
+        positions: torch.Tensor,
+        hidden_states: torch.Tensor,
+        inputs_embeds: torch.Tensor | None,
+        layer_index: int,
+    ) -> torch.Tensor:
+        embeddings = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        # Every layer runs on every step, so that each has keys and values for every row.
+        return [layer(embeddings, positions, hidden_states) for layer in self.layers.values()][layer_index]
+
+
+class NanoMTP(nn.Module, Drafter):
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__()
+        self._draft, self._target = _read(vllm_config), vllm_config.model_config
+        self.config = vllm_config.speculative_config.draft_model_config.hf_config
+        info, nano = self._draft.info, _quant_config(vllm_config, self._draft)
+        self._draft.check_geometry(self._open_target())
+        _check_settings(vllm_config, info.num_mtp_layers)
+        self.expect_proposer()
+        repair_sampler()
+        # The key must cover the target's factors too, since both graphs are looked up under it.
+        factors = repr((getattr(self._target.hf_config, "nano_digest", None), info.int8, info.hc_mult, nano.options))
+        compat.add_to_compile_key(vllm_config, hashlib.sha256(factors.encode()).hexdigest())
+        self.model = _Predictor(vllm_config=vllm_config, prefix="model")
+        self.lm_head = nn.Module()  # the proposer puts the target's here
+        self.logits_processor = LogitsProcessor(self.config.vocab_size)
+        self.register_buffer("vocabulary", torch.tensor(info.vocabulary) if info.vocabulary else None, persistent=False)
+        if info.vocabulary:
+            sizes = self.config.hidden_size, len(info.vocabulary)
+            self.draft_head = ReplicatedLinear(*sizes, bias=False, quant_config=nano, prefix=DRAFT_HEAD)
+
+    def _open_target(self) -> Checkpoint:
+        return Checkpoint(self._target.model, self._target.revision)
+
+    def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return self.model.embed_tokens(input_ids)
+
+    def forward(
+        self,
+        input_ids: torch.Tensor | None,
+        positions: torch.Tensor,
+        hidden_states: torch.Tensor,
+        intermediate_tensors: Any = None,
+        inputs_embeds: torch.Tensor | None = None,
+        spec_step_idx: int | None = None,
+    ) -> torch.Tensor:
+        step = self.step if spec_step_idx is None else spec_step_idx
+        self.step = step + 1
+        return self.model(input_ids, positions, hidden_states, inputs_embeds, step % self._draft.info.num_mtp_layers)
+
+    def compute_logits(self, hidden_states: torch.Tensor, spec_step_idx: int = 0) -> torch.Tensor:
+        if self.vocabulary is None:
+            return self.logits_processor(self.lm_head, hidden_states)
+        trimmed = self.draft_head(hidden_states)[0].float()
+        logits = trimmed.new_full((len(trimmed), self.config.vocab_size), -torch.inf)
+        return logits.index_copy_(1, self.vocabulary, trimmed)
+
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
+        parameters, loaded = dict(self.named_parameters()), set()
+        for module, part, tensor in self._parts(weights):
+            parent, dot, name = module.rpartition(".")
+            name, *shard = _SHARDS.get(name, [name])
+            loaded.add(full_name := f"{parent}{dot}{name}.{part}")
+            getattr(parameters[full_name], "weight_loader", default_weight_loader)(
+                parameters[full_name], tensor, *shard
+            )
+        return loaded
+
+    def _parts(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, str, torch.Tensor]]:
+        for name, value in self._draft.entries(weights, self._open_target()):
+            if isinstance(value, StoredModule):
+                yield from ((name, part, tensor) for part, tensor in parameters_of(value).items())
+            else:
+                module, _, part = name.rpartition(".")
+                yield module, part, value
+
+
+def _check_settings(vllm_config: VllmConfig, layers: int) -> None:
+    if vllm_config.parallel_config.pipeline_parallel_size > 1:
+        raise OptionError("A draft head shares the target's embedding, so it cannot run under pipeline parallel.")
+    if layers > 1 and getattr(vllm_config, "use_v2_model_runner", False):
+        raise OptionError(
+            "vLLM's V2 model runner cannot give each draft step its own layer. "
+            "Set VLLM_USE_V2_MODEL_RUNNER=0, or train the head with --num-mtp-layers 1."
+        )
+    current_backend().check_drafting()
