@@ -25,6 +25,7 @@ def jsonl(records):
         ("a.json", json.dumps(LINES), LINES),
         ("a.JSON", json.dumps([{"content": line} for line in LINES], indent=2), LINES),
         ("a.jsonl", jsonl([{"messages": CHAT}]), [CHAT]),
+        ("a.jsonl", jsonl([CHAT, CHAT]), [CHAT, CHAT]),
         ("a.jsonl", jsonl([{"question": "Why?", "answer": "Because."}]), [CHAT]),
         ("a.jsonl", jsonl([{"conversations": [{"from": "human", "value": "Why?"}]}]), [CHAT[:1]]),
     ],
@@ -78,6 +79,15 @@ def test_smoothing_keeps_the_function_and_the_shared_tensors(family, activations
     assert smooth.config["quantization_config"] == {"quant_method": "nano_int8", "format_version": 2, "smoothed": True}
     with_scales = [name for name, spec in smooth.config["nanollm_modules"].items() if "input_scale" in spec]
     assert len(with_scales) == (10 if activations == "static" else 0)
+
+
+def test_attention_is_causal_whatever_the_config_asks_for(tmp_path):
+    folder = Folder.of(tiny_model())
+    for name in ("sdpa", "eager"):
+        folder.config["attn_implementation"] = name
+        source = with_tokenizer(folder.save(tmp_path / name))
+        quantize_checkpoint(source, tmp_path / f"{name}-nano", activations="static", calibration_tokens=100)
+    assert len({path.read_bytes() for path in tmp_path.glob("*-nano/model.safetensors")}) == 1
 
 
 def test_faults_are_found_before_anything_is_written(tmp_path):

@@ -17,7 +17,7 @@ def test_compensation_halves_the_error_on_correlated_inputs(seed, columns, bits)
     x, weight = torch.randn(500, 8) @ torch.randn(8, columns) + torch.randn(500, columns) / 4, torch.randn(30, columns)
     rows = Compensator(x.T @ x / 500).round(weight, torch.full((30,), bits))
     q, scale = round_rows(weight, bits)
-    assert rows.q.abs().max() < 2 ** (bits - 1)
+    assert int(rows.q.abs().max()) < 2 ** (bits - 1)
     assert (x @ (rows.dequantize() - weight).T).norm() < 0.6 * (x @ (q * scale.float()[:, None] - weight).T).norm()
 
 

@@ -89,6 +89,13 @@ def test_only_a_model_folder_is_overwritten_and_only_when_asked(source, tmp_path
     with pytest.raises(OutputError, match="its own source"):
         quantize_checkpoint(source, source, overwrite=True)
     (out / "config.json").write_text("{}")
+    with pytest.raises(OutputError, match="not a model folder"):
+        quantize_checkpoint(source, out, overwrite=True)
+    (out / "model.safetensors").touch()
+    (out / "mtp").mkdir()
+    with pytest.raises(OutputError, match="mtp, which would be lost"):
+        quantize_checkpoint(source, out, overwrite=True)
+    (out / "mtp").rmdir()
     assert quantize_checkpoint(source, out, overwrite=True).output.tied_head
 
 
@@ -120,6 +127,12 @@ def test_an_output_set_aside_by_a_killed_run_comes_back(source, tmp_path):
         quantize_checkpoint(source, tmp_path / "nano")
     assert inspect_checkpoint(tmp_path / "nano").tied_head
     assert not (tmp_path / ".nano.partial").exists()
+
+
+def test_files_that_appear_at_the_target_meanwhile_are_kept(tmp_path):
+    with pytest.raises(OutputError, match="already exists"), staged_folder(tmp_path / "nano", overwrite=False):
+        (tmp_path / "nano").write_text("new work")
+    assert (tmp_path / "nano").read_text() == "new work"
 
 
 def test_two_runs_cannot_write_one_output(source, tmp_path):

@@ -6,6 +6,11 @@ from functools import cache
 @cache
 def register() -> None:
     """Make `nano_int8` known to vLLM. Runs in every vLLM process, so it imports no model or kernel."""
-    from .serving.hooks import install
+    try:
+        from .serving.hooks import install
 
-    install()
+        install()
+    except Exception as error:  # vLLM would let it stop every model, ours or not
+        from .serving.unavailable import refuse_on_use
+
+        refuse_on_use(error)

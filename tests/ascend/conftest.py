@@ -1,10 +1,17 @@
 import pytest
+import torch
 
 pytest.importorskip("torch_npu", reason="needs an environment from `scripts/environment.sh ascend-0.23`")
 
 from . import operators, stack
 
 stack.start()
+
+
+@pytest.fixture(autouse=True)
+def default_dtype():
+    yield
+    torch.set_default_dtype(torch.float32)  # vLLM 0.23 leaves the model's behind after an error
 
 
 @pytest.fixture

@@ -25,6 +25,12 @@ RUNNER = SimpleNamespace(
 )
 
 
+@pytest.fixture(autouse=True)
+def unpinned_memory(monkeypatch):
+    zeros = torch.zeros  # pinning needs the device
+    monkeypatch.setattr(torch, "zeros", lambda *sizes, pin_memory=False, **rest: zeros(*sizes, **rest))
+
+
 def proposer_for(model):
     from vllm_ascend.spec_decode.eagle_proposer import AscendEagleProposer
 

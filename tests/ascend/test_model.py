@@ -1,5 +1,7 @@
 """Whole models, built from vllm-ascend's own layers and loaded by vLLM's loader."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ from vllm_nano_plugin import export_checkpoint
 from vllm_nano_plugin.serving.fusion import AddRMSNormW8A8Quant, describe_fusion
 
 from ..support.models import EVERY_KIND, IDS, Folder, assert_close, encode, logprobs, tiny_model, with_static_scales
-from .stack import loaded, score
+from .stack import configured, loaded, score
 
 # Rounding activations moves a log-probability by about 0.02, and a wrong scale or layout by 1.
 LIMITS = (0.5, 0.05)
@@ -83,6 +85,14 @@ def test_a_linear_that_gathers_its_input_gets_it_in_float(tmp_path, monkeypatch)
         assert isinstance(model.model.layers[0].input_layernorm, AddRMSNormW8A8Quant)
 
 
+def test_experts_get_the_float_method_of_vllm_ascend(tmp_path):
+    experts = torch.nn.Module()
+    experts.moe_config = SimpleNamespace(moe_backend="auto", is_lora_enabled=False)  # a real layer needs the device
+    with configured(encode(tiny_model()).save(tmp_path / "nano")) as config:
+        method = config.quant_config.get_quant_method(experts, "model.layers.0.mlp.experts", tid2eid=None)
+    assert type(method).__name__ == "AscendUnquantizedFusedMoEMethod"
+
+
 def test_matmul_allreduce_is_refused(tmp_path):
     from vllm_ascend.ops import linear_op
 
@@ -109,14 +119,16 @@ def test_other_chips_use_what_they_have(name, static, fused, tmp_path, chip):
 @pytest.mark.parametrize(("static", "dtype"), [(False, "bfloat16"), (True, "bfloat16"), (True, "float16")])
 def test_stock_vllm_ascend_serves_an_export(static, dtype, tmp_path, calls):
     reference = tiny_model("qwen2", tie_word_embeddings=static)
-    folder = encode(reference, {"1.self_attn.k_proj": "float"})
+    # In float16, vllm-ascend's own per-token method breaks the operator's rule on scales.
+    per_token = dict.fromkeys(("o_proj", "down_proj") if dtype == "float16" else (), "float")
+    folder = encode(reference, {"1.self_attn.k_proj": "float"} | per_token)
     folder.tensors |= {name: t.to(getattr(torch, dtype)) for name, t in folder.tensors.items() if "norm" in name}
     source = (with_static_scales(folder) if static else folder).save(tmp_path / "nano")
     export_checkpoint(source, tmp_path / "out", format="ascend")
     with loaded(tmp_path / "out", quantization="ascend", dtype=dtype) as model:
         assert type(model).__name__ == "Qwen2ForCausalLM"
         assert_close(score(model), logprobs(reference), *LIMITS)
-        assert operators_of_a_pass(model, calls).count("npu_quant_matmul") == 7
+        assert operators_of_a_pass(model, calls).count("npu_quant_matmul") == (3 if per_token else 7)
 
 
 def test_a_norm_bias_is_refused_and_not_ignored(tmp_path):

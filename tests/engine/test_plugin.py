@@ -43,6 +43,24 @@ def test_an_untested_vllm_is_a_warning_and_a_missing_class_an_error(tmp_path, mo
     assert "this is 0.99.0" in nano_log.text
 
 
+def test_a_missing_hook_stops_only_our_own_models(tmp_path, monkeypatch):
+    from vllm.model_executor.layers.quantization import register_quantization_config
+
+    from vllm_nano_plugin.serving import compat, config
+
+    register()
+    monkeypatch.delattr(compat, "on_model_config")
+    register.__wrapped__()
+    folder = Folder.of(tiny_model()).save(tmp_path / "float")
+    try:
+        with engine(folder) as llm:
+            assert score(llm).isfinite().all()
+        with pytest.raises(ValueError, match=r"cannot work.*on_model_config"), engine(folder, quantization="nano_int8"):
+            pass
+    finally:
+        register_quantization_config("nano_int8")(config.NanoConfig)
+
+
 @pytest.mark.slow
 def test_another_model_gives_the_same_bits_with_and_without_the_plugin(tmp_path):
     folder = Folder.of(tiny_model()).save(tmp_path / "float")

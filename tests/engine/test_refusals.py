@@ -3,7 +3,7 @@ import torch
 
 from vllm_nano_plugin.serving import config
 
-from ..support.engine import served_logprobs
+from ..support.engine import engine, model_of, score, served_logprobs
 from ..support.faults import FAULTS, damaged
 from ..support.models import Folder, encode, tiny_model
 
@@ -40,6 +40,15 @@ def test_a_float_model_is_checked_too(tmp_path):
 def test_a_misspelt_option_is_an_error(options, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         served_logprobs(encode(tiny_model()).save(tmp_path / "nano"), nano=options)
+
+
+def test_loading_weights_again_is_refused_and_leaves_the_model_whole(tmp_path):
+    folder = encode(tiny_model())
+    with engine(folder.save(tmp_path / "nano")) as llm:
+        before = score(llm)
+        with pytest.raises(ValueError, match="Restart the engine"):
+            model_of(llm).load_weights(folder.tensors.items())
+        assert torch.equal(score(llm), before)
 
 
 def test_options_for_a_float_model_need_the_flag(tmp_path):

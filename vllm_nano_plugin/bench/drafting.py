@@ -1,6 +1,5 @@
 """`vllm-nano bench --draft`: acceptance and single-stream speed for each draft length, on the user's prompts."""
 
-import statistics
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -95,8 +94,7 @@ def _answer(prompt: list[int], end_of_text: int, llm: Any) -> tuple[int, float]:
 
 
 def _rate(answers: list[tuple[int, float]]) -> Rate:
-    rates = [tokens / seconds for tokens, seconds in answers if tokens] or [0.0]
-    return Rate(statistics.median(rates), min(rates), max(rates))
+    return Rate.of([tokens / seconds for tokens, seconds in answers if tokens] or [0.0])
 
 
 def _draft_counts(llm: Any) -> list[int]:

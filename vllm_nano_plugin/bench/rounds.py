@@ -16,6 +16,10 @@ class Rate:
     low: float
     high: float
 
+    @classmethod
+    def of(cls, samples: list[float]) -> "Rate":
+        return cls(statistics.median(samples), min(samples), max(samples))
+
     def __str__(self) -> str:
         digits = 1 if self.median < 100 else 0
         return f"{self.median:.{digits}f} ({self.low:.{digits}f}-{self.high:.{digits}f})"
@@ -27,4 +31,4 @@ def take_turns(trials: Mapping[Key, Callable[[], float]], rounds: int, progress:
     schedule = [key for _ in range(rounds) for key in trials]
     for key in progress.track(schedule, "Measuring", len(schedule)):
         samples[key].append(trials[key]())
-    return {key: Rate(statistics.median(rates), min(rates), max(rates)) for key, rates in samples.items()}
+    return {key: Rate.of(rates) for key, rates in samples.items()}

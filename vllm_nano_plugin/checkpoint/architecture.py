@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from ..errors import CheckpointError
 from .validation import parse
@@ -67,6 +67,8 @@ class Architecture:
     other_tensors: dict[str, tuple[int, ...]] = field(default_factory=dict)
     # Modules whose tensors are carried over as they are: experts, routers, a vision tower, a native draft head.
     carried: list[str] = field(default_factory=list)
+    positions: int | None = field(default=None, compare=False)
+    experts: int = 0  # in each sparse layer
 
     @property
     def embedding(self) -> str:
@@ -101,6 +103,7 @@ class _Sizes(BaseModel):
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
+    max_position_embeddings: Annotated[int, Field(strict=True, ge=8)] | None = None
     attention_bias: bool = False
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
@@ -113,6 +116,7 @@ class _Sizes(BaseModel):
     linear_value_head_dim: Size = 128
     linear_conv_kernel_dim: Size = 4
 
+    num_experts: Size | None = Field(default=None, validation_alias=AliasChoices("num_experts", "num_local_experts"))
     mlp_only_layers: list[int] | None = None
     decoder_sparse_step: Size = 1
     shared_expert_intermediate_size: Annotated[int, Field(ge=0, le=MAX_DIMENSION)] = 0
@@ -131,7 +135,7 @@ def read_architecture(config: Mapping[str, Any], where: str) -> Architecture:
     family = _FAMILIES[model_type]
     sizes = parse(_Sizes, config.get("text_config") if family.has_vision else config, where, _RESTORE)
     ties_head = sizes.tie_word_embeddings or config.get("tie_word_embeddings") is True
-    architecture = Architecture(model_type, sizes.num_hidden_layers, ties_head)
+    architecture = Architecture(model_type, sizes.num_hidden_layers, ties_head, positions=sizes.max_position_embeddings)
     if family.has_vision:
         architecture.decoder = "model.language_model"
         architecture.carried.append("model.visual")
@@ -142,6 +146,8 @@ def read_architecture(config: Mapping[str, Any], where: str) -> Architecture:
     architecture.matrices[architecture.embedding] = Matrix("embedding", sizes.vocab_size, sizes.hidden_size)
     for layer in range(sizes.num_hidden_layers):
         _add_layer(architecture, sizes, layer)
+    if any(max(matrix.rows, 2 * matrix.columns) > MAX_DIMENSION for matrix in architecture.matrices.values()):
+        raise CheckpointError(f"{where}: hidden_size, intermediate_size or the heads' sizes are absurd. {_RESTORE}")
     architecture.other_tensors[f"{architecture.decoder}.norm.weight"] = (sizes.hidden_size,)
     architecture.matrices[HEAD] = Matrix("head", sizes.vocab_size, sizes.hidden_size)
     return architecture
@@ -161,6 +167,7 @@ def _add_layer(architecture: Architecture, sizes: _Sizes, layer: int) -> None:
 
     is_sparse = layer not in (sizes.mlp_only_layers or ()) and (layer + 1) % sizes.decoder_sparse_step == 0
     if model_type in ("qwen3_moe", "qwen3_next") and is_sparse:
+        architecture.experts = sizes.num_experts or 0
         architecture.carried += [f"{prefix}mlp.experts", f"{prefix}mlp.gate"]
         if sizes.shared_expert_intermediate_size:
             architecture.carried.append(f"{prefix}mlp.shared_expert_gate")

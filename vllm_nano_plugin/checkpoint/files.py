@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ SIDE_FILES = (
     "additional_chat_templates/*.jinja",
 )
 
+MODEL_FILES = (*SIDE_FILES, "model*.safetensors", MODELSLIM_FILES, OVERLAY_WEIGHTS)
+
 
 def is_overlay(path: Path) -> bool:
     if path.is_file():
@@ -45,16 +48,15 @@ def overlay_error(model: PathLike) -> CheckpointError:
     )
 
 
-def locate(model: PathLike, revision: str | None = None, patterns: list[str] | None = None) -> Path:
+def locate(model: PathLike, revision: str | None = None, patterns: Sequence[str] = MODEL_FILES) -> Path:
     """The folder of `model`, downloaded first if it is a hub name."""
     path = Path(model).expanduser()
     if path.exists():
         return path
     from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
 
-    patterns = patterns or [*SIDE_FILES, "model*.safetensors", MODELSLIM_FILES, OVERLAY_WEIGHTS]
     try:
-        return Path(snapshot_download(os.fspath(model), revision=revision, allow_patterns=patterns))
+        return Path(snapshot_download(os.fspath(model), revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # the client raises its own errors and its HTTP library's
         cause = str(error).strip().partition("\n")[0]
         raise CheckpointError(

@@ -36,6 +36,8 @@ class Overlay:
         for name, entry in self.modules.items():
             for part, value in entry.items():
                 if isinstance(value, torch.Tensor):
+                    if value.layout != torch.strided or value.nbytes > value.untyped_storage().nbytes():
+                        raise CheckpointError(f"{self.where}: {name}.{part} is larger than its data. {_REMEDY}")
                     yield f"{name}.{part}", value.detach().clone()  # a pickle's tensors may share storage
 
     def _spec(self, name: str, entry: dict[str, Any], architecture: Architecture) -> TrueQuantSpec:

@@ -4,14 +4,16 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from typing import Literal, get_args
 
 from ..errors import OptionError
 from .architecture import HEAD
 from .manifest import Manifest
 from .schema import int8_spec
 
-POLICIES = ("all", "full", "state_safe")
-MODES = ("exact", "int8", "fp8")
+Policy = Literal["all", "full", "state_safe"]
+Mode = Literal["exact", "int8", "fp8"]
+POLICIES, MODES = get_args(Policy), get_args(Mode)
 FP8_CAPABILITY = (8, 9)
 
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)(?:\.|$)")

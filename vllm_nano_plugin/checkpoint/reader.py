@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -97,10 +98,20 @@ class Checkpoint:
         self._names = [name for name, header in headers if ledger.admit(name, header.dtype, header.shape)]
         ledger.close()
         self.carried = [name for name in self._names if self.manifest.architecture.carrier_of(name)]
+        self._check_experts(ledger)
         if (expected := self.manifest.info.carried_tensors) not in (0, len(self.carried)):
             raise ledger.fault("carried_tensors", f"the config counts {expected}, the files hold {len(self.carried)}")
         if self.manifest.tied and self._stores_another_head():
             self.manifest = self.manifest.untied()
+
+    def _check_experts(self, ledger: Ledger) -> None:
+        """vLLM stacks a layer's experts into one parameter, and does not notice a gap in it."""
+        architecture, names = self.manifest.architecture, self.tensors.headers
+        for module in (name for name in architecture.carried if name.endswith(".experts")):
+            if f"{module}.gate_up_proj" not in names:  # else they are stored stacked
+                for expert, part in product(range(architecture.experts), ("gate", "up", "down")):
+                    if (name := f"{module}.{expert}.{part}_proj.weight") not in names:
+                        raise ledger.fault(name, "the tensor is missing")
 
     def _stores_another_head(self) -> bool:
         embedding = self.manifest.architecture.embedding

@@ -12,6 +12,8 @@ from safetensors import SafetensorError
 from ..errors import OutputError
 from .files import CONFIG, PathLike
 
+_MODEL_SUBFOLDERS = ("additional_chat_templates", ".cache")
+
 
 def check_target(out: PathLike, overwrite: bool, sources: Iterable[PathLike] = ()) -> Path:
     """The absolute path of `out`, if a model may be written there."""
@@ -22,8 +24,12 @@ def check_target(out: PathLike, overwrite: bool, sources: Iterable[PathLike] = (
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         if not overwrite:
             raise OutputError(f"{out} already exists. Choose another folder, or pass --overwrite to replace it.")
-        if not (target / CONFIG).is_file():
+        if not ((target / CONFIG).is_file() and any(target.glob("*.safetensors"))):
             raise OutputError(f"{out} is not a model folder, so it is not overwritten. Choose another folder.")
+        if inner := [path.name for path in target.iterdir() if path.is_dir() and path.name not in _MODEL_SUBFOLDERS]:
+            raise OutputError(f"{out} also holds the folder {inner[0]}, which would be lost. Move that out first.")
+    if target.is_mount() or target == Path.cwd():
+        raise OutputError(f"{out} is a mount point or the current folder, and cannot be replaced. Name a subfolder.")
     return target
 
 
@@ -31,6 +37,27 @@ def check_target(out: PathLike, overwrite: bool, sources: Iterable[PathLike] = (
 def staged_folder(out: PathLike, overwrite: bool, sources: Iterable[PathLike] = ()) -> Iterator[Path]:
     """Yield a folder beside `out` that takes its place if the block succeeds."""
     target = check_target(out, overwrite, sources)
+    with _work_folder(target) as new:
+        check_target(out, overwrite)  # a killed run's predecessor may have come back
+        yield new
+        _flush(new)
+        if check_target(out, overwrite).exists():
+            target.rename(new.with_name("old"))
+        new.rename(target)
+
+
+@contextmanager
+def staged_file(out: PathLike) -> Iterator[Path]:
+    """Yield a path that replaces `out` if the block succeeds. Its folder may be used for scratch files."""
+    target = Path(out).expanduser().resolve()
+    with _work_folder(target) as new:
+        yield new / target.name
+        _flush(new)
+        (new / target.name).replace(target)
+
+
+@contextmanager
+def _work_folder(target: Path) -> Iterator[Path]:
     # The name is fixed, so that the next run clears up after one that was killed.
     work = target.with_name(f".{target.name}.partial")
     new, old = work / "new", work / "old"
@@ -40,35 +67,13 @@ def staged_folder(out: PathLike, overwrite: bool, sources: Iterable[PathLike] = 
                 _restore(old, target)
                 for leftover in (new, old):
                     shutil.rmtree(leftover, ignore_errors=True)
-                check_target(out, overwrite)
                 new.mkdir()
                 yield new
-                _flush(new)
-                if target.exists():
-                    target.rename(old)
-                new.rename(target)
             finally:
                 _restore(old, target)
                 shutil.rmtree(work, ignore_errors=True)
     except (OSError, SafetensorError) as error:
-        raise OutputError(f"{out} could not be written: {error}. Check the free space and permissions.") from error
-
-
-@contextmanager
-def staged_file(out: PathLike) -> Iterator[Path]:
-    """Yield a path beside `out` that replaces it if the block succeeds."""
-    target = Path(out).expanduser().resolve()
-    partial = target.with_name(f".{target.name}.partial")
-    try:
-        partial.touch()
-        yield partial
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(target)
-    except (OSError, SafetensorError) as error:
-        raise OutputError(f"{out} could not be written: {error}. Check the free space and permissions.") from error
-    finally:
-        partial.unlink(missing_ok=True)
+        raise OutputError(f"{target} could not be written: {error}. Check the free space and permissions.") from error
 
 
 def _restore(old: Path, target: Path) -> None:

@@ -33,7 +33,9 @@ class StoredModule:
             tensors[f"{group}_idx"] = index
         tensors["deg_q_packed"] = pack(tensors.pop("deg_q"), width)
         counts = {f"{group}_rows": len(tensors[f"{group}_idx"]) for group in ("prot", "deg")}
-        spec = TrueQuantSpec.model_validate(self.spec.model_dump(exclude={"kind"}) | counts | {"bits": width})
+        spec = TrueQuantSpec.model_validate(
+            self.spec.model_dump(exclude={"kind"}, exclude_none=True) | counts | {"bits": width}
+        )
         return StoredModule(spec, tensors)
 
     def require_finite(self, name: str) -> "StoredModule":

@@ -18,7 +18,9 @@ def bench(
     ] = None,
     prefill: Annotated[int, typer.Option(min=1, help="The length of the timed prompt.")] = 512,
     rounds: Annotated[int, typer.Option(min=1, help="How often each measurement is taken.")] = 3,
-    draft: Annotated[str | None, typer.Option(metavar="DIR", help="Measure this draft head instead.")] = None,
+    draft: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Measure this head instead; the options above then have no part.")
+    ] = None,
     prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="Prompts that the head never saw.")] = None,
     num_prompts: Annotated[int, typer.Option(min=1, help="How many of them are answered.")] = 12,
     max_draft_length: Annotated[int, typer.Option(min=1, max=8, help="Each length up to this is tried.")] = 3,
@@ -35,6 +37,8 @@ def bench(
     options = {"activations": activations or "auto"}
     if bool(draft) != bool(prompts):
         raise OptionError("--draft and --prompts go together: acceptance depends on the text.")
+    if draft and batch:
+        raise OptionError("--draft measures one stream, on the prompts. Leave --batch out.")
     if draft and prompts:
         from ..bench.drafting import measure_drafting
 

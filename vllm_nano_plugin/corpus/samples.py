@@ -29,6 +29,8 @@ def read_samples(file: PathLike) -> Iterator[Sample]:
     path = Path(file).expanduser()
     if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".arrow"):
         raise TextError(f"{path}: tables are not read. {_FORMS}")
+    if path.exists() and not path.is_file():  # the text is read more than once
+        raise TextError(f"{path} is a folder or a pipe. Give the path of a file.")
     found = False
     try:
         with path.open(encoding="utf-8-sig") as stream:
@@ -61,7 +63,11 @@ def _read(path: Path, stream: TextIO) -> Iterator[Sample]:
         return
     suffix, start = path.suffix.lower(), first[1].lstrip()
     is_json = suffix in (".json", ".jsonl", ".ndjson")
-    if (is_json and start.startswith("[") and suffix == ".json") or start.rstrip() == "[" or start.startswith('[{"'):
+    if (
+        start.rstrip() == "["
+        or (start.startswith("[") and suffix == ".json")
+        or (start.startswith('[{"') and not is_json)
+    ):
         text = "\n" * (first[0] - 1) + first[1] + "\n" + stream.read(MAX_JSON_CHARACTERS)
         if stream.read(1):
             raise TextError(f"{path}: a JSON list may have {MAX_JSON_CHARACTERS:,} characters. Use JSON Lines.")

@@ -1,5 +1,6 @@
 """Samples as token ids."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -66,13 +67,15 @@ def model_windows(
     model: Checkpoint, tokenizer: Any, samples: Iterable[Sample], max_tokens: int | None
 ) -> Iterator[torch.Tensor]:
     """Windows that `model` can read: at least one, and at most `max_tokens` tokens in all."""
-    length = min(WINDOW_TOKENS, _positions(model), max_tokens or WINDOW_TOKENS)
-    row = None
-    for row in islice(windows(tokenizer, samples, length), max_tokens and max_tokens // length):
+    used, limit = 0, max_tokens or sys.maxsize
+    for row in windows(tokenizer, samples, min(WINDOW_TOKENS, _positions(model))):
+        if limit - used < 2:
+            break
         check_vocabulary(model, int(row.max()))
-        yield row
-    if row is None:
-        raise TextError("The text is shorter than two tokens. Give a few pages.")
+        yield row[: limit - used]
+        used += len(row)
+    if not used:
+        raise TextError("The text, or the limit on its tokens, is shorter than two tokens. Give a few pages.")
 
 
 def read_prompts(model: Checkpoint, tokenizer: Any, file: PathLike, limit: int) -> list[list[int]]:
@@ -90,7 +93,7 @@ def read_prompts(model: Checkpoint, tokenizer: Any, file: PathLike, limit: int) 
 
 
 def _positions(model: Checkpoint) -> int:
-    return model.config.get("text_config", model.config).get("max_position_embeddings") or 2 * WINDOW_TOKENS
+    return model.manifest.architecture.positions or 2 * WINDOW_TOKENS
 
 
 def check_vocabulary(model: Checkpoint, token: int) -> None:

@@ -78,7 +78,7 @@ class MtpWrapper(nn.Module):
         super().__init__()
         self.model, gain = model, model.model.norm.weight
         self.predictor = MultiTokenPredictor(model.config, type(model.model.layers[-1]), num_mtp_layers, hc_mult)
-        self.predictor.to(gain.device)
+        self.predictor.to(gain.device, torch.float32)
         self.register_buffer("vocabulary", None if vocabulary is None else torch.tensor(vocabulary, device=gain.device))
         with torch.no_grad():  # the head may be int8, so its rows are read by multiplying
             identity = torch.eye(len(gain), dtype=gain.dtype, device=gain.device)

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 
 from ..checkpoint.architecture import HEAD
-from ..checkpoint.draft import MAX_MTP_LAYERS, MAX_STREAMS, check_draft_path, target_sample
+from ..checkpoint.draft import MAX_MTP_LAYERS, MAX_STREAMS, check_draft_path
 from ..checkpoint.files import PathLike
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.staging import check_target, locked_folder, staged_folder
 from ..corpus.tokens import load_tokenizer, read_prompts
 from ..errors import OptionError, TextError
+from ..numerics.devices import best_device
 from ..progress import Progress
-from ..reference.loader import best_device, load_model
+from ..reference.loader import load_model
 from ..reference.modules import widen
 from .answers import Answer, answer
 from .distill import Distiller
@@ -27,6 +28,7 @@ from .workspace import Workspace
 
 MAX_PROMPTS = 100_000
 _BATCH, _HELD_OUT = 96, 32
+_CACHE_BYTES = 4 << 30
 _ANSWERING_SHARE = 0.5
 _SAVE_SECONDS = 30
 
@@ -82,12 +84,14 @@ def train_draft(
         raise TextError(f"{prompts}: there is only one distinct prompt, and one is held out. Give a few thousand.")
     random.Random(0).shuffle(rows)
     settings = _Settings(num_mtp_layers, hc_mult, draft_vocab, unroll, max_answer_tokens, steps)
-    inputs = hashlib.sha256(repr(rows).encode() + target_sample(target).numpy().tobytes()).hexdigest()
+    first_layer = (target.tensors.read(name) for name in target.names if ".layers.0." in name)
+    inputs = hashlib.sha256(repr((rows, [float(tensor.double().sum()) for tensor in first_layer])).encode()).hexdigest()
 
     with locked_folder(destination.with_name(f".{destination.name}.training")) as folder:
         workspace = Workspace(folder, asdict(settings) | {"inputs": inputs})
         device = best_device()
         network = widen(load_model(target.folder, dtype=torch.float32 if device.type == "cpu" else torch.bfloat16))
+        reporter.say(f"Working on the {device.type}; a killed run resumes from {folder}")
         run = _Run(network.to(device), workspace, settings, math.inf if steps else 60 * minutes, reporter)
         answers = run.answer(rows, {tokenizer.eos_token_id, *_as_list(network.generation_config.eos_token_id)})
         held_out = min(_HELD_OUT, max(1, len(answers) // 10))
@@ -138,13 +142,12 @@ class _Run:
             return self._clock > _ANSWERING_SHARE * self._seconds
 
         answers: list[Answer] = []
-        size = _BATCH if self._seconds > 240 else _BATCH // 4
         while len(answers) < len(prompts):
             start = len(answers)
             if not self._workspace.load_answers(start):
                 if answers and (out_of_time() or self._workspace.load("state")):
                     break
-                batch, limit = prompts[start : start + size], self._settings.max_answer_tokens
+                batch, limit = self._batch(prompts[start : start + _BATCH]), self._settings.max_answer_tokens
                 self._workspace.save_answers(
                     start, answer(self._network, batch, stop_tokens, limit, out_of_time), self._clock
                 )
@@ -153,6 +156,13 @@ class _Run:
             self._set_clock(seconds)
             self._say(f"{seconds / 60:.1f} min: the target has answered {len(answers)} of {len(prompts)} prompts")
         return answers
+
+    def _batch(self, prompts: list[list[int]]) -> list[list[int]]:
+        """As many of these as the cache has room for, and fewer on a short budget."""
+        config, tokens = self._network.config, max(map(len, prompts)) + self._settings.max_answer_tokens
+        width = self._network.model.layers[0].self_attn.k_proj.out_features
+        size = _CACHE_BYTES // (2 * config.num_hidden_layers * width * tokens * self._network.dtype.itemsize)
+        return prompts[: max(2, min(size, _BATCH if self._seconds > 240 else _BATCH // 4))]
 
     def train(self, distiller: Distiller, answers: list[Answer], held_out: list[Answer]) -> int:
         predictor, begin, updates = distiller.wrapper.predictor, self._clock, 0

@@ -16,6 +16,7 @@ from ..checkpoint.reader import Checkpoint
 from ..corpus.samples import read_samples
 from ..corpus.tokens import WINDOW_TOKENS, load_tokenizer, model_windows
 from ..errors import CheckpointError
+from ..numerics.devices import check_device
 from ..progress import Progress
 from .agreement import token_agreement
 from .metrics import Mean, Quantiles
@@ -52,7 +53,7 @@ class Evaluation:
     greedy_agreement: float
     greedy_prefix: float  # the mean number of tokens before the first difference
     reference_bytes: int
-    candidate_bytes: int
+    candidate_bytes: int | None  # None for a float model that the engine quantized
     layer_errors: list[float]  # of the residual stream after each layer, relative to its size
     worst_passages: list[Passage]
 
@@ -68,6 +69,7 @@ def evaluate_checkpoint(
     progress: bool = False,
 ) -> Evaluation:
     """`start_candidate` is given the candidate's folder and the longest sequence; by default transformers runs it."""
+    check_device(device)
     source, other = Checkpoint(reference), Checkpoint(candidate)
     sizes = [checkpoint.manifest.architecture.matrices[HEAD].rows for checkpoint in (source, other)]
     if sizes[0] != sizes[1]:
@@ -76,6 +78,8 @@ def evaluate_checkpoint(
             "Compare a model with the one that it was made from."
         )
     tokenizer, reporter = load_tokenizer(source.folder), Progress(progress)
+    if other.manifest.has_static_scales and not start_candidate:
+        reporter.warn("the server will also round activations with the stored scales. Add --engine to judge that.")
     count = sum(1 for _ in model_windows(source, tokenizer, read_samples(text), max_tokens))  # finds faults early
     rows = model_windows(source, tokenizer, read_samples(text), max_tokens)
     first_rows = list(islice(rows, _GREEDY_PROMPTS))
@@ -107,7 +111,7 @@ def evaluate_checkpoint(
         greedy_agreement=sum(share for share, _ in traces) / len(traces),
         greedy_prefix=sum(prefix for _, prefix in traces) / len(traces),
         reference_bytes=source.tensors.nbytes,
-        candidate_bytes=other.tensors.nbytes,
+        candidate_bytes=None if start_candidate and not other.manifest.modules else other.tensors.nbytes,
         layer_errors=layer_errors,
         worst_passages=tally.worst,
     )

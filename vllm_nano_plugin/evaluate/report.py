@@ -18,7 +18,7 @@ svg { width: 100% } svg text { font-size: 12px; fill: #4a5566 } rect { fill: #2f
 
 def summary_rows(result: Evaluation) -> list[tuple[str, str]]:
     before, after = result.reference_perplexity, result.candidate_perplexity
-    sizes = result.reference_bytes, result.candidate_bytes
+    whole, size = result.reference_bytes, result.candidate_bytes
     return [
         ("Candidate run in", result.candidate_runtime),
         ("Tokens scored", f"{result.tokens:,}"),
@@ -30,11 +30,12 @@ def summary_rows(result: Evaluation) -> list[tuple[str, str]]:
             "Same greedy text",
             f"{result.greedy_agreement:.0%} of tokens; the first {result.greedy_prefix:.1f} on average",
         ),
-        ("Weights", f"{decimal(sizes[0])} to {decimal(sizes[1])} ({sizes[1] / sizes[0]:.1%})"),
+        ("Weights", f"{decimal(whole)} to {decimal(size)} ({size / whole:.1%})" if size else "quantized as they load"),
     ]
 
 
 def _layer_chart(errors: list[float]) -> str:
+    """Plain SVG, so that a report needs no plotting library in a serving container."""
     top, step = max([*errors, 1e-6]), 760 / max(1, len(errors))
     marks = [
         f'<line x1="60" x2="820" y1="{y}" y2="{y}"/><text x="54" y="{y + 4}" text-anchor="end">{top * share:.2%}</text>'

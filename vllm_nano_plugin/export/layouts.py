@@ -49,7 +49,7 @@ class Layout:
         raise NotImplementedError
 
     def config(self) -> dict[str, Any]:
-        return {}
+        return {key: "float32" for key in ("dtype", "torch_dtype") if key in self.source.config and not self.int8}
 
     def write_description(self, folder: Path) -> None:
         pass
@@ -82,6 +82,11 @@ class _W8A8Layout(Layout):
 
 
 class CompressedTensorsLayout(_W8A8Layout):
+    def losses(self) -> Iterator[str]:
+        yield from super().losses()
+        if self.manifest.has_static_scales:
+            yield "vllm-ascend cannot serve this format's static offsets; --format ascend can hold them."
+
     def int8_parts(self, rows: Rows, static: StaticScale | None) -> dict[str, torch.Tensor]:
         parts = {"weight": rows.q, "weight_scale": rows.scale.float()[:, None]}
         if static:
@@ -124,6 +129,8 @@ class AscendLayout(_W8A8Layout):
 
     def losses(self) -> Iterator[str]:
         yield from super().losses()
+        if self.float_dtype == torch.float16:
+            yield "vllm-ascend 0.23 fails on per-token linears in float16: it casts their scales to that dtype."
         if any(spec.static and spec.has_bias for spec in self.manifest.modules.values()):
             yield "vllm-ascend will use a static linear's bias rounded to a whole number of output steps."
 

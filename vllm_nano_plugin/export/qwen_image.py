@@ -20,6 +20,7 @@ from ..checkpoint.staging import check_target, staged_file, staged_folder
 from ..checkpoint.validation import parse
 from ..checkpoint.writer import write_json
 from ..errors import CheckpointError, NanoError, OptionError, OutputError
+from ..numerics.devices import check_device
 from ..progress import Progress
 
 _STEM = "diffusion_pytorch_model"
@@ -61,6 +62,7 @@ def export_nunchaku(
     """Write `out`, a .safetensors file or a folder for one. Returns each packed layer's relative error."""
     if rank % 16 or not 0 < rank <= 1024:
         raise OptionError(f"--rank: Nunchaku needs a multiple of 16 up to 1024, not {rank}.")
+    check_device(device)
     is_file, reporter = Path(out).suffix == ".safetensors", Progress(progress)
     if is_file and Path(out).expanduser().exists() and not overwrite:
         raise OutputError(f"{out} already exists. Choose another name, or pass --overwrite to replace it.")
@@ -88,7 +90,7 @@ def export_nunchaku(
             target = stack.enter_context(staged_folder(out, overwrite, [folder])) / files.WEIGHTS
             write_json(target.with_name(files.CONFIG), config)
         # Finished blocks wait on the disk, mapped, so that memory does not grow with their number.
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=".blocks", dir=target.parent))
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=target.parent))
         packed_names = {f"{block}{name}.{part}" for block in blocks for name in _SHAPES for part in ("weight", "bias")}
         tensors = {name: _read(source, name) for name in source.headers if name not in packed_names}
         for block in reporter.track(blocks, "Packing", len(blocks)):

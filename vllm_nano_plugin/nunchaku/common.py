@@ -89,11 +89,10 @@ def find_low_rank(weight: torch.Tensor, rank: int = 32, device: Device = None) -
         raise NanoError(f"rank is {rank}, but must be positive.")
     values = checked("weight", weight, None, None).to(device or weight.device, torch.float32)
     if min(values.shape) > max(_EXACT_SVD_SIZE, 4 * rank):
-        basis = torch.randn(values.shape[1], 2 * rank + 16, generator=torch.Generator().manual_seed(0)).to(values)
-        for _ in range(4):
-            basis = torch.linalg.qr(values.T @ torch.linalg.qr(values @ basis).Q).Q
-        left, sizes, right = torch.linalg.svd(values @ basis, full_matrices=False)
-        right = right @ basis.T
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            left, sizes, right = torch.svd_lowrank(values, q=2 * rank + 16, niter=4)
+        right = right.T
     else:
         left, sizes, right = torch.linalg.svd(values, full_matrices=False)
     down, up = padded(right[:rank], (rank, 1)), padded((left * sizes)[:, :rank], (1, rank))

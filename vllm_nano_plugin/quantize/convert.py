@@ -1,6 +1,7 @@
 """`vllm-nano convert` as a function."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from ..checkpoint.manifest import Manifest
 from ..checkpoint.overlay import Overlay, open_overlay
 from ..checkpoint.policy import plan
 from ..checkpoint.reader import Checkpoint
+from ..checkpoint.schema import with_static
 from ..checkpoint.staging import check_target, staged_folder
 from ..checkpoint.stream import assemble, quantize_entries, settle_head
 from ..checkpoint.summary import CheckpointSummary, inspect_checkpoint
@@ -36,16 +38,17 @@ def convert_checkpoint(
     Nothing is rounded unless `quantize_rest` asks for the remaining float modules as int8.
     """
     check_target(out, overwrite)
-    path, reporter = files.locate(source), Progress(progress)
+    path, reporter = _locate(source), Progress(progress)
 
     def write(
         held: Manifest, tensors: Iterable[tuple[str, torch.Tensor]], model: Checkpoint | ForeignCheckpoint, where: str
-    ) -> None:
-        target = plan(held) if quantize_rest else held
+    ) -> CheckpointSummary:
+        target = _sharing_static_scales(plan(held)) if quantize_rest else held
         entries = quantize_entries(target, settle_head(held, assemble(held, tensors, where), needs_head=False))
         with staged_folder(out, overwrite, [path, model.folder]) as folder:
             write_weights(folder, entries)
             write_metadata(folder, target.to_config(model.config), model.folder)
+            return replace(inspect_checkpoint(folder), path=str(out))
 
     if path.is_file() or (path / files.OVERLAY_WEIGHTS).is_file():
         with open_overlay(path) as overlay:
@@ -53,13 +56,28 @@ def convert_checkpoint(
             joined = Manifest(model.manifest.architecture, dict(overlay.specs(model.manifest.architecture)))
             kept = [name for name in model.names if name.rpartition(".")[0] not in joined.modules]
             floats = ((name, model.tensors.read(name)) for name in reporter.track(kept, "Converting", len(kept)))
-            write(joined, chain(overlay.tensors(), floats), model, overlay.where)
-    else:
-        _require_foreign(path, source, base)
-        foreign = ForeignCheckpoint(path, reporter)
-        modules = reporter.track(foreign.modules, "Converting", len(foreign.modules))
-        write(foreign.manifest, chain.from_iterable(map(foreign.tensors, modules)), foreign, str(path))
-    return inspect_checkpoint(out)
+            return write(joined, chain(overlay.tensors(), floats), model, overlay.where)
+    _require_foreign(path, source, base)
+    foreign = ForeignCheckpoint(path, reporter)
+    modules = reporter.track(foreign.modules, "Converting", len(foreign.modules))
+    return write(foreign.manifest, chain.from_iterable(map(foreign.tensors, modules)), foreign, str(path))
+
+
+def _locate(source: files.PathLike) -> Path:
+    """Overlays are published as a zip, which may be all that a folder or a repository holds."""
+    path = files.locate(source, patterns=[*files.MODEL_FILES, "*.zip"])
+    has_model = path.is_file() or (path / files.CONFIG).exists() or (path / files.OVERLAY_WEIGHTS).exists()
+    archives = [] if has_model else list(path.glob("*.zip"))
+    return archives[0] if len(archives) == 1 else path
+
+
+def _sharing_static_scales(manifest: Manifest) -> Manifest:
+    """A part that was float takes the input scale of the parts that it is fused with."""
+    modules = dict(manifest.modules)
+    for group in manifest.architecture.fused_groups():
+        rule = next(filter(None, (modules[name].static for name in group)), None)
+        modules |= {name: with_static(modules[name], rule) for name in group}
+    return replace(manifest, modules=modules)
 
 
 def _open_base(overlay: Overlay, base: files.PathLike | None, source: files.PathLike) -> Checkpoint:

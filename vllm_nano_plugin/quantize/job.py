@@ -16,6 +16,7 @@ from ..checkpoint.reader import Checkpoint
 from ..checkpoint.staging import check_target, staged_folder
 from ..checkpoint.summary import CheckpointSummary, inspect_checkpoint
 from ..checkpoint.writer import DEFAULT_SHARD_BYTES, write_checkpoint
+from ..corpus.samples import read_samples
 from ..errors import CheckpointError, OptionError, OutputError
 from ..progress import Progress
 from .budget import Budget
@@ -50,14 +51,18 @@ def quantize_checkpoint(
     The arguments are the options of `vllm-nano quantize`; `size` is in bytes.
     """
     fits = _check_options(activations, calibration, bits, size)
-    check_target(out, overwrite)  # before a long download
+    check_target(out, overwrite)  # these come before a long download
+    if calibration:
+        next(read_samples(calibration))
+    if revision and Path(model).expanduser().exists():
+        raise OptionError(f"--revision is for a hub name, and {model} is a folder. Leave it out.")
     source, reporter = open_float_model(model, revision), Progress(progress)
     target = plan(source.manifest, Selection(policy, include, exclude))
     facts = {"smoothed": bool(activations) or target.info.smoothed, "carried_tensors": len(source.carried)}
     target = replace(target, info=target.info.model_copy(update=facts))
     names = names_to_write(source, target)
     with staged_folder(out, overwrite, [source.folder, *filter(None, [calibration])]) as folder:
-        _announce(source, target, folder, max_shard_bytes, reporter)
+        _announce(source, target, folder, max_shard_bytes, reporter, size, bits)
         if activations or calibration:
             # Imported here, so that plain rounding does not wait for transformers.
             from .calibrated import Calibration
@@ -72,7 +77,8 @@ def quantize_checkpoint(
         else:
             entries = round_entries(source, target, reporter.track(names, "Quantizing", len(names)))
         write_checkpoint(folder, entries, target, source, max_shard_bytes)
-    return QuantizeResult(source.tensors.nbytes, inspect_checkpoint(out))
+        summary = inspect_checkpoint(folder)  # before it replaces anything
+    return QuantizeResult(source.tensors.nbytes, replace(summary, path=str(out)))
 
 
 def _check_options(activations: str | None, calibration: PathLike | None, bits: float | None, size: int | None) -> bool:
@@ -94,7 +100,15 @@ def open_float_model(model: PathLike, revision: str | None = None) -> Checkpoint
     return source
 
 
-def _announce(source: Checkpoint, target: Manifest, folder: Path, shard_bytes: int, reporter: Progress) -> None:
+def _announce(
+    source: Checkpoint,
+    target: Manifest,
+    folder: Path,
+    shard_bytes: int,
+    reporter: Progress,
+    size: int | None,
+    bits: float | None,
+) -> None:
     """State what the job needs, and refuse one that the disk cannot hold."""
     headers = {name: source.tensors.headers[source.stored_name(name)] for name in names_to_write(source, target)}
     sizes = [
@@ -102,8 +116,9 @@ def _announce(source: Checkpoint, target: Manifest, folder: Path, shard_bytes: i
         for name, header in headers.items()
     ]
     disk, free = sum(sizes), shutil.disk_usage(folder).free
+    disk = min(disk, size or disk, int(disk * bits / 8) if bits and 0 < bits < 8 else disk)
     memory = min(disk, max(shard_bytes, *sizes) + max(sizes))
-    reporter.say(f"Needs up to {decimal(disk)} of disk, and {decimal(memory)} of memory for writing it.")
+    reporter.say(f"Needs about {decimal(disk)} of disk, and {decimal(memory)} of memory for writing it.")
     if disk > free:
         raise OutputError(
             f"{folder.parent.parent}: the output needs {decimal(disk)}, but {decimal(free)} is free. "

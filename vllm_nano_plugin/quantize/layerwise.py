@@ -13,7 +13,8 @@ from ..checkpoint.reader import Checkpoint
 from ..corpus.samples import Sample, read_samples
 from ..corpus.tokens import load_tokenizer, model_windows
 from ..errors import CheckpointError
-from ..reference.loader import best_device, empty_model, set_parameter
+from ..numerics.devices import best_device
+from ..reference.loader import empty_model, set_parameter
 
 
 def calibration_windows(source: Checkpoint, file: PathLike | None, max_tokens: int) -> list[torch.Tensor]:
@@ -79,7 +80,7 @@ class LayerRunner:
     def __init__(self, source: Checkpoint, rows: list[torch.Tensor]) -> None:
         self.source = source
         self.device = best_device()
-        self.decoder = empty_model(source.config, torch.float32).model
+        self.decoder = empty_model(source, torch.float32).model
         self.decoder.rotary_emb.to(self.device)
         set_parameter(self.decoder, "norm.weight", source.tensors.read("model.norm.weight").to(self.device).float())
         table = f"{source.manifest.architecture.embedding}.weight"

@@ -5,9 +5,11 @@ squared gradient of the log-probability of tokens drawn from the model itself.
 """
 
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from ..checkpoint.architecture import GROUPS, HEAD
 from ..checkpoint.manifest import Manifest
@@ -23,9 +25,10 @@ MAX_WINDOWS = 8  # ranking rows needs less text than rounding them does
 def measure_costs(source: Checkpoint, target: Manifest, text: list[torch.Tensor], progress: Progress) -> Costs:
     runner, layers = LayerRunner(source, text[:MAX_WINDOWS]), target.architecture.layers
     costs: Costs = {}
+    lengths = [state.shape[1] for state in runner.states]
     with tempfile.TemporaryDirectory() as scratch:  # keeps memory independent of depth
         for number in progress.track(range(layers), "Measuring errors", layers):
-            torch.save(runner.states, Path(scratch, str(number)))
+            save_file({"states": torch.cat(runner.states, dim=1)}, Path(scratch, str(number)))
             layer = runner.observe(number, with_covariance=True)
             for group, seen in layer.inputs.items():
                 compensator = Compensator(seen.mean_outer_product)
@@ -36,7 +39,7 @@ def measure_costs(source: Checkpoint, target: Manifest, text: list[torch.Tensor]
             compensator = Compensator(runner.observe_head().mean_outer_product)
             costs[HEAD] = _errors(compensator, head) * head_information.cpu()
         for number in progress.track(reversed(range(layers)), "Measuring their effect", layers):
-            inputs = torch.load(Path(scratch, str(number)), weights_only=True)
+            inputs = load_file(Path(scratch, str(number)))["states"].to(runner.device).split(lengths, dim=1)
             for name, information in _backward(runner, number, inputs, gradients).items():
                 costs[target.architecture.layer_prefix(number) + name] *= information.cpu()
     return {name: cost for name, cost in costs.items() if name in target.modules}
@@ -63,7 +66,7 @@ def _output_gradients(runner: LayerRunner, head: torch.Tensor) -> tuple[list[tor
 
 @torch.enable_grad()
 def _backward(
-    runner: LayerRunner, number: int, inputs: list[torch.Tensor], gradients: list[torch.Tensor]
+    runner: LayerRunner, number: int, inputs: Sequence[torch.Tensor], gradients: list[torch.Tensor]
 ) -> dict[str, torch.Tensor]:
     """Move `gradients` to the layer's input, and return the information of each linear's rows."""
     layer, names = runner.load(number), [name for group in GROUPS for name in group]

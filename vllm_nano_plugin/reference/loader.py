@@ -1,6 +1,6 @@
 """Opens a checkpoint as a transformers model, without running any code that came with it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from ..checkpoint.files import PathLike
 from ..checkpoint.manifest import float_config
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.stored import StoredModule
+from ..errors import CheckpointError
 from .modules import NanoEmbedding, NanoTiedLMHead, build_module
 
 
@@ -30,12 +31,12 @@ def load_model(
         matrix, zero = manifest.architecture.matrices[name], torch.zeros((), dtype=dtype)
         floats[f"{name}.weight"] = zero.expand(matrix.rows, matrix.columns)
         floats |= {f"{name}.bias": zero.expand(matrix.rows)} if matrix.has_bias else {}
-    config = AutoConfig.for_model(**float_config(checkpoint.config, tied=False))
-    has_vision = hasattr(config, "vision_config")
+    has_vision = "vision_config" in checkpoint.config
     classes = (
         transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if has_vision else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     )
-    with _no_progress_bar():
+    with _no_progress_bar(), _blaming_config(checkpoint):
+        config = _config(checkpoint)
         network = classes[type(config)].from_pretrained(None, config=config, state_dict=floats, dtype=dtype)
 
     for name, stored in modules.items():
@@ -47,8 +48,26 @@ def load_model(
         else:
             network.get_submodule(HEAD).weight = embedding.weight
     if (checkpoint.folder / "generation_config.json").is_file():
-        network.generation_config = GenerationConfig.from_pretrained(checkpoint.folder)
+        with _blaming_config(checkpoint):
+            network.generation_config = GenerationConfig.from_pretrained(checkpoint.folder)
     return network.requires_grad_(False).to(device)
+
+
+def _config(checkpoint: Checkpoint) -> Any:
+    """Under sdpa, whatever the file asks for: only that is causal without a mask, and runs on every device."""
+    fields = {k: v for k, v in float_config(checkpoint.config, tied=False).items() if "attn_implementation" not in k}
+    return AutoConfig.for_model(**fields, attn_implementation="sdpa")
+
+
+@contextmanager
+def _blaming_config(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # transformers raises whatever an odd setting leads to
+        raise CheckpointError(
+            f"{checkpoint.folder}: transformers cannot use its config.json or generation_config.json ({error!r:.300}). "
+            "Restore the model's own files."
+        ) from error
 
 
 @contextmanager
@@ -62,14 +81,10 @@ def _no_progress_bar() -> Iterator[None]:
             transformers.logging.enable_progress_bar()
 
 
-def best_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-
-
-def empty_model(config: Mapping[str, Any], dtype: torch.dtype) -> PreTrainedModel:
+def empty_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
     """A dense architecture with its parameters on the meta device, where they take no memory."""
-    with torch.device("meta"):
-        network = AutoModelForCausalLM.from_config(AutoConfig.for_model(**float_config(config, False)), dtype=dtype)
+    with torch.device("meta"), _blaming_config(checkpoint):
+        network = AutoModelForCausalLM.from_config(_config(checkpoint), dtype=dtype)
     rotary = network.model.rotary_emb  # its tables are computed, not stored
     network.model.rotary_emb = type(rotary)(rotary.config)
     return network.eval()

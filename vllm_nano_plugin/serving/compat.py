@@ -4,6 +4,8 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +73,17 @@ def marlin_config(shape: Sequence[int], dtype: Any) -> Any:
     older = {"has_g_idx": False} if "has_g_idx" in MPLinearLayerConfig.__dataclass_fields__ else {}
     transposed = shape[1], shape[0]
     return MPLinearLayerConfig(transposed, transposed, scalar_types.uint8b128, dtype, -1, False, **older)
+
+
+def ascend_float_experts_method() -> Any:
+    """vllm-ascend picks it only for models with no quantization config. It moved after 0.23."""
+    module = "routed_experts" if find_spec("vllm_ascend.ops.fused_moe.routed_experts") else "fused_moe"
+    return import_module(f"vllm_ascend.ops.fused_moe.{module}").AscendUnquantizedFusedMoEMethod
+
+
+def uses_v2_runner(vllm_config: Any) -> bool:
+    """0.35 has no other, and so no switch."""
+    return getattr(vllm_config, "use_v2_model_runner", True)
 
 
 def start_single_rank() -> None:

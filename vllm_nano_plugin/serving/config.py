@@ -66,7 +66,7 @@ class NanoConfig(QuantizationConfig):
         self.served = self.stored = read_manifest(hf_config.to_dict(), f"{model_name}/{files.CONFIG}")
         if self.stored.modules:
             self._refuse_load_time_options()
-        elif self.options.mode != "exact":
+        else:
             self._plan()
         _check_local_files(Path(model_name))
         hf_config.architectures = [_model_class(model_name, hf_config.architectures or [])]
@@ -83,13 +83,16 @@ class NanoConfig(QuantizationConfig):
         options, architecture = self.options, self.stored.architecture
         selection = Selection(options.policy, options.include, options.exclude)
         chosen = selection.choose(architecture.matrices, architecture.layers)
+        if options.mode == "exact":
+            return
         if options.mode == "fp8":
             _require_fp8()
             # vLLM's fp8 has no embedding or head, so those get int8 rows.
             self.fp8_modules = frozenset(name for name in chosen if architecture.matrices[name].role == "linear")
         self.served = with_int8(self.stored, chosen - self.fp8_modules)
 
-    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str, **_: Any) -> Any:
+        """vllm-ascend passes more arguments for experts."""
         from .methods import method_for  # imports vLLM's layers, which registering must not
 
         return method_for(self, layer, prefix)

@@ -5,11 +5,13 @@ import sys
 import time
 from collections.abc import Callable
 from functools import wraps
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from vllm.platforms import current_platform
 
+from ..errors import OptionError
 from .compat import logger
 
 # The V1 proposers. vllm-ascend's overrides the method that is wrapped.
@@ -25,8 +27,10 @@ class Drafter:
     lm_head: Any
     step = 0
 
-    def expect_proposer(self) -> None:
+    def expect_proposer(self, vllm_config: Any) -> None:
         """Call while being built: the proposer shares the embedding next."""
+        if vllm_config.parallel_config.pipeline_parallel_size > 1:
+            raise OptionError("A draft head shares the target's embedding, so it cannot run under pipeline parallel.")
         for module, name in _PROPOSERS:
             proposer = getattr(sys.modules.get(module), name, None)
             if proposer and not hasattr(proposer._maybe_share_embeddings, "adopts_drafters"):
@@ -61,7 +65,7 @@ def _restarting(entry: Callable[..., Any], drafter: Drafter) -> Callable[..., An
 
 def repair_sampler() -> None:
     """Probe the CPU rejection sampler for three known faults, and mend those that it has."""
-    if not current_platform.is_cpu():
+    if not current_platform.is_cpu() or not find_spec("vllm.v1.sample.rejection_sampler"):  # 0.35 has dropped it
         return
     from vllm.v1.sample import rejection_sampler as sampler
 

@@ -27,7 +27,7 @@ def on_cpu() -> bool:
 
 
 def start_engine(model: str, *, tokens: int, sequences: int = 1, **arguments: Any) -> Any:
-    """An `LLM` with room for `sequences` requests of `tokens` tokens, which it takes as ids."""
+    """An `LLM` for requests given as ids, with room for one of `tokens` tokens, or `sequences` short ones."""
     is_cpu = on_cpu()
     from transformers import PreTrainedConfig
     from vllm import LLM
@@ -37,7 +37,7 @@ def start_engine(model: str, *, tokens: int, sequences: int = 1, **arguments: An
     head_dim = sizes.get("head_dim") or sizes["hidden_size"] // sizes["num_attention_heads"]
     kv_heads = sizes.get("num_key_value_heads") or sizes["num_attention_heads"]
     # Keys and values in up to four bytes, a draft layer, and whole blocks of 128 tokens.
-    cache_bytes = 8 * kv_heads * head_dim * (sizes["num_hidden_layers"] + 1) * (tokens + 256) * sequences
+    cache_bytes = 8 * kv_heads * head_dim * (sizes["num_hidden_layers"] + 1) * (max(tokens, 128 * sequences) + 256)
     defaults = {
         "skip_tokenizer_init": True,
         "use_tqdm_on_load": False,
@@ -54,7 +54,7 @@ def start_engine(model: str, *, tokens: int, sequences: int = 1, **arguments: An
         defaults["distributed_executor_backend"] = "uni"
     try:
         return LLM(model, **defaults | arguments)
-    except ValueError as error:  # vLLM's may hold objects that cannot cross to another process
+    except (ValueError, RuntimeError) as error:  # vLLM's may hold objects that cannot cross to another process
         raise NanoError(f"vLLM could not start {model}: {error}") from None
 
 

@@ -21,6 +21,13 @@ if TYPE_CHECKING:
     from .config import NanoConfig
 
 AFTER_NORM = ("qkv_proj", "gate_up_proj")
+# Not the model's `packed_modules_mapping`, which Qwen3-MoE completes only after building its layers.
+FUSED_PARTS = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
 
 
 def method_for(config: "NanoConfig", layer: torch.nn.Module, prefix: str) -> Any:
@@ -33,14 +40,13 @@ def method_for(config: "NanoConfig", layer: torch.nn.Module, prefix: str) -> Any
         quantized = served.architecture.embedding in served.modules
         return NanoEmbeddingMethod(backend, wanted, scheme.head) if quantized else None
     if not isinstance(layer, LinearBase):
-        return None
+        return backend.float_experts_method(layer) if hasattr(layer, "moe_config") else None
     parts = fused_parts(config, prefix)
     specs = [served.modules[part] for part in parts if part in served.modules]
     if config.fp8_modules.intersection(parts):
         return _fp8_method(config, parts)
     if not specs:
         return backend.float_linear_method()
-    backend.check_settings()
     method = NanoLinearMethod if len(specs) == len(parts) else NanoMixedLinearMethod
     if scheme.uses_stored_scales and specs[0].static:
         return method(backend, wanted, "static", specs[0].static)
@@ -51,7 +57,8 @@ def fused_parts(config: "NanoConfig", prefix: str) -> list[str]:
     """The checkpoint's modules that make up one of vLLM's layers."""
     prefix = re.sub(r"^language_model\.model\.", "model.language_model.", prefix)  # vLLM renames a wrapped model
     parent, dot, name = prefix.rpartition(".")
-    return [parent + dot + part for part in config.packed_modules_mapping.get(name, [name])]
+    parts = [parent + dot + part for part in FUSED_PARTS.get(name, ())]
+    return parts if parts and parts[0] in config.served.architecture.matrices else [prefix]
 
 
 def _fp8_method(config: "NanoConfig", parts: list[str]) -> Any:
@@ -76,6 +83,7 @@ class NanoLinearMethod(LinearMethodBase):
     def __init__(
         self, backend: Backend, wanted_kernel: str, activations: Activations, static: StaticScale | None = None
     ) -> None:
+        backend.check_settings()
         self._backend, self._wanted_kernel = backend, wanted_kernel
         self._activations, self._static = activations, static
         self.prepared = False

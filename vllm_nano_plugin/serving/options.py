@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import field_validator
 
-from ..checkpoint.policy import normalize_mode
+from ..checkpoint.policy import Mode, Policy, normalize_mode
 from ..checkpoint.validation import Strict, parse
 from ..errors import OptionError
 
@@ -16,8 +16,8 @@ class Options(Strict):
     fuse_norms: bool = True
     kernel: str = "auto"
     # For a float model, which is quantized as it loads.
-    mode: Literal["exact", "int8", "fp8"] = "int8"
-    policy: Literal["all", "full", "state_safe"] = "all"
+    mode: Mode = "int8"
+    policy: Policy = "all"
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
 

@@ -9,6 +9,7 @@ from vllm_ascend import ascend_config, utils
 
 from ...errors import OptionError
 from ...kernels.base import Kernel, Layer, LayerConfig, Quantized, set_tensors
+from .. import compat
 from .base import SCHEMES, Backend, Scheme
 
 MAX_MATMUL_SIZE = 65535
@@ -146,7 +147,12 @@ class AscendBackend(Backend):
 
         return AscendUnquantizedLinearMethod()
 
+    def float_experts_method(self, layer: Any) -> Any:
+        return compat.ascend_float_experts_method()(layer.moe_config)
+
     def check_settings(self) -> None:
+        if getattr(getattr(ascend_config.get_ascend_config(), "xlite_graph_config", None), "enabled", False):
+            raise OptionError("xlite_graph_config would read nano_int8's weights without their scales. Turn it off.")
         if getattr(ascend_config.get_ascend_config(), "enable_matmul_allreduce", False):
             raise OptionError("enable_matmul_allreduce would read nano_int8's weights as floats. Turn it off.")
 

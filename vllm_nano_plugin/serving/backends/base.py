@@ -49,6 +49,9 @@ class Backend:
     def float_linear_method(self) -> Any:
         return UnquantizedLinearMethod()
 
+    def float_experts_method(self, layer: Any) -> Any:
+        return None  # vLLM then picks its own
+
     def check_settings(self) -> None:
         """Refuse the engine's settings if they cannot work with int8 weights."""
 

@@ -66,7 +66,8 @@ class NanoModelMixin(_StockModel):
         mixed = (name for name, method in methods.items() if isinstance(method, NanoMixedLinearMethod))
         self._mixed_parts = {part for name in mixed for part in fused_parts(nano, name)}
         fusion = describe_fusion(self)
-        _log_choices(nano, list(methods.values()), fusion)
+        self._methods = list(methods.values())
+        _log_choices(nano, self._methods, fusion)
         # Everything that shapes the graph and that vLLM cannot see.
         kernels = [(name, method.kernel.name, method.kernel.config) for name, method in methods.items()]
         factors = repr((__version__, nano.options, nano.served.modules, kernels, fusion))
@@ -79,6 +80,8 @@ class NanoModelMixin(_StockModel):
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
         nano = self._nano
+        if any(method.prepared for method in self._methods):
+            raise OptionError("nano_int8 repacks its weights once, and cannot load them again. Restart the engine.")
         entries = settle_head(nano.stored, assemble(nano.stored, weights, nano.model_name), not nano.served.tied)
         # Whole matrices are rounded before vLLM shards them, so the result is the offline checkpoint's.
         entries = quantize_entries(nano.served, entries)

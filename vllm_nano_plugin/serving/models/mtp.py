@@ -48,9 +48,6 @@ def _quant_config(vllm_config: VllmConfig, draft: DraftManifest) -> NanoConfig:
     options: Options = getattr(vllm_config.quant_config, "options", None) or Options()
     nano.options = options.model_copy(update={"activations": "auto"}) if options.activations == "static" else options
     nano.stored = nano.served = draft.manifest
-    nano.packed_modules_mapping = {
-        fused: [n for n in _SHARDS if _SHARDS[n][0] == fused] for fused, _ in _SHARDS.values()
-    }
     return nano
 
 
@@ -128,7 +125,7 @@ class NanoMTP(nn.Module, Drafter):
         info, nano = self._draft.info, _quant_config(vllm_config, self._draft)
         self._draft.check_geometry(self._open_target())
         _check_settings(vllm_config, info.num_mtp_layers)
-        self.expect_proposer()
+        self.expect_proposer(vllm_config)
         repair_sampler()
         # The key must cover the target's factors too, since both graphs are looked up under it.
         factors = repr((getattr(self._target.hf_config, "nano_digest", None), info.int8, info.hc_mult, nano.options))
@@ -188,11 +185,9 @@ class NanoMTP(nn.Module, Drafter):
 
 
 def _check_settings(vllm_config: VllmConfig, layers: int) -> None:
-    if vllm_config.parallel_config.pipeline_parallel_size > 1:
-        raise OptionError("A draft head shares the target's embedding, so it cannot run under pipeline parallel.")
-    if layers > 1 and getattr(vllm_config, "use_v2_model_runner", False):
+    if layers > 1 and compat.uses_v2_runner(vllm_config):
         raise OptionError(
             "vLLM's V2 model runner cannot give each draft step its own layer. "
-            "Set VLLM_USE_V2_MODEL_RUNNER=0, or train the head with --num-mtp-layers 1."
+            "Train the head with --num-mtp-layers 1 or, up to vLLM 0.32, set VLLM_USE_V2_MODEL_RUNNER=0."
         )
     current_backend().check_drafting()

@@ -1,7 +1,11 @@
-from vllm.model_executor.models.qwen3_vl import Qwen3VLForConditionalGeneration
+from vllm.model_executor.models import qwen3_vl
 
 from .base import NanoModelMixin
 
 
-class CustomQwen3VLForConditionalGeneration(NanoModelMixin, Qwen3VLForConditionalGeneration):
+# Under the stock name, by which vLLM's proposers tell where its image token is.
+class Qwen3VLForConditionalGeneration(NanoModelMixin, qwen3_vl.Qwen3VLForConditionalGeneration):
     pass
+
+
+CustomQwen3VLForConditionalGeneration = Qwen3VLForConditionalGeneration
