@@ -78,7 +78,7 @@ def _make_filter(model: nn.Module, policy: str) -> Callable[[nn.Module, str], bo
 
 def _targets(model: nn.Module, policy: str) -> dict[str, nn.Linear]:
     accepts = _make_filter(model, policy)
-    return {name: module for name, module in model.named_modules() if accepts(module, name)}  # type: ignore[misc]
+    return {name: module for name, module in model.named_modules() if accepts(module, name)}
 
 
 def _capability() -> tuple[int, int] | None:

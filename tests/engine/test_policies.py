@@ -3,7 +3,6 @@ import json
 import pytest
 import torch
 import vllm
-from typer.testing import CliRunner
 
 from vllm_nano_plugin import load_model, quantize_checkpoint
 from vllm_nano_plugin.checkpoint.files import locate
@@ -39,7 +38,9 @@ def cached_states(folder, nano, **settings):
                     states.append(as_bytes(layer.kv_cache.select(layer.kv_cache.ndim - 4, metadata.block_table[0, 0])))
 
         model_of(llm).register_forward_hook(keep)
-        (output,) = generate(llm, IDS[:1], max_tokens=4, allowed_token_ids=[7], logprobs=0)
+        # On some processors, 0.23's gated delta net fails to decode in float too ("must be contiguous").
+        steps = 1 if IS_OLDEST and any(name.endswith("linear_attn") for name in layers) else 4
+        (output,) = generate(llm, IDS[:1], max_tokens=steps, allowed_token_ids=[7], logprobs=0)
     return states, output.outputs[0].cumulative_logprob
 
 
@@ -116,14 +117,17 @@ def test_a_server_refuses_what_it_cannot_apply(is_float, options, message, tmp_p
         served_logprobs(folder, quantization="nano_int8", nano=options)
 
 
-def test_eval_judges_the_engine_and_its_activation_mode(tmp_path):
+def test_eval_judges_the_engine_and_its_activation_mode(tmp_path, capfd):
     source = str(with_tokenizer(Folder.of(tiny_model()).save(tmp_path / "float")))
     quantize_checkpoint(source, tmp_path / "nano")
     (tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 4)
 
     def evaluate(*flags):
         command = ["eval", source, str(tmp_path / "nano"), "--text", str(tmp_path / "text.txt"), "--json", *flags]
-        return json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)
+        capfd.readouterr()
+        app(command, standalone_mode=False)
+        printed = capfd.readouterr().out  # vLLM was imported before the command could send its log elsewhere
+        return json.loads(printed[printed.rindex('{\n  "reference"') :])
 
     plain, served, dynamic = evaluate(), evaluate("--engine"), evaluate("--engine", "--activations", "dynamic")
     for key in ("kl_mean", "layer_errors", "candidate_perplexity"):

@@ -52,7 +52,8 @@ def family_model(family, tied=False):
 
 
 def saved(model, path):
-    model.bfloat16().save_pretrained(path)
+    # In its "original" format, transformers 5.5 garbles the names of a vision model.
+    model.bfloat16().save_pretrained(path, save_original_format=not hasattr(model.config, "vision_config"))
     model.float()
     return path
 

@@ -100,7 +100,7 @@ def _operations(kernel: Kernel, rows: Rows, device: torch.device) -> dict[str, C
         return torch.cat([kernel.linear(layer, normed, bias), total], dim=-1)
 
     linear = {config.activations: lambda: kernel.linear(layer, x, bias)}
-    return linear | ({} if kernel.why_not_fused() else {"fused": fused, "unfused": unfused})  # type: ignore[return-value]
+    return linear | ({} if kernel.why_not_fused() else {"fused": fused, "unfused": unfused})
 
 
 def _check_kernel(kernel: Kernel, rows: Rows, device: torch.device) -> Iterator[Check]:

@@ -23,7 +23,7 @@ ATTENTION_IN = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 ATTENTION_OUT = ("self_attn.o_proj",)
 MLP_IN = ("mlp.gate_proj", "mlp.up_proj")
 MLP_OUT = ("mlp.down_proj",)
-GROUPS = (ATTENTION_IN, ATTENTION_OUT, MLP_IN, MLP_OUT)
+GROUPS: tuple[Group, ...] = (ATTENTION_IN, ATTENTION_OUT, MLP_IN, MLP_OUT)
 
 
 class _Family(NamedTuple):

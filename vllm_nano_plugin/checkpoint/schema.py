@@ -1,6 +1,6 @@
 """The entries of `nanollm_modules` and `quantization_config`. docs/format.md describes them."""
 
-from typing import Annotated, Literal, NamedTuple, TypeVar
+from typing import Annotated, Literal, NamedTuple, TypeVar, cast
 
 import torch
 from pydantic import Field, model_validator
@@ -125,7 +125,8 @@ class FormatInfo(Strict):
 
 
 def with_static(spec: Spec, rule: StaticScale | None) -> Spec:
-    return spec.model_copy(update={"input_scale": rule.scale, "input_offset": rule.offset}) if rule else spec
+    fields = {"input_scale": rule.scale, "input_offset": rule.offset} if rule else {}
+    return cast(Spec, spec.model_copy(update=fields))
 
 
 def int8_spec(matrix: Matrix) -> EmbeddingSpec | Int8LinearSpec:

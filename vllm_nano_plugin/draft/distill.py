@@ -80,7 +80,7 @@ def _initialize(layer: nn.Module, final_gain: torch.Tensor) -> None:
     """The block starts near the identity, on the sum of its two inputs."""
     for name, parameter in layer.named_parameters():
         if name.endswith(("o_proj.weight", "down_proj.weight")):
-            parameter *= 0.1
+            parameter.mul_(0.1)
     identity = torch.eye(len(final_gain), device=final_gain.device)
     layer.get_parameter("linear_proj.weight").copy_(torch.cat([identity, identity], dim=1) / 2)
     layer.get_parameter("norm.weight").copy_(final_gain)

@@ -101,7 +101,7 @@ class CompressedTensorsLayout(_W8A8Layout):
             True: int8 | {"strategy": "tensor", "dynamic": False, "symmetric": False},
         }
         weights = int8 | {"strategy": "channel", "dynamic": False, "symmetric": True}
-        groups = {}
+        groups: dict[str, Any] = {}
         for is_static, rule in inputs.items():
             if names := sorted(name for name in self.int8 if bool(self.manifest.modules[name].static) == is_static):
                 groups[f"group_{len(groups)}"] = {"targets": names, "weights": weights, "input_activations": rule}

@@ -101,7 +101,7 @@ def _residual(weight: torch.Tensor, lora: LowRank | None, product_dtype: torch.d
 
 def _group_peaks(residual: torch.Tensor) -> torch.Tensor:
     """What each group's scales must multiply to."""
-    blocks = (residual[block].float().abs_() for block in row_blocks(*residual.shape, _CACHED_VALUES))
+    blocks = (residual[block].float().abs_() for block in row_blocks(len(residual), residual.shape[1], _CACHED_VALUES))
     return divide(torch.cat([block.unflatten(1, (-1, GROUP)).amax(-1) for block in blocks]), 6)
 
 
@@ -146,7 +146,7 @@ def _pack(
 def _code_bytes(residual: torch.Tensor, top: torch.Tensor, group_scales: torch.Tensor) -> torch.Tensor:
     table = _CODES.to(residual.device)
     out = table.new_empty((len(residual), residual.shape[1] // 2))
-    for block in row_blocks(*residual.shape, _CACHED_VALUES):
+    for block in row_blocks(len(residual), residual.shape[1], _CACHED_VALUES):
         x = residual[block].float().div_(top[block]).unflatten(1, (-1, GROUP)).div_(group_scales[block, :, None])
         x = x.nan_to_num_(0, 0, 0).mul_(4).clamp_(-_MOST_QUARTERS, _MOST_QUARTERS)
         quarters = x.abs().ceil_().copysign_(x).add_(_MOST_QUARTERS).int()

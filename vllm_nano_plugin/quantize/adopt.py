@@ -12,7 +12,7 @@ from ..checkpoint.foreign import check_compressed_tensors, check_modelslim, is_m
 from ..checkpoint.manifest import Manifest, read_manifest
 from ..checkpoint.policy import with_int8
 from ..checkpoint.reader import TensorFiles
-from ..checkpoint.schema import ModuleSpec, with_static
+from ..checkpoint.schema import ModuleSpec, ModuleSpecs, with_static
 from ..checkpoint.validation import parse
 from ..errors import CheckpointError
 from ..numerics.activations import StaticScale
@@ -94,7 +94,7 @@ class ForeignCheckpoint:
             raise self._fault(module, "its weights have zero points, and Nano's are symmetric")
         wide = {"scale_dtype": "float32"} if self._row_scales(module).dtype == torch.float32 else {}
         fields = with_static(spec, rule).model_dump(exclude_none=True) | wide
-        return parse(type(spec), fields, f"{self.folder}: {module}", "Start from the float model.")
+        return parse(ModuleSpecs, {module: fields}, str(self.folder), "Start from the float model.")[module]
 
     def tensors(self, module: str) -> Iterator[tuple[str, torch.Tensor]]:
         """The module's tensors under Nano's names, still to be checked by the ledger."""

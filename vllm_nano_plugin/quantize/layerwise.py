@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -23,7 +24,7 @@ def calibration_windows(source: Checkpoint, file: PathLike | None, max_tokens: i
     if file is None:
         lines = list(read_samples(Path(__file__).with_name("calibration.txt")))
         # The chat template's own tokens have activations unlike any text's.
-        samples = [[{"role": "user", "content": "Go on."}, {"role": "assistant", "content": lines[0]}], *lines[1:]]
+        samples = [[{"role": "user", "content": "Go on."}, {"role": "assistant", "content": str(lines[0])}], *lines[1:]]
     else:
         samples = read_samples(file)
     return list(model_windows(source, load_tokenizer(source.folder), samples, max_tokens))
@@ -86,7 +87,7 @@ class LayerRunner:
         table = f"{source.manifest.architecture.embedding}.weight"
         self.states = [source.tensors.read(table)[row].to(self.device, torch.float32)[None] for row in rows]
 
-    def load(self, number: int) -> nn.Module:
+    def load(self, number: int) -> Any:
         layer = self.decoder.layers[number]
         for name, _ in list(layer.named_parameters()):
             tensor = self.source.tensors.read(f"model.layers.{number}.{name}")
@@ -105,8 +106,8 @@ class LayerRunner:
         inputs, hooks = {}, []
         for group in GROUPS:
             linear = layer.get_submodule(group[0])
-            seen = inputs[group] = InputStatistics(linear.weight.shape[1], self.device, with_covariance)  # type: ignore[index]
-            hooks.append(linear.register_forward_pre_hook(lambda _, arguments, seen=seen: seen.add(arguments[0])))  # type: ignore[misc]
+            seen = inputs[group] = InputStatistics(linear.weight.shape[1], self.device, with_covariance)
+            hooks.append(linear.register_forward_pre_hook(lambda _, arguments, seen=seen: seen.add(arguments[0])))
         self.states = [self.call(layer, state) for state in self.states]
         for hook in hooks:
             hook.remove()

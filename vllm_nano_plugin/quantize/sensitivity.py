@@ -59,7 +59,7 @@ def _output_gradients(runner: LayerRunner, head: torch.Tensor) -> tuple[list[tor
         normed = runner.decoder.norm(state)
         probabilities = (normed.detach()[0] @ head.T).softmax(-1)
         drawn = torch.multinomial(probabilities, 1, generator=generator)[:, 0]
-        gradients += torch.autograd.grad(normed, state, (probabilities @ head - head[drawn])[None])
+        gradients.append(torch.autograd.grad(normed, state, (probabilities @ head - head[drawn])[None])[0])
         information += (probabilities * (1 - probabilities)).sum(0)
     return gradients, information
 

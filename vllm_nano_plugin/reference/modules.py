@@ -90,7 +90,7 @@ def widen(model: Any) -> Any:
     for name, module in list(model.named_modules()):
         if isinstance(module, _NanoLinear | NanoTiedLMHead):
             rows, bias = module.rows(), getattr(module, "bias", None)
-            linear = nn.Linear(*reversed(rows.q.shape), bias=False, device="meta")
+            linear = nn.Linear(rows.q.shape[1], len(rows.q), bias=False, device="meta")
             linear.weight = nn.Parameter(rows.dequantize().to(dtype), requires_grad=False)
             linear.register_parameter(
                 "bias", None if bias is None else nn.Parameter(bias.to(dtype), requires_grad=False)
