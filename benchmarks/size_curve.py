@@ -51,7 +51,7 @@ def original_rule(size: int) -> dict[str, torch.Tensor]:
     return tensors
 
 
-for bits in (None, 7.25, 6.5, 5.5):
+for bits in (None, 7.25, 6.5):
     out = scratch / f"smol-{bits or 8}"
     if not out.exists():
         quantize_checkpoint(source.folder, out, bits=bits, calibration=scratch / "calibration.txt")

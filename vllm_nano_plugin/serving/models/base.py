@@ -34,7 +34,7 @@ class NanoModelMixin(_StockModel):
     """Goes before one of vLLM's language models in a subclass's bases."""
 
     inner_model: ClassVar[type | None] = None  # a subclass to build in place of the stock class of `self.model`
-    builds_float_embedding: ClassVar[type | None] = None  # a class that gives its embedding no quantization config
+    builds_float_tables: ClassVar[type | None] = None  # its module gives the embedding or head no quant config
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         nano: NanoConfig = vllm_config.quant_config
@@ -51,9 +51,10 @@ class NanoModelMixin(_StockModel):
         with ExitStack() as stack:
             if self.inner_model:
                 stack.enter_context(compat.standing_in(self.inner_model.__bases__[0], self.inner_model))
-            if self.builds_float_embedding:
-                embedding = partial(VocabParallelEmbedding, quant_config=nano)
-                stack.enter_context(compat.standing_in(VocabParallelEmbedding, embedding, self.builds_float_embedding))
+            for table in (VocabParallelEmbedding, ParallelLMHead) if self.builds_float_tables else ():
+                stack.enter_context(
+                    compat.standing_in(table, partial(table, quant_config=nano), self.builds_float_tables)
+                )
             super().__init__(vllm_config=vllm_config, prefix=prefix)
         self._nano, self._engine_config = nano, vllm_config
         if nano.served.tied and isinstance(self._text.lm_head, VocabParallelEmbedding):

@@ -6,12 +6,12 @@ from .base import NanoModelMixin
 
 
 class CustomQwen3_5ForCausalLM(NanoModelMixin, qwen3_5.Qwen3_5ForCausalLM):
-    builds_float_embedding = qwen3_5.Qwen3_5Model
+    builds_float_tables = qwen3_5.Qwen3_5Model
 
 
 # Under the stock name, by which vLLM's proposers tell where its image token is.
 class Qwen3_5ForConditionalGeneration(NanoModelMixin, qwen3_5.Qwen3_5ForConditionalGeneration):
-    builds_float_embedding = qwen3_5.Qwen3_5Model
+    builds_float_tables = qwen3_5.Qwen3_5Model
 
     @property
     def lm_head(self) -> Any:

@@ -4,4 +4,4 @@ from .base import NanoModelMixin
 
 
 class CustomQwen3NextForCausalLM(NanoModelMixin, Qwen3NextForCausalLM):
-    builds_float_embedding = Qwen3NextModel
+    builds_float_tables = Qwen3NextModel
