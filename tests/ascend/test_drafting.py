@@ -17,6 +17,7 @@ RUNNER = SimpleNamespace(
     max_num_tokens=64,
     pcp_size=1,
     dcp_size=1,
+    dcp_rank=0,
     pin_memory=False,
     enable_enpu=False,
     use_eagle=False,

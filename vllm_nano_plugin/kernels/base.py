@@ -36,12 +36,21 @@ class Gated(NamedTuple):
 
     gate_up: torch.Tensor
 
+    @property
+    def ndim(self) -> int:
+        return self.gate_up.ndim
+
 
 class Quantized(NamedTuple):
     """A layer's input, already rounded by that layer's own kernel."""
 
     codes: torch.Tensor
     scales: torch.Tensor | None = None
+
+    @property
+    def ndim(self) -> int:
+        """vLLM 0.35 asks any input for this."""
+        return self.codes.ndim
 
 
 class Kernel(ABC):
