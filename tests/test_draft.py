@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from vllm_nano_plugin import CheckpointError, MtpWrapper, NanoError, load_draft, load_model, train_draft
 from vllm_nano_plugin.cli import app
-from vllm_nano_plugin.draft.answers import answer
+from vllm_nano_plugin.draft.answers import Answer, answer
 from vllm_nano_plugin.draft.distill import Distiller
 from vllm_nano_plugin.numerics.streams import HyperConnections
 
@@ -82,6 +82,20 @@ def test_answers_equal_generate(family):
         assert torch.allclose(found.states.float(), model.model(expected[None]).last_hidden_state[0], atol=0.01)
 
 
+def test_the_head_starts_at_the_least_squares_projection(target):
+    model, generator = load_model(target), torch.Generator().manual_seed(0)
+    model.model.norm.weight[3] = 0
+    ids = torch.randint(260, (20, 200), generator=generator)
+    rule = torch.linalg.qr(torch.randn(72, 72, generator=generator)).Q
+    # Each state follows from its own token alone, so the hidden half of the projection has no part.
+    states = torch.nn.functional.rms_norm(model.model.embed_tokens(ids), (72,)) @ rule.T * model.model.norm.weight
+    wrapper = MtpWrapper(model)
+    Distiller(wrapper, [Answer(*pair, prompt_length=5) for pair in zip(ids, states, strict=True)], unroll=1)
+    rule[3] = 0
+    (layer,) = wrapper.predictor.layers.values()
+    torch.testing.assert_close(layer.linear_proj.weight, torch.cat([rule, 0 * rule], dim=1), atol=0.04, rtol=0)
+
+
 def test_training_learns_and_a_killed_run_resumes_to_the_same_bytes(target, tmp_path, monkeypatch):
     prompts, settings = (
         write_prompts(tmp_path / "prompts.jsonl", 30),
@@ -90,11 +104,11 @@ def test_training_learns_and_a_killed_run_resumes_to_the_same_bytes(target, tmp_
     assert train_draft(target, tmp_path / "whole", prompts, **settings).acceptance[0] > 0.3  # a guess gets 0.004
     update, numbers = Distiller.update, []
 
-    def dying(self, answers, number, done):
+    def dying(self, number, done):
         numbers.append(number)
         if len(numbers) == 5:
             raise KeyboardInterrupt
-        update(self, answers, number, done)
+        update(self, number, done)
 
     monkeypatch.setattr(Distiller, "update", dying)
     with pytest.raises(KeyboardInterrupt):

@@ -9,21 +9,23 @@ from torch import nn
 from .answers import Answer
 from .module import MtpWrapper
 
-_PEAK_RATE = 2e-3  # at a hidden size of 576; wider models get less
+_PEAK_RATE = 1e-3  # at a hidden size of 576; wider models get less
 _WARM_UP = 0.03
 _STEP_DECAY = 0.6  # a later draft counts only if the earlier ones were accepted
 _SHARPENING = 2.0  # what is accepted is the target's likeliest token
 _STATE_WEIGHT = 2.0  # matching the whole hidden state teaches more from each token than its distribution does
 _ANSWERS_PER_UPDATE = 2
+_FITTED_ANSWERS, _RIDGE = 128, 0.02
 
 
 class Distiller:
-    def __init__(self, wrapper: MtpWrapper, unroll: int) -> None:
-        self.wrapper, self._unroll = wrapper, unroll
+    def __init__(self, wrapper: MtpWrapper, answers: Sequence[Answer], unroll: int) -> None:
+        self.wrapper, self._answers, self._unroll = wrapper, answers, unroll
         gain = wrapper.model.model.norm.weight.float()
         self._peak_rate = _PEAK_RATE * min(1, 576 / len(gain))
+        projection = self._fit_projection(gain)
         for layer in wrapper.predictor.layers.values():
-            _initialize(layer, gain)
+            _initialize(layer, projection, gain)
         parameters = list(wrapper.predictor.parameters())
         groups = [
             {"params": [p for p in parameters if p.ndim > 1], "weight_decay": 0.1},
@@ -31,8 +33,24 @@ class Distiller:
         ]
         self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
 
-    def update(self, answers: Sequence[Answer], number: int, done: float) -> None:
+    @torch.no_grad()
+    def _fit_projection(self, final_gain: torch.Tensor) -> torch.Tensor:
+        """The best linear guess at the next state, by ridge regression. Gradient descent is slow to find it."""
+        size, decoder = len(final_gain), self.wrapper.model.model
+        moments, rows = final_gain.new_zeros(2 * size, 3 * size), 0
+        for answer in self._answers[:_FITTED_ANSWERS]:
+            ids, states = (tensor[0, answer.prompt_length - 1 :] for tensor in self._on_device(answer))
+            parts = decoder.embed_tokens(ids[1:]).float(), states[:-1]
+            x = torch.cat([nn.functional.rms_norm(part, (size,)) for part in parts], dim=1)
+            wanted = (states[1:] / final_gain).nan_to_num(0, 0, 0)
+            moments += x.T @ torch.cat([x, wanted], dim=1)
+            rows += len(x)
+        gram, products = (moments.cpu() / rows).split(2 * size, dim=1)
+        return torch.linalg.solve(gram + _RIDGE * torch.eye(2 * size), products).T
+
+    def update(self, number: int, done: float) -> None:
         """Update `number`, made when the share `done` of the training has passed."""
+        answers = self._answers
         for group in self.optimizer.param_groups:
             group["lr"] = self._peak_rate * min((done + 1e-3) / _WARM_UP, 1, 2 * (1 - done))
         self.optimizer.zero_grad()
@@ -76,11 +94,10 @@ class Distiller:
 
 
 @torch.no_grad()
-def _initialize(layer: nn.Module, final_gain: torch.Tensor) -> None:
-    """The block starts near the identity, on the sum of its two inputs."""
+def _initialize(layer: nn.Module, projection: torch.Tensor, final_gain: torch.Tensor) -> None:
+    """The block starts near the identity, so that the layer starts as `projection`."""
     for name, parameter in layer.named_parameters():
         if name.endswith(("o_proj.weight", "down_proj.weight")):
             parameter.mul_(0.1)
-    identity = torch.eye(len(final_gain), device=final_gain.device)
-    layer.get_parameter("linear_proj.weight").copy_(torch.cat([identity, identity], dim=1) / 2)
+    layer.get_parameter("linear_proj.weight").copy_(projection)
     layer.get_parameter("norm.weight").copy_(final_gain)

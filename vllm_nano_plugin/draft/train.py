@@ -71,8 +71,8 @@ def train_draft(
         0 < minutes < math.inf and 1 <= num_mtp_layers <= min(unroll, MAX_MTP_LAYERS) and 1 <= hc_mult <= MAX_STREAMS
     ):
         raise OptionError(
-            f"--minutes must be positive, --hc-mult at most {MAX_STREAMS}, "
-            f"and --num-mtp-layers at most --unroll and {MAX_MTP_LAYERS}."
+            f"--minutes must be positive, --hc-mult from 1 to {MAX_STREAMS}, "
+            f"and --num-mtp-layers from 1 to {MAX_MTP_LAYERS} and at most --unroll."
         )
     target, reporter = Checkpoint(model), Progress(progress)
     target.manifest.architecture.require_dense(model, "training a draft head")
@@ -98,8 +98,8 @@ def train_draft(
         vocabulary = _likeliest_tokens(answers[held_out:], target, draft_vocab)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            distiller = Distiller(MtpWrapper(network, num_mtp_layers, hc_mult, vocabulary), unroll)
-        updates = run.train(distiller, answers[held_out:], answers[:held_out])
+            distiller = Distiller(MtpWrapper(network, num_mtp_layers, hc_mult, vocabulary), answers[held_out:], unroll)
+        updates = run.train(distiller, answers[:held_out])
         acceptance = distiller.acceptance(answers[:held_out])
         unseen = torch.cat([held.ids[held.prompt_length :] for held in answers[:held_out]])
         coverage = float(torch.isin(unseen, torch.tensor(vocabulary)).float().mean()) if vocabulary else 1.0
@@ -144,14 +144,14 @@ class _Run:
         answers: list[Answer] = []
         while len(answers) < len(prompts):
             start = len(answers)
-            if not self._workspace.load_answers(start):
-                if answers and (out_of_time() or self._workspace.load("state")):
+            if not self._workspace.has_answers(start):
+                if answers and (out_of_time() or self._workspace.has("state")):
                     break
                 batch, limit = self._batch(prompts[start : start + _BATCH]), self._settings.max_answer_tokens
                 self._workspace.save_answers(
                     start, answer(self._network, batch, stop_tokens, limit, out_of_time), self._clock
                 )
-            saved, seconds = self._workspace.load_answers(start) or ([], 0)
+            saved, seconds = self._workspace.load_answers(start)
             answers += saved
             self._set_clock(seconds)
             self._say(f"{seconds / 60:.1f} min: the target has answered {len(answers)} of {len(prompts)} prompts")
@@ -164,9 +164,10 @@ class _Run:
         size = _CACHE_BYTES // (2 * config.num_hidden_layers * width * tokens * self._network.dtype.itemsize)
         return prompts[: max(2, min(size, _BATCH if self._seconds > 240 else _BATCH // 4))]
 
-    def train(self, distiller: Distiller, answers: list[Answer], held_out: list[Answer]) -> int:
+    def train(self, distiller: Distiller, held_out: list[Answer]) -> int:
         predictor, begin, updates = distiller.wrapper.predictor, self._clock, 0
-        if saved := self._workspace.load("state"):
+        if self._workspace.has("state"):
+            saved = self._workspace.load("state")
             predictor.load_state_dict(saved["weights"])
             distiller.optimizer.load_state_dict(saved["optimizer"])
             updates = saved["updates"]
@@ -175,7 +176,7 @@ class _Run:
         steps, last_save = self._settings.steps, self._clock
         end = max(self._seconds, begin + self._seconds / 4)  # a slow first batch must leave time to train
         while (done := updates / steps if steps else (self._clock - begin) / (end - begin)) < 1:
-            distiller.update(answers, updates, done)
+            distiller.update(updates, done)
             updates += 1
             if updates == 1 or self._clock > last_save + _SAVE_SECONDS:
                 state = {"weights": predictor.state_dict(), "optimizer": distiller.optimizer.state_dict()}

@@ -31,17 +31,22 @@ class Workspace:
             except RuntimeError as error:  # how torch reports a full disk
                 raise OSError(error.__context__ or error) from error
 
-    def load(self, name: str) -> dict[str, Any] | None:
-        path = self.folder / f"{name}.pt"
-        return torch.load(path, "cpu", weights_only=True, mmap=True) if path.exists() else None
+    def has(self, name: str) -> bool:
+        return (self.folder / f"{name}.pt").exists()
+
+    def load(self, name: str) -> dict[str, Any]:
+        """Mapped from the disk, so that the answers need not fit in memory."""
+        return torch.load(self.folder / f"{name}.pt", "cpu", weights_only=True, mmap=True)
+
+    def has_answers(self, number: int) -> bool:
+        return self.has(f"answers-{number}")
 
     def save_answers(self, number: int, answers: list[Answer], seconds: float) -> None:
         self.save(f"answers-{number}", {"answers": [tuple(answer) for answer in answers], "seconds": seconds})
 
-    def load_answers(self, number: int) -> tuple[list[Answer], float] | None:
-        """Mapped from the disk, so that they need not fit in memory."""
+    def load_answers(self, number: int) -> tuple[list[Answer], float]:
         saved = self.load(f"answers-{number}")
-        return ([Answer(*fields) for fields in saved["answers"]], saved["seconds"]) if saved else None
+        return [Answer(*fields) for fields in saved["answers"]], saved["seconds"]
 
     def remove(self) -> None:
         shutil.rmtree(self.folder)
