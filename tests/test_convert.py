@@ -55,6 +55,13 @@ def test_the_rest_is_rounded_when_asked(overlay, tmp_path):
     assert_close(logprobs(load_model(tmp_path / "nano")), logprobs(model), 0.15, 0.02)
 
 
+def test_a_smoothed_base_stays_marked(overlay, tmp_path):
+    config = tmp_path / "base" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"nano_smoothed": True}))
+    convert_checkpoint(overlay[0], tmp_path / "nano")
+    assert json.loads((tmp_path / "nano" / "config.json").read_text())["quantization_config"]["smoothed"]
+
+
 def test_another_base_must_fit(overlay, tmp_path):
     other = Folder.of(tiny_model("qwen2", intermediate_size=96)).save(tmp_path / "other")
     with pytest.raises(CheckpointError, match=r"down_proj does not fit the base.*--base"):

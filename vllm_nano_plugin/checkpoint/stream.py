@@ -9,7 +9,6 @@ from ..numerics.rows import quantize_rows
 from .architecture import HEAD
 from .ledger import Ledger
 from .manifest import Manifest
-from .schema import int8_spec
 from .stored import Entry, StoredModule
 
 
@@ -68,9 +67,8 @@ def quantize_entries(target: Manifest, entries: Iterable[Entry]) -> Iterator[Ent
         if isinstance(value, StoredModule) or module not in wanted:
             yield name, value
             continue
-        matrix = target.architecture.matrices[module]
         waiting[module][part] = value
-        if len(waiting[module]) == 1 + matrix.has_bias:
+        if len(waiting[module]) == 1 + wanted[module].has_bias:
             parts = waiting.pop(module)
             rows = quantize_rows(parts.pop("weight"))
-            yield module, StoredModule.from_rows(module, int8_spec(matrix), rows, parts.get("bias"))
+            yield module, StoredModule.from_rows(module, wanted[module], rows, parts.get("bias"))

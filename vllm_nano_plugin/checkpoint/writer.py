@@ -5,18 +5,24 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors.torch import save_file
 
 from . import files
 from .manifest import Manifest
-from .reader import Checkpoint
 from .stored import Entry, StoredModule
 
 # safetensors writes a file in one call, so a shard has to fit in memory.
 DEFAULT_SHARD_BYTES = 256 << 20
+
+
+class Source(Protocol):
+    """The model that an output is made from."""
+
+    folder: Path
+    config: dict[str, Any]
 
 
 def flatten(entries: Iterable[Entry]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -71,7 +77,7 @@ def write_weights(
 
 
 def write_checkpoint(
-    folder: Path, entries: Iterable[Entry], plan: Manifest, source: Checkpoint, shard_bytes: int = DEFAULT_SHARD_BYTES
+    folder: Path, entries: Iterable[Entry], plan: Manifest, source: Source, shard_bytes: int = DEFAULT_SHARD_BYTES
 ) -> None:
     """A Nano checkpoint whose config lists the modules as they were written."""
     specs = {}

@@ -17,7 +17,7 @@ from ..checkpoint.schema import with_static
 from ..checkpoint.staging import check_target, staged_folder
 from ..checkpoint.stream import assemble, quantize_entries, settle_head
 from ..checkpoint.summary import CheckpointSummary, inspect_checkpoint
-from ..checkpoint.writer import write_metadata, write_weights
+from ..checkpoint.writer import Source, write_checkpoint
 from ..errors import CheckpointError, OptionError
 from ..progress import Progress
 from .adopt import ForeignCheckpoint
@@ -41,19 +41,18 @@ def convert_checkpoint(
     path, reporter = _locate(source), Progress(progress)
 
     def write(
-        held: Manifest, tensors: Iterable[tuple[str, torch.Tensor]], model: Checkpoint | ForeignCheckpoint, where: str
+        held: Manifest, tensors: Iterable[tuple[str, torch.Tensor]], model: Source, where: str
     ) -> CheckpointSummary:
         target = _sharing_static_scales(plan(held)) if quantize_rest else held
         entries = quantize_entries(target, settle_head(held, assemble(held, tensors, where), needs_head=False))
         with staged_folder(out, overwrite, [path, model.folder]) as folder:
-            write_weights(folder, entries)
-            write_metadata(folder, target.to_config(model.config), model.folder)
+            write_checkpoint(folder, entries, target, model)
             return replace(inspect_checkpoint(folder), path=str(out))
 
     if path.is_file() or (path / files.OVERLAY_WEIGHTS).is_file():
         with open_overlay(path) as overlay:
             model = _open_base(overlay, base, source)
-            joined = Manifest(model.manifest.architecture, dict(overlay.specs(model.manifest.architecture)))
+            joined = replace(model.manifest, modules=dict(overlay.specs(model.manifest.architecture)))
             kept = [name for name in model.names if name.rpartition(".")[0] not in joined.modules]
             floats = ((name, model.tensors.read(name)) for name in reporter.track(kept, "Converting", len(kept)))
             return write(joined, chain(overlay.tensors(), floats), model, overlay.where)
