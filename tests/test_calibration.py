@@ -4,12 +4,15 @@ import pytest
 import torch
 
 from vllm_nano_plugin import CheckpointError, OptionError, TextError, load_model, quantize_checkpoint
+from vllm_nano_plugin.corpus import samples
 from vllm_nano_plugin.corpus.samples import read_samples
 
 from .support.models import Folder, assert_close, logprobs, tiny_model, with_tokenizer
 
 LINES = ["Première ligne, with a comma.", "第二行", "Третья строка"]
 CHAT = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}]
+
+ALPACA = {"instruction": "Why?", "input": "", "output": "Because.", "text": "Instruction: Why? Response: Because."}
 
 
 def jsonl(records):
@@ -28,6 +31,24 @@ def jsonl(records):
         ("a.jsonl", jsonl([CHAT, CHAT]), [CHAT, CHAT]),
         ("a.jsonl", jsonl([{"question": "Why?", "answer": "Because."}]), [CHAT]),
         ("a.jsonl", jsonl([{"conversations": [{"from": "human", "value": "Why?"}]}]), [CHAT[:1]]),
+        ("a.txt", "[1] A footnote.\n{{Infobox}}", ["[1] A footnote.", "{{Infobox}}"]),
+        ("a.txt", json.dumps(LINES), LINES),
+        ("a.jl", '{ "text": "a" }\n{ "text": "b" }', ["a", "b"]),
+        ("jq.txt", "\n".join(json.dumps({"text": line}, indent=2) for line in LINES), LINES),
+        ("a.jsonl", json.dumps([{"text": line} for line in LINES]), LINES),
+        ("a.json", json.dumps({"version": 1, "data": LINES}, indent=2), LINES),
+        ("a.json", json.dumps({"messages": CHAT}, indent=2), [CHAT]),
+        ("a.json", json.dumps([CHAT, CHAT], indent=2), [CHAT, CHAT]),
+        ("alpaca.jsonl", jsonl([ALPACA]), [CHAT]),
+        ("passage.jsonl", jsonl([ALPACA | {"text": "A passage."}]), ["A passage."]),
+        ("trl.jsonl", jsonl([{"prompt": CHAT[:1], "completion": CHAT[1:]}]), [CHAT]),
+        ("a.jsonl", jsonl([{"question": "Why?", "answer": 0}]), [[CHAT[0], CHAT[1] | {"content": "0"}]]),
+        ("a.jsonl", jsonl([[{"role": "user", "content": [{"type": "text", "text": "Why?"}]}]]), [CHAT[:1]]),
+        (
+            "tools.jsonl",
+            jsonl([[CHAT[0], CHAT[1] | {"content": None, "tool_calls": [{"id": "a"}]}]]),
+            [[CHAT[0], CHAT[1] | {"content": '[{"id": "a"}]'}]],
+        ),
     ],
 )
 @pytest.mark.parametrize("saved_on_windows", [False, True])
@@ -42,6 +63,9 @@ def test_files_as_people_save_them(name, text, expected, saved_on_windows, tmp_p
     [
         (b"\n\n", "holds no text"),
         (b'{"text": "a"}\n\n{"text": "b\n', "line 3 is not valid JSON"),
+        (b'\n[\n{"text": "a"}\n{"text": "b"}]', "line 4 is not valid JSON"),
+        (b'{\n"text": "a"}\n{\n"label": 3}', "line 3.*label"),
+        (b'["a", 3]', "item 2"),
         (b'{"label": 3}', "line 1.*label"),
         (b'{"text": 3}', "expected text"),
         (b'{"text": "\\ud800"}', "surrogate"),
@@ -55,6 +79,30 @@ def test_a_bad_file_is_named_with_its_cause(content, message, tmp_path):
     (tmp_path / "text.jsonl").write_bytes(content)
     with pytest.raises(TextError, match=f"text.jsonl.*{message}"):
         list(read_samples(tmp_path / "text.jsonl"))
+
+
+def test_a_list_on_one_line_has_the_limit_of_a_document(tmp_path, monkeypatch):
+    monkeypatch.setattr(samples, "MAX_LINE_CHARACTERS", 20)
+    (tmp_path / "text.json").write_text(json.dumps(LINES))
+    assert list(read_samples(tmp_path / "text.json")) == LINES
+    monkeypatch.setattr(samples, "MAX_JSON_CHARACTERS", 40)
+    with pytest.raises(TextError, match="40 characters"):
+        list(read_samples(tmp_path / "text.json"))
+
+
+@pytest.mark.parametrize(("name", "message"), [("a.CSV", "tables are not read"), ("a.jsonl.gz", "Unpack it")])
+def test_other_kinds_of_file_are_named_as_such(name, message, tmp_path):
+    (tmp_path / name).write_text("text")
+    with pytest.raises(TextError, match=message):
+        list(read_samples(tmp_path / name))
+
+
+def test_calibration_states_its_memory_and_warns_of_too_little_text(tmp_path, capsys):
+    source = with_tokenizer(Folder.of(tiny_model()).save(tmp_path / "float"))
+    (tmp_path / "text.txt").write_text("Five words are too few.")
+    quantize_checkpoint(source, tmp_path / "nano", calibration=tmp_path / "text.txt", progress=True)
+    said = capsys.readouterr().err
+    assert "text.txt has only 24 tokens" in said and said.index("Calibration needs") < said.index("Calibrating")
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "llama"])

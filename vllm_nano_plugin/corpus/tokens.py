@@ -14,7 +14,8 @@ from ..checkpoint.architecture import HEAD
 from ..checkpoint.files import PathLike
 from ..checkpoint.reader import Checkpoint
 from ..errors import CheckpointError, TextError
-from .samples import Chat, Sample, read_samples
+from .records import Chat, Sample
+from .samples import read_samples
 
 WINDOW_TOKENS = 512
 _CHUNK_CHARACTERS = 1 << 16  # tokenized at once, which bounds memory

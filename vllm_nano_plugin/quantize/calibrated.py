@@ -45,10 +45,9 @@ class Calibration:
     def _layer_entries(self, layer: ObservedLayer, head_dim: int) -> Iterator[Entry]:
         static = self.activations == "static"
         # A float linear would have its scaled weights rounded to 16 bits again.
-        is_whole = all(layer.prefix + name in self.target.modules for group in GROUPS for name in group)
         whole = [group for group in GROUPS if all(layer.prefix + name in self.target.modules for name in group)]
         if self.activations:
-            groups = whole if is_whole else [group for group in whole if group in NORM_OF]
+            groups = whole if len(whole) == len(GROUPS) else [group for group in whole if group in NORM_OF]
             smooth_layer(layer, groups, static, head_dim, self.source.float_dtype)
         for group, seen in layer.inputs.items():
             names = [name for name in group if layer.prefix + name in self.target.modules]
@@ -69,7 +68,8 @@ class Calibration:
         return self._stored(module, Rows(*map(torch.cat, zip(*parts, strict=True))), None, None)
 
     def _bits(self, module: str) -> torch.Tensor:
-        return self.widths.get(module, torch.full((self.target.architecture.matrices[module].rows,), 8))
+        rows = self.target.architecture.matrices[module].rows
+        return self.widths[module] if module in self.widths else torch.full((rows,), 8)
 
     def _stored(self, module: str, rows: Rows, bias: torch.Tensor | None, rule: StaticScale | None) -> StoredModule:
         spec = with_static(int8_spec(self.target.architecture.matrices[module]), rule)

@@ -22,6 +22,8 @@ from ..progress import Progress
 from .budget import Budget
 from .rounding import names_to_write, round_entries
 
+_ENOUGH_TOKENS = 2048
+
 
 @dataclass(frozen=True)
 class QuantizeResult:
@@ -66,12 +68,17 @@ def quantize_checkpoint(
         if activations or calibration:
             # Imported here, so that plain rounding does not wait for transformers.
             from .calibrated import Calibration
-            from .layerwise import calibration_windows
+            from .layerwise import calibration_windows, least_memory
             from .sensitivity import measure_costs
 
             target.architecture.require_dense(model, "calibration")
             budget = Budget(source, target, bits, size) if fits else None
             text = calibration_windows(source, calibration, calibration_tokens)
+            tokens = sum(map(len, text))
+            if calibration and tokens < min(calibration_tokens, _ENOUGH_TOKENS):
+                reporter.warn(f"{calibration} has only {tokens} tokens, which may do more harm than good. Give more.")
+            memory = least_memory(target.architecture, tokens, with_covariance=bool(calibration))
+            reporter.say(f"Calibration needs at least {decimal(memory)} more, for {tokens:,} tokens.")
             widths = budget.allocate(measure_costs(source, target, text, reporter)) if budget else {}
             entries = Calibration(source, target, text, activations, bool(calibration), widths).entries(reporter)
         else:

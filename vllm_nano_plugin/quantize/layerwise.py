@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..checkpoint.architecture import GROUPS, Group
+from ..checkpoint.architecture import GROUPS, Architecture, Group
 from ..checkpoint.files import PathLike
 from ..checkpoint.reader import Checkpoint
-from ..corpus.samples import Sample, read_samples
+from ..corpus.records import Sample
+from ..corpus.samples import read_samples
 from ..corpus.tokens import load_tokenizer, model_windows
 from ..errors import CheckpointError
 from ..numerics.devices import best_device
@@ -28,6 +29,14 @@ def calibration_windows(source: Checkpoint, file: PathLike | None, max_tokens: i
     else:
         samples = read_samples(file)
     return list(model_windows(source, load_tokenizer(source.folder), samples, max_tokens))
+
+
+def least_memory(architecture: Architecture, tokens: int, with_covariance: bool) -> int:
+    """What `observe` holds in float32: a layer, the states before and after it, and each input's covariance."""
+    groups = [[architecture.matrices[architecture.layer_prefix(0) + name] for name in group] for group in GROUPS]
+    weights = sum(matrix.rows * matrix.columns for group in groups for matrix in group)
+    covariances = sum(group[0].columns ** 2 for group in groups) if with_covariance else 0
+    return 4 * (weights + 2 * tokens * groups[0][0].columns + covariances)
 
 
 class InputStatistics:
@@ -79,7 +88,7 @@ class ObservedLayer:
 
 class LayerRunner:
     def __init__(self, source: Checkpoint, rows: list[torch.Tensor]) -> None:
-        self.source = source
+        self.source, self._prefix = source, source.manifest.architecture.layer_prefix
         self.device = best_device()
         self.decoder = empty_model(source, torch.float32).model
         self.decoder.rotary_emb.to(self.device)
@@ -90,7 +99,7 @@ class LayerRunner:
     def load(self, number: int) -> Any:
         layer = self.decoder.layers[number]
         for name, _ in list(layer.named_parameters()):
-            tensor = self.source.tensors.read(f"model.layers.{number}.{name}")
+            tensor = self.source.tensors.read(self._prefix(number) + name)
             set_parameter(layer, name, tensor.to(self.device, torch.float32, copy=True))
         return layer
 
@@ -102,7 +111,7 @@ class LayerRunner:
     @torch.no_grad()
     def observe(self, number: int, with_covariance: bool) -> ObservedLayer:
         """Advance the states through layer `number`, and hand over its weights and what its linears saw."""
-        layer, prefix = self.load(number), f"model.layers.{number}."
+        layer, prefix = self.load(number), self._prefix(number)
         inputs, hooks = {}, []
         for group in GROUPS:
             linear = layer.get_submodule(group[0])

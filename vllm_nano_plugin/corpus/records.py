@@ -1,0 +1,105 @@
+"""JSON records as samples, under the field names that public data sets use."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import TextError
+
+Chat = list[dict[str, str]]
+Sample = str | Chat
+
+FORMS = "Use UTF-8 text, or JSON Lines whose records have a text, prompt or messages field."
+
+# In order of preference, and in any letter case.
+_CHAT_FIELDS = ("messages", "conversations", "conversation", "chat")
+_TEXT_FIELDS = ("text", "content", "body", "sentence")
+_PROMPT_FIELDS = ("prompt", "question", "instruction", "query", "problem", "input")
+_ANSWER_FIELDS = ("answer", "response", "completion", "output", "solution")
+_LIST_FIELDS = ("data", "prompts", "texts", "questions", "samples", "examples")
+_ROLE_FIELDS = ("role", "from")
+_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+
+
+def samples_in(value: Any, where: str) -> Iterator[Sample]:
+    """`value` is a record, a list of them, or an object that only wraps such a list."""
+    if isinstance(value, dict):
+        fields = _fields(value, where)
+        if fields.keys().isdisjoint(_CHAT_FIELDS + _TEXT_FIELDS + _PROMPT_FIELDS):
+            value = next((fields[name] for name in _LIST_FIELDS if isinstance(fields.get(name), list)), value)
+    if isinstance(value, list) and not _is_chat(value):
+        yield from (_sample(record, f"{where}: item {number}") for number, record in enumerate(value, start=1))
+    else:
+        yield _sample(value, where)
+
+
+def _fields(record: Any, where: str) -> dict[str, Any]:
+    if not isinstance(record, dict):
+        raise TextError(f"{where}: expected an object, got {record!r:.40}. {FORMS}")
+    return {key.strip().lower(): value for key, value in record.items() if value is not None}
+
+
+def _first(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
+    return next((fields[name] for name in names if name in fields), None)
+
+
+def _is_chat(value: Any) -> bool:
+    turn = value[0] if isinstance(value, list) and value else None
+    return isinstance(turn, dict) and _first(_fields(turn, ""), _ROLE_FIELDS) is not None
+
+
+def _sample(record: Any, where: str) -> Sample:
+    if isinstance(record, str):
+        return _text(record, where)
+    if isinstance(record, list):
+        return _chat(record, where)
+    fields = _fields(record, where)
+    if (chat := _first(fields, _CHAT_FIELDS)) is not None:
+        return _chat(chat, where)
+    text, prompt, answer = (_first(fields, names) for names in (_TEXT_FIELDS, _PROMPT_FIELDS, _ANSWER_FIELDS))
+    if text is not None:
+        text = _text(text, where)
+        # Alpaca's `text` repeats the prompt and the answer. As a prompt, it would give the answer away.
+        if not all(isinstance(part, str) and part and part in text for part in (prompt, answer)):
+            return text
+    if prompt is None:
+        raise TextError(f"{where}: none of the fields {list(record)!s:.200} holds text that is read. {FORMS}")
+    if isinstance(prompt, list):
+        return _chat(prompt, where) + _answer(answer, where)
+    prompt = _text(prompt, where)
+    if "instruction" in fields and fields.get("input"):
+        prompt += "\n\n" + _text(fields["input"], where)
+    return [{"role": "user", "content": prompt}, *_answer(answer, where)] if prompt else []
+
+
+def _answer(value: Any, where: str) -> Chat:
+    if _is_chat(value):
+        return _chat(value, where)
+    text = _text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), where)
+    return [{"role": "assistant", "content": text}] if text and value is not None else []
+
+
+def _chat(messages: Any, where: str) -> Chat:
+    if not isinstance(messages, list):
+        raise TextError(f"{where}: messages must be a list of objects with role and content.")
+    chat = []
+    for message in messages:
+        fields = _fields(message, where)
+        role = _text(_first(fields, _ROLE_FIELDS), f"{where}: role").lower()
+        content = _first(fields, ("content", "value", "text"))
+        if content is None and (calls := _first(fields, ("tool_calls", "function_call"))):
+            content = json.dumps(calls, ensure_ascii=False)
+        if isinstance(content, list):  # OpenAI's parts
+            content = "".join(_text(_fields(part, where).get("text", ""), where) for part in content)
+        chat.append({"role": _ROLES.get(role, role), "content": _text(content, f"{where}: content")})
+    return chat
+
+
+def _text(value: Any, where: str) -> str:
+    if not isinstance(value, str):
+        raise TextError(f"{where}: expected text, got {value!r:.40}. {FORMS}")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise TextError(f"{where}: the text holds half of a surrogate pair. Remove it.") from error
+    return value if value.strip() else ""
