@@ -5,6 +5,9 @@ import sys
 import pytest
 import torch
 
+from vllm_nano_plugin import OptionError
+from vllm_nano_plugin.cli.common import parse_size
+
 from .support.models import Folder, tiny_model
 
 # Runs the command with vLLM hidden, then reports what it loaded and its peak memory in KiB.
@@ -37,9 +40,21 @@ def test_help_does_not_wait_for_torch(run):
     assert result.returncode == 0 and "quantize" in result.stdout and not result.loaded_torch
 
 
+@pytest.mark.parametrize(("text", "size"), [("110 mb", 110e6), ("1.5GB", 1.5e9), (" 2GiB ", 2**31), ("4096", 4096)])
+def test_sizes_as_people_type_them(text, size):
+    assert parse_size(text, "--size") == size
+
+
+@pytest.mark.parametrize("text", ["1,2GB", "1.GB", "1 200 MB", "1e9", "1GB500MB", "-1GB", "0", "big", "3 pages"])
+def test_an_unclear_size_is_refused(text):
+    with pytest.raises(OptionError, match=r"--size.*not a size"):
+        parse_size(text, "--size")
+
+
 def test_quantize_then_inspect_without_vllm(run, tmp_path):
     Folder.of(tiny_model()).save(tmp_path / "float")
     made = run("quantize", "float", "nano")
+    assert made.stderr.startswith("Needs about")
     assert made.returncode == 0 and "Quantizing" in made.stderr and "vllm serve nano" in made.stdout
     summary = json.loads(run("inspect", "nano", "--json").stdout)
     assert summary["file_bytes"] == (tmp_path / "nano" / "model.safetensors").stat().st_size

@@ -45,6 +45,13 @@ def test_the_command_against_a_direct_computation(tmp_path):
     assert failed.exit_code == 1 and "--max-kl" in failed.stderr and json.loads(failed.stdout) == result
 
 
+def test_swapped_arguments_are_pointed_out(tmp_path):
+    models = [with_tokenizer(make(tiny_model()).save(tmp_path / make.__name__)) for make in (encode, Folder.of)]
+    (tmp_path / "text.txt").write_text("Some text.")
+    run = CliRunner().invoke(app, ["eval", *map(str, models), "--text", str(tmp_path / "text.txt")])
+    assert run.exit_code == 0 and "The float model goes first" in run.stderr
+
+
 @given(seed=st.integers(0, 2**31), windows=st.integers(2, 30))
 def test_running_statistics(seed, windows):
     torch.manual_seed(seed)

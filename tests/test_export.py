@@ -52,6 +52,13 @@ def test_what_a_format_cannot_hold_is_named_before_anything_is_written(tmp_path)
     assert all(word in notes for word in ("embedding", "layers.1.self_attn.q_proj", "a byte a weight", "per token"))
 
 
+def test_the_ascend_layout_says_that_the_head_becomes_float(tmp_path):
+    source = encode(tiny_model(tie_word_embeddings=False)).save(tmp_path / "nano")
+    with pytest.warns(UserWarning):
+        notes = " ".join(export_checkpoint(source, tmp_path / "out", format="ascend"))
+    assert "the int8 head will be written as" in notes and "fused" not in notes
+
+
 def foreign(weights=None, packed=False):
     """A compressed-tensors checkpoint with float32 scales, and the model that it stands for."""
     model = tiny_model()

@@ -141,3 +141,10 @@ def test_two_runs_cannot_write_one_output(source, tmp_path):
         with pytest.raises(OutputError, match="another run"):
             quantize_checkpoint(source, tmp_path / "nano")
     assert json.loads((tmp_path / "nano" / "config.json").read_text()) == "first"
+
+
+def test_an_unsupported_hub_model_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    with pytest.raises(CheckpointError, match="model_type 'gpt2' is not supported"):
+        quantize_checkpoint("distilbert/distilgpt2", tmp_path / "nano")
+    assert [path.name for path in tmp_path.glob("hub/*/snapshots/*/*")] == ["config.json"]

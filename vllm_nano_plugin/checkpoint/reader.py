@@ -83,8 +83,16 @@ class TensorFiles:
         return all(torch.equal(one, other) for (_, one), (_, other) in pairs)
 
 
+def _refuse_before_download(model: files.PathLike, revision: str | None) -> None:
+    config = files.locate(model, revision, [files.CONFIG]) / files.CONFIG
+    if config.is_file():  # an overlay has none
+        read_manifest(files.read_json(config), f"{model}/{files.CONFIG}")
+
+
 class Checkpoint:
     def __init__(self, model: files.PathLike, revision: str | None = None) -> None:
+        if not Path(model).expanduser().exists():
+            _refuse_before_download(model, revision)
         self.folder = files.locate(model, revision)
         if files.is_overlay(self.folder):
             raise files.overlay_error(model)

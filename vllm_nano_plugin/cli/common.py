@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -26,12 +27,13 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a t
 def parse_size(text: str, option: str) -> int:
     from pydantic import ByteSize, TypeAdapter
 
+    # pydantic ignores what follows a number that it can read, so that "1,2GB" and "1.GB" would be 1 byte.
+    is_whole = re.fullmatch(r"\s*\d*\.?\d+\s*[A-Za-z]*\s*", text)
     try:
-        size = int(TypeAdapter(ByteSize).validate_python(text))
+        size = int(TypeAdapter(ByteSize).validate_python(text)) if is_whole else 0
     except ValueError:
         size = 0
-    # pydantic reads "1,2GB" as 1 byte.
-    if size <= 0 or "," in text:
+    if size <= 0:
         raise OptionError(f"{option}: {text!r} is not a size. Write it as 500MB, 1.2GB or 2GiB.")
     return size
 

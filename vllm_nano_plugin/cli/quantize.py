@@ -57,3 +57,5 @@ def quantize(
     print(f"Weights: {decimal(before)} before, {decimal(after)} after ({after / before:.1%}).")
     print_float_modules(result.output)
     print(f"Serve it with: vllm serve {shlex.quote(str(out))} --quantization nano_int8")
+    if activations == "dynamic":
+        print("""For W8A8 in every linear, add: --hf-overrides '{"nano": {"activations": "dynamic"}}'""")

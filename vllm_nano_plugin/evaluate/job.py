@@ -78,6 +78,8 @@ def evaluate_checkpoint(
             "Compare a model with the one that it was made from."
         )
     tokenizer, reporter = load_tokenizer(source.folder), Progress(progress)
+    if source.manifest.modules and not other.manifest.modules:
+        reporter.warn(f"the reference, {reference}, is quantized and the candidate is not. The float model goes first.")
     if other.manifest.has_static_scales and not start_candidate:
         reporter.warn("the server will also round activations with the stored scales. Add --engine to judge that.")
     count = sum(1 for _ in model_windows(source, tokenizer, read_samples(text), max_tokens))  # finds faults early
@@ -131,7 +133,10 @@ class _Tally:
             parts.append([(p.exp() * (p - q)).sum(-1).clamp_min(0).cpu(), *losses])
         kl, *losses = map(torch.cat, zip(*parts, strict=True))
         if not kl.isfinite().all():
-            raise CheckpointError(f"{candidate} or its reference gives NaN or infinite logits. Try --dtype float32.")
+            raise CheckpointError(
+                f"{candidate} or its reference gives NaN or infinite logits. "
+                "Check their weights and, with --engine, try --dtype float32."
+            )
         choices = exact.argmax(-1).cpu(), judged.argmax(-1).cpu()
         for mean, values in zip(
             (self.kl, self.top1, *self.losses), (kl, choices[0] == choices[1], *losses), strict=True

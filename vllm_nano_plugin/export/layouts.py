@@ -73,7 +73,9 @@ class _W8A8Layout(Layout):
         dtype = str(self.float_dtype).removeprefix("torch.")
         if embedding in modules:
             yield f"the int8 embedding{' and its tied head' * self.manifest.tied} will be written as {dtype}."
-        if beside_float := sorted(set(modules) - self.int8 - {embedding}):
+        if HEAD in modules and HEAD not in self.int8:
+            yield f"the int8 head will be written as {dtype}."
+        if beside_float := sorted(set(modules) - self.int8 - {embedding, HEAD}):
             yield f"these will be written as {dtype}, like the float parts fused with them: {', '.join(beside_float)}."
         if any(isinstance(spec, TrueQuantSpec) and spec.deg_rows for spec in modules.values()):
             yield "rows of fewer bits keep their values but take a byte a weight."
