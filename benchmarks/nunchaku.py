@@ -1,20 +1,15 @@
 """NVFP4 packing of a 12288 x 3072 weight against rounding it to int8 rows: python benchmarks/nunchaku.py"""
 
-import re
 import time
-from pathlib import Path
 
 import torch
 
+from vllm_nano_plugin.bench.process import peak_resident_bytes
 from vllm_nano_plugin.bench.rounds import take_turns
 from vllm_nano_plugin.nunchaku import quantize_and_pack_nvfp4_linear
 from vllm_nano_plugin.progress import Progress
 
 weight = torch.empty(12288, 3072, dtype=torch.bfloat16).normal_()
-
-
-def peak_bytes() -> int:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
 
 def round_to_int8(weight: torch.Tensor) -> torch.Tensor:
@@ -28,9 +23,9 @@ def milliseconds(function) -> float:
     return 1000 * (time.perf_counter() - start)
 
 
-before = peak_bytes()
+before = peak_resident_bytes()
 quantize_and_pack_nvfp4_linear(weight)
-print(f"memory beyond the input: {(peak_bytes() - before) / 1e6:.0f} MB")
+print(f"memory beyond the input: {(peak_resident_bytes() - before) / 1e6:.0f} MB")
 trials = {"nvfp4": lambda: milliseconds(quantize_and_pack_nvfp4_linear), "int8": lambda: milliseconds(round_to_int8)}
 times = take_turns(trials, 5, Progress())
 print(f"nvfp4 {times['nvfp4']} ms, int8 {times['int8']} ms: {times['nvfp4'].median / times['int8'].median:.1f}x")

@@ -1,12 +1,12 @@
 """Decoding time against weight bytes, and memory over many requests: python benchmarks/scaling.py SCRATCH"""
 
 import random
-import re
 import sys
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+import psutil
 from models import MODELS, nano_model
 
 from vllm_nano_plugin.bench.process import EngineProcess
@@ -19,7 +19,7 @@ from vllm_nano_plugin.serving.engine import sampling
 def resident_after_requests(count: int, llm) -> int:
     prompts = [{"prompt_token_ids": random.choices(range(1000), k=random.randint(1, 2))} for _ in range(count)]
     llm.generate(prompts, [sampling(random.randint(1, 2)) for _ in prompts], use_tqdm=False)
-    return int(re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+    return psutil.Process().memory_info().rss
 
 
 if __name__ == "__main__":

@@ -3,7 +3,16 @@ import subprocess
 
 import pytest
 
-from ..support.models import encode, tiny_model
+from vllm_nano_plugin import NanoError
+from vllm_nano_plugin.bench.process import Footprint
+from vllm_nano_plugin.bench.rounds import Rate
+from vllm_nano_plugin.bench.speed import Comparison, SpeedReport
+from vllm_nano_plugin.bench.workloads import Decode
+from vllm_nano_plugin.cli.bench import _print_speed
+
+from ..support.drafts import one_layer_model, oracle_head, write_prompts
+from ..support.engine import engine
+from ..support.models import encode, tiny_model, with_tokenizer
 from ..support.server import BIN
 
 
@@ -15,3 +24,31 @@ def test_bench_compares_a_nano_checkpoint_with_its_float_geometry(tmp_path):
     assert [row["workload"] for row in report["results"]] == ["decode, batch 2", "prefill 32"]
     assert all(row["speedup"] == row["nano_int8"]["median"] / row["baseline"]["median"] for row in report["results"])
     assert report["engines"]["nano_int8"]["kernels"] and not report["engines"]["float"]["kernels"]
+
+
+@pytest.mark.slow
+def test_bench_reports_each_draft_length_and_recommends_the_fastest(tmp_path):
+    target = with_tokenizer(encode(one_layer_model("qwen3", vocab_size=259)).save(tmp_path / "nano"))
+    head, prompts = oracle_head(target, tmp_path / "head"), write_prompts(tmp_path / "prompts.jsonl", 3)
+    flags = ["--draft", head, "--prompts", prompts, "--max-draft-length", "2", "--enforce-eager", "--json"]
+    report = json.loads(subprocess.check_output([BIN / "vllm-nano", "bench", target, *flags]))
+    plain, ngram, *heads = report["results"]
+    assert [len(row["acceptance"]) for row in (plain, ngram, *heads)] == [0, 3, 1, 2]
+    assert 1 >= heads[1]["acceptance"][0] >= heads[1]["acceptance"][1] > 0.3
+    speedups = [row["speedup"] for row in (plain, *heads)]
+    assert speedups[0] == 1 and speedups[report["recommended_length"]] == max(speedups)
+
+
+def test_a_batch_that_the_engine_splits_is_not_timed(tmp_path):
+    with engine(encode(tiny_model()).save(tmp_path / "nano"), max_num_seqs=2) as llm:
+        assert Decode(batch=2, steps=3)(llm) > 0
+        with pytest.raises(NanoError, match="3 sequences"):
+            Decode(batch=3, steps=3)(llm)
+
+
+@pytest.mark.parametrize(("rate", "says_so"), [(8.0, True), (12.0, False)])
+def test_the_table_says_when_int8_loses(rate, says_so, capsys):
+    row = Comparison("prefill 512", Rate.of([rate]), Rate.of([10.0]), rate / 10)
+    _print_speed(SpeedReport("model", [row], {"nano_int8": Footprint(["avx2 (outliers)"], 1, 1, 1)}))
+    printed = capsys.readouterr().out
+    assert "kernel avx2" in printed and ("int8 is slower than float here in: prefill 512" in printed) == says_so

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
+
+import torch
 
 from ..checkpoint import files
 from ..checkpoint.draft import open_draft
@@ -19,15 +21,21 @@ from .process import EngineProcess
 from .rounds import Rate
 
 MAX_ANSWER_TOKENS = 128
+_TURN_TOKENS = 16
 _PLAIN = "no drafting"
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
+
+
+class _Timing(NamedTuple):
+    tokens: int
+    seconds: float
 
 
 @dataclass(frozen=True)
 class DraftTrial:
     name: str
     tokens_a_second: Rate  # over the prompts
-    speedup: float
+    speedup: float  # of all the answers together
     acceptance: list[float]  # the share of drafts accepted up to each position
 
 
@@ -66,35 +74,55 @@ def measure_drafting(
             progress.say(f"Starting {name}")
             engines[name] = stack.enter_context(EngineProcess(str(target.folder), speculative_config=config, **engine))
         warm_up = {name: process.run(_draft_counts) for name, process in engines.items()}
-        runs: dict[str, list[tuple[int, float]]] = {name: [] for name in engines}
+        runs: dict[str, list[_Timing]] = {name: [] for name in engines}
         for row in progress.track(rows, "Measuring", len(rows)):
-            for name, process in engines.items():
-                runs[name].append(process.run(partial(_answer, row, tokenizer.eos_token_id)))
-        rates = {name: _rate(answers) for name, answers in runs.items()}
+            for name, timing in _answer_in_turns(engines, row, tokenizer.eos_token_id).items():
+                runs[name].append(timing)
         results = []
         for name, process in engines.items():
             drafts, *accepted = (
                 now - then for now, then in zip(process.run(_draft_counts), warm_up[name], strict=True)
             )
-            speedup = rates[name].median / (rates[_PLAIN].median or 1)
-            results.append(DraftTrial(name, rates[name], speedup, [hits / max(1, drafts) for hits in accepted]))
+            speedup = _overall_rate(runs[name]) / (_overall_rate(runs[_PLAIN]) or 1)
+            results.append(DraftTrial(name, _rate(runs[name]), speedup, [hits / max(1, drafts) for hits in accepted]))
     speedups = {0: 1.0} | {length: result.speedup for length, result in zip(lengths, results[2:], strict=True)}
     return DraftReport(str(model), len(rows), results, max(speedups, key=speedups.__getitem__))
 
 
-def _answer(prompt: list[int], end_of_text: int, llm: Any) -> tuple[int, float]:
-    """The tokens after the first, and their time. Going on past the end would reward repetition."""
-    engine, moments = llm.llm_engine, []
-    engine.add_request(
-        uuid4().hex, {"prompt_token_ids": prompt}, sampling(MAX_ANSWER_TOKENS, stop_token_ids=[end_of_text])
-    )
-    while engine.has_unfinished_requests():
-        moments += [(len(output.outputs[0].token_ids), time.perf_counter()) for output in engine.step()]
-    return moments[-1][0] - moments[0][0], moments[-1][1] - moments[0][1]
+def _answer_in_turns(engines: dict[str, EngineProcess], prompt: list[int], end_of_text: int) -> dict[str, _Timing]:
+    """The tokens after the first, and their time. Short turns let a shared machine's slow spells hit all alike."""
+    made = {name: process.run(partial(_begin, prompt, end_of_text)) for name, process in engines.items()}
+    first, seconds = dict(made), dict.fromkeys(engines, 0.0)
+    for goal in range(_TURN_TOKENS, MAX_ANSWER_TOKENS + 1, _TURN_TOKENS):
+        for name, process in engines.items():
+            made[name], taken = process.run(partial(_advance, made[name], goal))
+            seconds[name] += taken
+    return {name: _Timing(made[name] - first[name], seconds[name]) for name in engines}
 
 
-def _rate(answers: list[tuple[int, float]]) -> Rate:
+def _begin(prompt: list[int], end_of_text: int, llm: Any) -> int:
+    """Going on past the end of the text would reward repetition."""
+    parameters = sampling(MAX_ANSWER_TOKENS, stop_token_ids=[end_of_text])
+    llm.llm_engine.add_request(uuid4().hex, {"prompt_token_ids": prompt}, parameters)
+    return _advance(0, 1, llm).tokens
+
+
+def _advance(made: int, goal: int, llm: Any) -> _Timing:
+    """Step until the answer, which has `made` tokens, ends or has `goal`."""
+    engine, start = llm.llm_engine, time.perf_counter()
+    while made < goal and engine.has_unfinished_requests():
+        made = max([made, *(len(output.outputs[0].token_ids) for output in engine.step())])
+    if torch.accelerator.is_available():  # vLLM may have queued the next step
+        torch.accelerator.synchronize()
+    return _Timing(made, time.perf_counter() - start)
+
+
+def _rate(answers: list[_Timing]) -> Rate:
     return Rate.of([tokens / seconds for tokens, seconds in answers if tokens] or [0.0])
+
+
+def _overall_rate(answers: list[_Timing]) -> float:
+    return sum(answer.tokens for answer in answers) / sum(answer.seconds for answer in answers)
 
 
 def _draft_counts(llm: Any) -> list[int]:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass
-from multiprocessing import get_context
+from multiprocessing import active_children, get_context
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,10 +33,11 @@ class EngineProcess:
     def __init__(self, model: str, **arguments: Any) -> None:
         self._model = model
         self._pool = ProcessPoolExecutor(1, mp_context=get_context("spawn"))
+        self._pid = self._submit(os.getpid)
         try:
             self._load_seconds = self._submit(_start, model, arguments)
-        except BaseException:
-            self.close()
+        except BaseException as error:
+            self.__exit__(type(error))
             raise
 
     def run(self, function: Callable[[Any], Result]) -> Result:
@@ -46,14 +47,15 @@ class EngineProcess:
     def footprint(self) -> Footprint:
         return self._submit(_footprint, self._load_seconds)
 
-    def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
-
     def __enter__(self) -> "EngineProcess":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        # Shutting down waits for the task in hand, which may be minutes of compiling.
+        for child in active_children() if error_type else ():
+            if child.pid == self._pid:
+                child.terminate()
+        self._pool.shutdown(cancel_futures=True)
 
     def _submit(self, function: Callable[..., Result], *arguments: Any) -> Result:
         try:
@@ -61,8 +63,13 @@ class EngineProcess:
         except BrokenExecutor as error:
             raise NanoError(
                 f"The engine for {self._model} was killed, most likely for lack of memory: "
-                "all contenders stay loaded together. Measure fewer at a time."
+                "all contenders stay loaded together. Free some, or time each alone with `vllm bench`."
             ) from error
+
+
+def peak_resident_bytes() -> int:
+    """Of this process. `getrusage` would count the peak of the one that spawned it too."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
 
 def _start(model: str, arguments: dict[str, Any]) -> float:
@@ -82,7 +89,7 @@ def _call(function: Callable[[Any], Result]) -> Result:
 def _footprint(load_seconds: float) -> Footprint:
     parameters = list(served_model(_llm).parameters())
     if parameters[0].device.type == "cpu":
-        peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+        peak = peak_resident_bytes()
     else:
         peak = torch.get_device_module(parameters[0].device).max_memory_allocated()
     return Footprint(kernel_names(_llm), load_seconds, sum(parameter.nbytes for parameter in parameters), peak)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
 
+from ..errors import NanoError
 from ..serving.engine import sampling
 
 DECODE_PROMPT_TOKENS = 4
@@ -39,6 +40,8 @@ class Decode:
         made: dict[str, int] = {}
         while len(made) < self.batch:
             made |= {output.request_id: len(output.outputs[0].token_ids) for output in engine.step()}
+        if max(made.values()) > self.steps:
+            raise NanoError(f"vLLM does not run {self.batch} sequences of this model at once. Lower --batch.")
         start = time.perf_counter()
         while engine.has_unfinished_requests():
             engine.step()

@@ -1,6 +1,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -65,10 +66,6 @@ def evaluate(
 
 def _engine_starter(options: dict[str, Any], dtype: str | None) -> Callable[[str, int], Any]:
     from ..checkpoint.schema import QUANT_METHOD
-    from ..serving.engine import EngineScorer, on_cpu
+    from ..serving.engine import EngineScorer
 
-    def start(model: str, tokens: int) -> EngineScorer:
-        chosen = dtype or ("float32" if on_cpu() else "auto")
-        return EngineScorer(model, tokens, dtype=chosen, quantization=QUANT_METHOD, hf_overrides={"nano": options})
-
-    return start
+    return partial(EngineScorer, dtype=dtype, quantization=QUANT_METHOD, hf_overrides={"nano": options})

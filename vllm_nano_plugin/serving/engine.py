@@ -1,5 +1,6 @@
 """Runs a real vLLM engine in this process, for the commands that measure."""
 
+import math
 import os
 from typing import Any
 
@@ -18,27 +19,21 @@ _ENVIRONMENT = {
 }
 
 
-def on_cpu() -> bool:
-    """The first to import vLLM, so it sets the environment."""
+def _platform_for_measuring() -> Any:
     os.environ.update(_ENVIRONMENT | dict(os.environ) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
     from vllm.platforms import current_platform
 
-    return current_platform.is_cpu()
+    return current_platform
 
 
 def start_engine(model: str, *, tokens: int, sequences: int = 1, **arguments: Any) -> Any:
     """An `LLM` for requests given as ids, with room for one of `tokens` tokens, or `sequences` short ones."""
-    is_cpu = on_cpu()
+    platform = _platform_for_measuring()
     from transformers import PreTrainedConfig
     from vllm import LLM
 
     config = PreTrainedConfig.get_config_dict(model)[0]
-    sizes = config.get("text_config", config)
-    head_dim = sizes.get("head_dim") or sizes["hidden_size"] // sizes["num_attention_heads"]
-    kv_heads = sizes.get("num_key_value_heads") or sizes["num_attention_heads"]
-    # Keys and values in up to four bytes, a draft layer, and whole blocks of 128 tokens.
-    cache_bytes = 8 * kv_heads * head_dim * (sizes["num_hidden_layers"] + 1) * (max(tokens, 128 * sequences) + 256)
-    defaults = {
+    defaults: dict[str, Any] = {
         "skip_tokenizer_init": True,
         "use_tqdm_on_load": False,
         "enable_prefix_caching": False,
@@ -46,16 +41,26 @@ def start_engine(model: str, *, tokens: int, sequences: int = 1, **arguments: An
         "max_model_len": tokens,
         "max_num_seqs": sequences,
         "max_num_batched_tokens": max(tokens, sequences),
-        "kv_cache_memory_bytes": max(cache_bytes, 64 << 20),
+        "kv_cache_memory_bytes": max(_cache_bytes(config.get("text_config", config), tokens, sequences), 64 << 20),
         # vLLM wants this share to be free even when the cache's size is given.
         "gpu_memory_utilization": 0.01,
     }
-    if is_cpu:
+    if platform.is_cpu():
         defaults["distributed_executor_backend"] = "uni"
     try:
         return LLM(model, **defaults | arguments)
     except (ValueError, RuntimeError) as error:  # vLLM's may hold objects that cannot cross to another process
         raise NanoError(f"vLLM could not start {model}: {error}") from None
+
+
+def _cache_bytes(sizes: dict[str, Any], tokens: int, sequences: int) -> int:
+    head_dim = sizes.get("head_dim") or sizes["hidden_size"] // sizes["num_attention_heads"]
+    kv_heads = sizes.get("num_key_value_heads") or sizes["num_attention_heads"]
+    # Keys and values in up to four bytes, and whole blocks of 128 tokens.
+    attention = 8 * kv_heads * head_dim * (max(tokens, 128 * sequences) + 256)
+    # A hybrid keeps a recurrent state for each sequence, and vLLM pads every page to more than its size.
+    state = math.prod(sizes.get(f"linear_{name}", 0) for name in ("num_value_heads", "key_head_dim", "value_head_dim"))
+    return (attention + 6 * state * (sequences + 1)) * (sizes["num_hidden_layers"] + 1)  # one is a draft layer
 
 
 def sampling(max_tokens: int, **parameters: Any) -> Any:
@@ -79,8 +84,9 @@ def kernel_names(llm: Any) -> list[str]:
 class EngineScorer:
     """A model in the real engine, for `evaluate`."""
 
-    def __init__(self, model: str, tokens: int, **arguments: Any) -> None:
-        self._llm = start_engine(model, tokens=tokens + 1, enforce_eager=True, **arguments)
+    def __init__(self, model: str, tokens: int, dtype: str | None = None, **arguments: Any) -> None:
+        dtype = dtype or ("float32" if _platform_for_measuring().is_cpu() else "auto")
+        self._llm = start_engine(model, tokens=tokens + 1, dtype=dtype, enforce_eager=True, **arguments)
         self.network = served_model(self._llm)
         self.description = "vLLM, " + ", ".join(kernel_names(self._llm) or ["float"])
 
