@@ -1,5 +1,6 @@
 """The `vllm.general_plugins` entry point."""
 
+from contextlib import suppress
 from functools import cache
 
 
@@ -11,6 +12,7 @@ def register() -> None:
 
         install()
     except Exception as error:  # vLLM would let it stop every model, ours or not
-        from .serving.unavailable import refuse_on_use
+        with suppress(ImportError):  # with no way to register a method, vLLM itself calls ours unknown
+            from .serving.unavailable import refuse_on_use
 
-        refuse_on_use(error)
+            refuse_on_use(error)

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -59,6 +61,17 @@ def test_a_missing_hook_stops_only_our_own_models(tmp_path, monkeypatch):
             pass
     finally:
         register_quantization_config("nano_int8")(config.NanoConfig)
+
+
+def test_a_vllm_that_cannot_register_methods_still_serves_other_models(tmp_path, monkeypatch):
+    register()
+    monkeypatch.delattr("vllm.model_executor.layers.quantization.register_quantization_config")
+    for name in ("hooks", "unavailable"):
+        monkeypatch.delitem(sys.modules, f"vllm_nano_plugin.serving.{name}", raising=False)
+    register.__wrapped__()
+    model = tiny_model()
+    with engine(Folder.of(model).save(tmp_path / "float")) as llm:
+        assert_close(score(llm), logprobs(model), 1e-4, 1e-5)
 
 
 @pytest.mark.slow
