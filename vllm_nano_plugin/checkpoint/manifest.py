@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from ..errors import CheckpointError
@@ -41,7 +42,7 @@ class Manifest:
     def head_is_quantized(self) -> bool:
         return (self.architecture.embedding if self.tied else HEAD) in self.modules
 
-    @property
+    @cached_property
     def has_static_scales(self) -> bool:
         return any(spec.static for spec in self.modules.values())
 

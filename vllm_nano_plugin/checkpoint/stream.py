@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 import torch
 
@@ -9,6 +10,7 @@ from ..numerics.rows import quantize_rows
 from .architecture import HEAD
 from .ledger import Ledger
 from .manifest import Manifest
+from .schema import EmbeddingSpec, Int8LinearSpec
 from .stored import Entry, StoredModule
 
 
@@ -71,4 +73,5 @@ def quantize_entries(target: Manifest, entries: Iterable[Entry]) -> Iterator[Ent
         if len(waiting[module]) == 1 + wanted[module].has_bias:
             parts = waiting.pop(module)
             rows = quantize_rows(parts.pop("weight"))
-            yield module, StoredModule.from_rows(module, wanted[module], rows, parts.get("bias"))
+            spec = cast(EmbeddingSpec | Int8LinearSpec, wanted[module])  # row groups never come from floats here
+            yield module, StoredModule.from_rows(module, spec, rows, parts.get("bias"))

@@ -25,12 +25,16 @@ class PortableKernel(Kernel):
         set_tensors(layer, weight_scale=layer.weight_scale.flatten())
 
     def linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        if self.why_not_fused():
+        if self._leaves_input_unrounded:
             return self._product(layer, x, bias)
         return self.multiply(layer, self._quantize(x), bias)
 
     def why_not_fused(self) -> str | None:
-        return "the linear is weight-only" if self.config.activations == "outliers" else super().why_not_fused()
+        return "the linear is weight-only" if self._leaves_input_unrounded else None
+
+    @property
+    def _leaves_input_unrounded(self) -> bool:
+        return self.config.activations in ("weight_only", "outliers")
 
     def norm_quantize(
         self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float

@@ -19,6 +19,7 @@ from ..errors import NanoError
 logger = init_logger("vllm.nano_int8")
 
 OLDEST_TESTED, NEWEST_TESTED = (0, 23), (0, 32)
+TESTED_RANGE = "{}.{} to {}.{}".format(*OLDEST_TESTED, *NEWEST_TESTED)
 
 # The first functions to read a model's config.json: from the engine's arguments, and from `ModelConfig`.
 CONFIG_READERS = (
@@ -33,12 +34,7 @@ def warn_if_untested() -> None:
     except InvalidVersion:  # a source tree that was never built calls itself "dev"
         tested = False
     if not tested:
-        logger.warning_once(
-            "nano_int8 is tested on vLLM %d.%d to %d.%d, and this is %s.",
-            *OLDEST_TESTED,
-            *NEWEST_TESTED,
-            vllm.__version__,
-        )
+        logger.warning_once("nano_int8 is tested on vLLM %s, and this is %s.", TESTED_RANGE, vllm.__version__)
 
 
 def on_model_config(architecture: str, callback: Callable[[Any], None]) -> None:
@@ -60,8 +56,7 @@ def require_module(name: str, purpose: str) -> None:
     """0.35 hands Qwen2 to its transformers back end, and has no class of its own left to build on."""
     if not Path(vllm.__file__).parent.joinpath(*name.split(".")).with_suffix(".py").is_file():
         raise NanoError(
-            f"nano_int8 needs vllm.{name} for {purpose}, and vLLM {vllm.__version__} lacks it. "
-            "Use vLLM {}.{} to {}.{}.".format(*OLDEST_TESTED, *NEWEST_TESTED)
+            f"nano_int8 needs vllm.{name} for {purpose}, and vLLM {vllm.__version__} lacks it. Use vLLM {TESTED_RANGE}."
         )
 
 

@@ -27,8 +27,8 @@ class Drafter:
     lm_head: Any
     step = 0
 
-    def expect_proposer(self, vllm_config: Any) -> None:
-        """Call while being built: the proposer shares the embedding next."""
+    def join_target(self, vllm_config: Any) -> None:
+        """Arrange to share its embedding and head. Call while being built: the proposer hands them over next."""
         if vllm_config.parallel_config.pipeline_parallel_size > 1:
             raise OptionError("A draft head shares the target's embedding, so it cannot run under pipeline parallel.")
         for module, name in _PROPOSERS:

@@ -9,14 +9,12 @@ from vllm.config import VllmConfig, get_current_vllm_config
 
 from ..kernels.base import Gated, Layer, Quantized
 from . import compat
-from .methods import NanoLinearMethod, NanoMixedLinearMethod
+from .methods import READER_OF_NORM, NanoLinearMethod, NanoMixedLinearMethod
 
 if TYPE_CHECKING:
     from vllm.model_executor.models.llama import LlamaDecoderLayer as _StockLayer
 else:
     _StockLayer = object
-
-_READER_OF_NORM = {"input_layernorm": "self_attn.qkv_proj", "post_attention_layernorm": "mlp.gate_up_proj"}
 
 
 class AddRMSNormW8A8Quant(nn.Module):
@@ -58,7 +56,7 @@ class FusedLayerMixin(_StockLayer):
         if isinstance(down, NanoLinearMethod) and down.kernel.takes_gated and not config.lora_config:
             self.mlp.act_fn = DeferredSiluAndMul()
         self.reasons_not_fused: list[str] = []
-        for norm, name in _READER_OF_NORM.items():
+        for norm, name in READER_OF_NORM.items():
             reader = self.get_submodule(name)
             if reason := _why_not_fused(reader, config):
                 self.reasons_not_fused.append(reason)
@@ -71,7 +69,7 @@ def describe_fusion(model: nn.Module) -> str:
     if not layers:
         return "this family has no fused layer"
     reasons = Counter(reason for layer in layers for reason in layer.reasons_not_fused)
-    total = len(layers) * len(_READER_OF_NORM)
+    total = len(layers) * len(READER_OF_NORM)
     summary = f"{total - reasons.total()} of {total} norms are fused with add and quantize"
     return summary + "".join(f"; {count} are not, since {reason}" for reason, count in reasons.items())
 

@@ -20,7 +20,7 @@ from .backends import Backend, current_backend
 if TYPE_CHECKING:
     from .config import NanoConfig
 
-AFTER_NORM = ("qkv_proj", "gate_up_proj")
+READER_OF_NORM = {"input_layernorm": "self_attn.qkv_proj", "post_attention_layernorm": "mlp.gate_up_proj"}
 # Not the model's `packed_modules_mapping`, which Qwen3-MoE completes only after building its layers.
 FUSED_PARTS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
@@ -50,7 +50,8 @@ def method_for(config: "NanoConfig", layer: torch.nn.Module, prefix: str) -> Any
     method = NanoLinearMethod if len(specs) == len(parts) else NanoMixedLinearMethod
     if scheme.uses_stored_scales and specs[0].static:
         return method(backend, wanted, "static", specs[0].static)
-    return method(backend, wanted, scheme.after_norm if prefix.endswith(AFTER_NORM) else scheme.other)
+    follows_norm = any(prefix.endswith(reader.partition(".")[2]) for reader in READER_OF_NORM.values())
+    return method(backend, wanted, scheme.after_norm if follows_norm else scheme.other)
 
 
 def fused_parts(config: "NanoConfig", prefix: str) -> list[str]:

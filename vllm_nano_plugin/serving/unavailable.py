@@ -6,13 +6,14 @@ from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from ..errors import NanoError
+from .compat import TESTED_RANGE
 
 
 def refuse_on_use(cause: Exception) -> None:
     def refuse(*_: Any, **__: Any) -> None:
         raise NanoError(
             f"nano_int8 cannot work with this vLLM or transformers ({cause!r}). "
-            "Use vLLM 0.23 to 0.32 with transformers 5, or upgrade the plugin."
+            f"Use vLLM {TESTED_RANGE} with transformers 5, or upgrade the plugin."
         ) from cause
 
     entries = dict.fromkeys(("__new__", "from_config", "get_config_filenames"), staticmethod(refuse))

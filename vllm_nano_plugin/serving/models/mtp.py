@@ -24,16 +24,14 @@ from .. import compat
 from ..backends import current_backend
 from ..config import NanoConfig
 from ..drafting import Drafter, repair_sampler
-from ..methods import parameters_of
+from ..methods import FUSED_PARTS, parameters_of
 from ..options import Options
 
 # Each of the checkpoint's projections that vLLM fuses: the fused layer, and its place there.
 _SHARDS: dict[str, tuple[str, str | int]] = {
-    "q_proj": ("qkv_proj", "q"),
-    "k_proj": ("qkv_proj", "k"),
-    "v_proj": ("qkv_proj", "v"),
-    "gate_proj": ("gate_up_proj", 0),
-    "up_proj": ("gate_up_proj", 1),
+    part: (fused, "qkv"[place] if fused == "qkv_proj" else place)
+    for fused, parts in FUSED_PARTS.items()
+    for place, part in enumerate(parts)
 }
 
 
@@ -120,15 +118,16 @@ class _Predictor(nn.Module):
 class NanoMTP(nn.Module, Drafter):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
-        self._draft, self._target = _read(vllm_config), vllm_config.model_config
+        target = vllm_config.model_config
+        self._draft, self._target = _read(vllm_config), Checkpoint(target.model, target.revision)
         self.config = vllm_config.speculative_config.draft_model_config.hf_config
         info, nano = self._draft.info, _quant_config(vllm_config, self._draft)
-        self._draft.check_geometry(self._open_target())
+        self._draft.check_geometry(self._target)
         _check_settings(vllm_config, info.num_mtp_layers)
-        self.expect_proposer(vllm_config)
+        self.join_target(vllm_config)
         repair_sampler()
         # The key must cover the target's factors too, since both graphs are looked up under it.
-        factors = repr((getattr(self._target.hf_config, "nano_digest", None), info.int8, info.hc_mult, nano.options))
+        factors = repr((getattr(target.hf_config, "nano_digest", None), info.int8, info.hc_mult, nano.options))
         compat.add_to_compile_key(vllm_config, hashlib.sha256(factors.encode()).hexdigest())
         self.model = _Predictor(vllm_config=vllm_config, prefix="model")
         self.lm_head = nn.Module()  # the proposer puts the target's here
@@ -137,9 +136,6 @@ class NanoMTP(nn.Module, Drafter):
         if info.vocabulary:
             sizes = self.config.hidden_size, len(info.vocabulary)
             self.draft_head = ReplicatedLinear(*sizes, bias=False, quant_config=nano, prefix=DRAFT_HEAD)
-
-    def _open_target(self) -> Checkpoint:
-        return Checkpoint(self._target.model, self._target.revision)
 
     def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
         return self.model.embed_tokens(input_ids)
@@ -176,7 +172,7 @@ class NanoMTP(nn.Module, Drafter):
         return loaded
 
     def _parts(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, str, torch.Tensor]]:
-        for name, value in self._draft.entries(weights, self._open_target()):
+        for name, value in self._draft.entries(weights, self._target):
             if isinstance(value, StoredModule):
                 yield from ((name, part, tensor) for part, tensor in parameters_of(value).items())
             else:

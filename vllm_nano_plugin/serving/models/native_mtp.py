@@ -21,7 +21,7 @@ class NativeMtpMixin(Drafter, _StockModel):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self._model_name = vllm_config.model_config.model
-        self.expect_proposer(vllm_config)
+        self.join_target(vllm_config)
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
         loaded = super().load_weights((name, tensor) for name, tensor in weights if name.startswith("mtp."))
