@@ -4,6 +4,7 @@ import subprocess
 import pytest
 
 from vllm_nano_plugin import NanoError
+from vllm_nano_plugin.bench.drafting import best_length
 from vllm_nano_plugin.bench.process import Footprint
 from vllm_nano_plugin.bench.rounds import Rate
 from vllm_nano_plugin.bench.speed import Comparison, SpeedReport
@@ -35,8 +36,13 @@ def test_bench_reports_each_draft_length_and_recommends_the_fastest(tmp_path):
     plain, ngram, *heads = report["results"]
     assert [len(row["acceptance"]) for row in (plain, ngram, *heads)] == [0, 3, 1, 2]
     assert 1 >= heads[1]["acceptance"][0] >= heads[1]["acceptance"][1] > 0.3
-    speedups = [row["speedup"] for row in (plain, *heads)]
-    assert speedups[0] == 1 and speedups[report["recommended_length"]] == max(speedups)
+    assert plain["speedup"] == 1
+    assert report["recommended_length"] == best_length({1: heads[0]["speedup"], 2: heads[1]["speedup"]})
+
+
+@pytest.mark.parametrize(("speedups", "length"), [({1: 1.3, 2: 1.5, 3: 1.4}, 2), ({1: 1.01, 2: 0.9}, 0)])
+def test_a_gain_within_the_noise_is_not_recommended(speedups, length):
+    assert best_length(speedups) == length
 
 
 def test_a_batch_that_the_engine_splits_is_not_timed(tmp_path):

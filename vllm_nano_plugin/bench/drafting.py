@@ -22,6 +22,7 @@ from .rounds import Rate
 
 MAX_ANSWER_TOKENS = 128
 _TURN_TOKENS = 16
+_LEAST_SPEEDUP = 1.05
 _PLAIN = "no drafting"
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
 
@@ -85,8 +86,14 @@ def measure_drafting(
             )
             speedup = _overall_rate(runs[name]) / (_overall_rate(runs[_PLAIN]) or 1)
             results.append(DraftTrial(name, _rate(runs[name]), speedup, [hits / max(1, drafts) for hits in accepted]))
-    speedups = {0: 1.0} | {length: result.speedup for length, result in zip(lengths, results[2:], strict=True)}
-    return DraftReport(str(model), len(rows), results, max(speedups, key=speedups.__getitem__))
+    speedups = {length: result.speedup for length, result in zip(lengths, results[2:], strict=True)}
+    return DraftReport(str(model), len(rows), results, best_length(speedups))
+
+
+def best_length(speedups: dict[int, float]) -> int:
+    """0 if no length gains more than the noise of measuring."""
+    best = max(speedups, key=speedups.__getitem__)
+    return best if speedups[best] >= _LEAST_SPEEDUP else 0
 
 
 def _answer_in_turns(engines: dict[str, EngineProcess], prompt: list[int], end_of_text: int) -> dict[str, _Timing]:
