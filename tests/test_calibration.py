@@ -39,6 +39,7 @@ def jsonl(records):
         ("a.json", json.dumps({"version": 1, "data": LINES}, indent=2), LINES),
         ("a.json", json.dumps({"messages": CHAT}, indent=2), [CHAT]),
         ("a.json", json.dumps([CHAT, CHAT], indent=2), [CHAT, CHAT]),
+        ("mail.json", json.dumps([{"from": "sales", "body": line} for line in LINES]), LINES),
         ("alpaca.jsonl", jsonl([ALPACA]), [CHAT]),
         ("passage.jsonl", jsonl([ALPACA | {"text": "A passage."}]), ["A passage."]),
         ("trl.jsonl", jsonl([{"prompt": CHAT[:1], "completion": CHAT[1:]}]), [CHAT]),

@@ -44,8 +44,10 @@ def _first(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
 
 
 def _is_chat(value: Any) -> bool:
+    """By the role itself, since records of other kinds have such fields too."""
     turn = value[0] if isinstance(value, list) and value else None
-    return isinstance(turn, dict) and _first(_fields(turn, ""), _ROLE_FIELDS) is not None
+    role = _first(_fields(turn, ""), _ROLE_FIELDS) if isinstance(turn, dict) else None
+    return isinstance(role, str) and role.lower() in ("system", "developer", "user", "assistant", *_ROLES)
 
 
 def _sample(record: Any, where: str) -> Sample:
