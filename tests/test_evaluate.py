@@ -1,5 +1,6 @@
 import json
 import math
+from html import escape
 
 import pytest
 import torch
@@ -41,8 +42,14 @@ def test_the_command_against_a_direct_computation(tmp_path):
 
     page = (tmp_path / "page.html").read_text()
     assert page.count("<rect") == 2 and "&lt;script&gt;" in page and "<script" not in page and "http" not in page
+    assert all(f"<code>{escape(repr(p['reference_token']))}</code>" in page for p in result["worst_passages"])
     failed = CliRunner().invoke(app, [*command, "--max-kl", str(0.9 * result["kl_mean"])])
     assert failed.exit_code == 1 and "--max-kl" in failed.stderr and json.loads(failed.stdout) == result
+
+
+def test_a_missing_text_is_found_before_any_model_is_fetched(tmp_path):
+    run = CliRunner().invoke(app, ["eval", "./absent", "./absent", "--text", str(tmp_path / "unsen.txt")])
+    assert "unsen.txt" in str(run.exception)
 
 
 def test_swapped_arguments_are_pointed_out(tmp_path):

@@ -148,3 +148,9 @@ def test_an_unsupported_hub_model_is_refused_before_its_weights_are_fetched(tmp_
     with pytest.raises(CheckpointError, match="model_type 'gpt2' is not supported"):
         quantize_checkpoint("distilbert/distilgpt2", tmp_path / "nano")
     assert [path.name for path in tmp_path.glob("hub/*/snapshots/*/*")] == ["config.json"]
+
+
+@pytest.mark.parametrize("path", ["./absent", "../absent", "~/absent/model", "/absent/model"])
+def test_a_mistyped_path_is_not_taken_for_a_hub_name(path, tmp_path):
+    with pytest.raises(CheckpointError, match=r"no such folder\. Check the path\.$"):
+        quantize_checkpoint(path, tmp_path / "nano")

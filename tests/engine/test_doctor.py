@@ -10,6 +10,7 @@ def test_doctor_checks_this_machine_and_fails_on_a_wrong_kernel(monkeypatch):
     result = CliRunner().invoke(app, ["doctor", "--json"])
     report = json.loads(result.stdout)
     assert result.exit_code == 0 and "vllm" in report["versions"]
+    assert "outliers" in {check["operation"] for check in report["checks"]}  # the default on a CPU
     assert any(check["fused_microseconds"] and check["unfused_microseconds"] for check in report["checks"])
 
     if report["checks"][0]["kernel"] != "portable":

@@ -53,11 +53,13 @@ def diagnose(backend: Backend, device: torch.device) -> Diagnosis:
         quantize_rows(torch.randn(shape, generator=generator) / 50) for shape in ((_HIDDEN,) * 2, _WIDE_HEAD)
     )
     base = LayerConfig(_HIDDEN, _HIDDEN, torch.float16, backend.device_type, "weight_only")
+    scheme = backend.scheme("auto", has_static_scales=False)
+    modes = dict.fromkeys((*_MODES, scheme.after_norm, scheme.other, scheme.head))
     checks: list[Check] = []
     declined: dict[str, None] = {}
     for kernel_class in backend.kernels or (PortableKernel,):
         for dtype in (torch.float16, torch.bfloat16):
-            cases = [(replace(base, activations=m, static=_STATIC if m == "static" else None), square) for m in _MODES]
+            cases = [(replace(base, activations=m, static=_STATIC if m == "static" else None), square) for m in modes]
             cases.append((replace(base, rows=_WIDE_HEAD[0], columns=_WIDE_HEAD[1], is_table=True), wide))
             for config, rows in cases:
                 config = replace(config, dtype=dtype)
@@ -65,7 +67,6 @@ def diagnose(backend: Backend, device: torch.device) -> Diagnosis:
                     declined[f"{kernel_class.name}: {reason}"] = None
                 else:
                     checks += _check_kernel(kernel_class(config), rows, device)
-    scheme = backend.scheme("auto", has_static_scales=False)
     chosen = {
         layers: f"{choose_kernel(replace(base, activations=mode), backend.kernels).kernel.name} ({mode})"
         for layers, mode in (("after a norm", scheme.after_norm), ("other", scheme.other), ("head", scheme.head))
@@ -99,8 +100,8 @@ def _operations(kernel: Kernel, rows: Rows, device: torch.device) -> dict[str, C
         normed = torch.nn.functional.rms_norm(total, gain.shape, gain, _EPSILON)
         return torch.cat([kernel.linear(layer, normed, bias), total], dim=-1)
 
-    linear = {config.activations: lambda: kernel.linear(layer, x, bias)}
-    return linear | ({} if kernel.why_not_fused() else {"fused": fused, "unfused": unfused})
+    operations = {config.activations: lambda: kernel.linear(layer, x, bias), "unfused": unfused}
+    return operations | ({} if kernel.why_not_fused() else {"fused": fused})
 
 
 def _check_kernel(kernel: Kernel, rows: Rows, device: torch.device) -> Iterator[Check]:
@@ -112,7 +113,8 @@ def _check_kernel(kernel: Kernel, rows: Rows, device: torch.device) -> Iterator[
         operations = _operations(kernel, rows, device)
         for name in [name for name in operations if name != "unfused"]:
             label = f"{config.activations}, fused norm" if name == "fused" else name
-            actual, expected = operations[name]().float().cpu(), reference[name]().float()
+            exact = reference.get(name) or reference["unfused"]  # the reference does not fuse `outliers`
+            actual, expected = operations[name]().float().cpu(), exact().float()
             error = float((actual - expected).norm() / expected.norm())
             times = [_microseconds(operations[way]) for way in ("fused", "unfused") if name == "fused"]
             yield Check(*identity, label, error <= MAX_ERROR, error, None, *times)

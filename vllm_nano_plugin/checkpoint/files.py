@@ -53,6 +53,8 @@ def locate(model: PathLike, revision: str | None = None, patterns: Sequence[str]
     path = Path(model).expanduser()
     if path.exists():
         return path
+    if os.fspath(model).startswith((".", "/", "~")):
+        raise CheckpointError(f"{model}: there is no such folder. Check the path.")
     from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
 
     try:

@@ -70,6 +70,7 @@ def evaluate_checkpoint(
 ) -> Evaluation:
     """`start_candidate` is given the candidate's folder and the longest sequence; by default transformers runs it."""
     check_device(device)
+    next(read_samples(text))  # before a long download
     source, other = Checkpoint(reference), Checkpoint(candidate)
     sizes = [checkpoint.manifest.architecture.matrices[HEAD].rows for checkpoint in (source, other)]
     if sizes[0] != sizes[1]:

@@ -28,7 +28,7 @@ def summary_rows(result: Evaluation) -> list[tuple[str, str]]:
         ("Same top token", f"{result.top1_agreement:.2%} +/- {result.top1_agreement_error:.2%}"),
         (
             "Same greedy text",
-            f"{result.greedy_agreement:.0%} of tokens; the first {result.greedy_prefix:.1f} on average",
+            f"{result.greedy_agreement:.0%} of tokens; on average {result.greedy_prefix:.1f} before any difference",
         ),
         ("Weights", f"{decimal(whole)} to {decimal(size)} ({size / whole:.1%})" if size else "quantized as they load"),
     ]
@@ -57,7 +57,9 @@ def render_page(result: Evaluation) -> str:
     summary = "".join(f"<tr><th>{name}</th><td>{escape(value)}</td></tr>" for name, value in summary_rows(result))
     passages = "".join(
         f'<tr><td class="short">{p.kl:.3f}</td><td>{escape(p.context)}</td>'
-        + "".join(f'<td class="short"><code>{escape(t)}</code></td>' for t in (p.reference_token, p.candidate_token))
+        + "".join(
+            f'<td class="short"><code>{escape(repr(t))}</code></td>' for t in (p.reference_token, p.candidate_token)
+        )
         + "</tr>"
         for p in result.worst_passages
     )
