@@ -5,15 +5,15 @@ import pytest
 
 from vllm_nano_plugin import NanoError
 from vllm_nano_plugin.bench.drafting import best_length
-from vllm_nano_plugin.bench.process import Footprint
+from vllm_nano_plugin.bench.process import Footprint, weight_bytes
 from vllm_nano_plugin.bench.rounds import Rate
 from vllm_nano_plugin.bench.speed import Comparison, SpeedReport
 from vllm_nano_plugin.bench.workloads import Decode
 from vllm_nano_plugin.cli.bench import _print_speed
 
 from ..support.drafts import one_layer_model, oracle_head, write_prompts
-from ..support.engine import engine
-from ..support.models import encode, tiny_model, with_tokenizer
+from ..support.engine import engine, model_of
+from ..support.models import Folder, encode, tiny_model, with_tokenizer
 from ..support.server import BIN
 
 
@@ -43,6 +43,12 @@ def test_bench_reports_each_draft_length_and_recommends_the_fastest(tmp_path):
 @pytest.mark.parametrize(("speedups", "length"), [({1: 1.3, 2: 1.5, 3: 1.4}, 2), ({1: 1.01, 2: 0.9}, 0)])
 def test_a_gain_within_the_noise_is_not_recommended(speedups, length):
     assert best_length(speedups) == length
+
+
+def test_the_float_baseline_counts_the_weights_that_vllm_has_repacked(tmp_path):
+    model = tiny_model()
+    with engine(Folder.of(model).save(tmp_path / "float"), dtype="bfloat16") as llm:
+        assert weight_bytes(model_of(llm)) == pytest.approx(2 * model.num_parameters(), rel=0.05)  # a padded table
 
 
 def test_a_batch_that_the_engine_splits_is_not_timed(tmp_path):

@@ -72,6 +72,14 @@ def peak_resident_bytes() -> int:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
 
+def weight_bytes(model: Any) -> int:
+    """On a CPU, vLLM hands a float linear's weight to oneDNN and leaves an empty parameter behind."""
+    linears = [module for module in model.modules() if hasattr(module, "output_size")]
+    emptied = [layer for layer in linears if getattr(layer, "weight", None) is not None and not layer.weight.numel()]
+    handed_over = sum(linear.input_size * linear.output_size * linear.params_dtype.itemsize for linear in emptied)
+    return handed_over + sum(parameter.nbytes for parameter in model.parameters())
+
+
 def _start(model: str, arguments: dict[str, Any]) -> float:
     global _llm
     os.dup2(2, 1)  # standard output is for the results
@@ -87,9 +95,6 @@ def _call(function: Callable[[Any], Result]) -> Result:
 
 
 def _footprint(load_seconds: float) -> Footprint:
-    parameters = list(served_model(_llm).parameters())
-    if parameters[0].device.type == "cpu":
-        peak = peak_resident_bytes()
-    else:
-        peak = torch.get_device_module(parameters[0].device).max_memory_allocated()
-    return Footprint(kernel_names(_llm), load_seconds, sum(parameter.nbytes for parameter in parameters), peak)
+    device = next(served_model(_llm).parameters()).device
+    peak = peak_resident_bytes() if device.type == "cpu" else torch.get_device_module(device).max_memory_allocated()
+    return Footprint(kernel_names(_llm), load_seconds, weight_bytes(served_model(_llm)), peak)
