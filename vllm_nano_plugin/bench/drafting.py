@@ -14,7 +14,7 @@ from ..checkpoint import files
 from ..checkpoint.draft import open_draft
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.schema import QUANT_METHOD
-from ..corpus.samples import read_samples
+from ..corpus.samples import check_samples
 from ..corpus.tokens import load_tokenizer, read_prompts
 from ..progress import Progress
 from ..serving.engine import sampling
@@ -58,7 +58,7 @@ def measure_drafting(
     options: dict[str, Any],
     **engine: Any,
 ) -> DraftReport:
-    next(read_samples(prompts))  # before a long download
+    check_samples(prompts)
     target, folder, progress = Checkpoint(model), files.locate(draft), Progress(True)
     open_draft(folder, target)
     tokenizer = load_tokenizer(target.folder)

@@ -95,6 +95,7 @@ def _call(function: Callable[[Any], Result]) -> Result:
 
 
 def _footprint(load_seconds: float) -> Footprint:
-    device = next(served_model(_llm).parameters()).device
+    model = served_model(_llm)
+    device = next(model.parameters()).device
     peak = peak_resident_bytes() if device.type == "cpu" else torch.get_device_module(device).max_memory_allocated()
-    return Footprint(kernel_names(_llm), load_seconds, weight_bytes(served_model(_llm)), peak)
+    return Footprint(kernel_names(_llm), load_seconds, weight_bytes(model), peak)

@@ -69,16 +69,18 @@ def _sample(record: Any, where: str) -> Sample:
     if isinstance(prompt, list):
         return _chat(prompt, where) + _answer(answer, where)
     prompt = _text(prompt, where)
-    if "instruction" in fields and fields.get("input"):
+    if "instruction" in fields and fields.get("input"):  # Alpaca's form
         prompt += "\n\n" + _text(fields["input"], where)
     return [{"role": "user", "content": prompt}, *_answer(answer, where)] if prompt else []
 
 
 def _answer(value: Any, where: str) -> Chat:
+    if value is None:
+        return []
     if _is_chat(value):
         return _chat(value, where)
     text = _text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), where)
-    return [{"role": "assistant", "content": text}] if text and value is not None else []
+    return [{"role": "assistant", "content": text}] if text else []
 
 
 def _chat(messages: Any, where: str) -> Chat:

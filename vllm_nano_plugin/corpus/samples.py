@@ -46,6 +46,11 @@ def read_samples(file: PathLike) -> Iterator[Sample]:
         raise TextError(f"{path}: the file holds no text. {FORMS}")
 
 
+def check_samples(file: PathLike) -> None:
+    """Refuse a missing or unreadable file by its first sample. Call it before a model's long download."""
+    next(read_samples(file))
+
+
 def _read(path: Path, stream: TextIO) -> Iterator[Sample]:
     first = next(filter(str.strip, _bounded_lines(stream)), "")
     stream.seek(0)

@@ -14,7 +14,7 @@ from ..checkpoint.draft import MAX_MTP_LAYERS, MAX_STREAMS, check_draft_path
 from ..checkpoint.files import PathLike
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.staging import check_target, locked_folder, staged_folder
-from ..corpus.samples import read_samples
+from ..corpus.samples import check_samples
 from ..corpus.tokens import load_tokenizer, read_prompts
 from ..errors import OptionError, TextError
 from ..numerics.devices import best_device
@@ -75,7 +75,7 @@ def train_draft(
             f"--minutes must be positive, --hc-mult from 1 to {MAX_STREAMS}, "
             f"and --num-mtp-layers from 1 to {MAX_MTP_LAYERS} and at most --unroll."
         )
-    next(read_samples(prompts))  # before a long download
+    check_samples(prompts)
     target, reporter = Checkpoint(model), Progress(progress)
     target.manifest.architecture.require_dense(model, "training a draft head")
     destination = check_target(out, overwrite, [target.folder, prompts])

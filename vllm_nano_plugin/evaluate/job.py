@@ -13,7 +13,7 @@ import torch
 from ..checkpoint.architecture import HEAD
 from ..checkpoint.files import PathLike
 from ..checkpoint.reader import Checkpoint
-from ..corpus.samples import read_samples
+from ..corpus.samples import check_samples, read_samples
 from ..corpus.tokens import WINDOW_TOKENS, load_tokenizer, model_windows
 from ..errors import CheckpointError
 from ..numerics.devices import check_device
@@ -70,7 +70,7 @@ def evaluate_checkpoint(
 ) -> Evaluation:
     """`start_candidate` is given the candidate's folder and the longest sequence; by default transformers runs it."""
     check_device(device)
-    next(read_samples(text))  # before a long download
+    check_samples(text)
     source, other = Checkpoint(reference), Checkpoint(candidate)
     sizes = [checkpoint.manifest.architecture.matrices[HEAD].rows for checkpoint in (source, other)]
     if sizes[0] != sizes[1]:

@@ -16,7 +16,7 @@ from ..checkpoint.reader import Checkpoint
 from ..checkpoint.staging import check_target, staged_folder
 from ..checkpoint.summary import CheckpointSummary, inspect_checkpoint
 from ..checkpoint.writer import DEFAULT_SHARD_BYTES, write_checkpoint
-from ..corpus.samples import read_samples
+from ..corpus.samples import check_samples
 from ..errors import CheckpointError, OptionError, OutputError
 from ..progress import Progress
 from .budget import Budget
@@ -55,7 +55,7 @@ def quantize_checkpoint(
     fits = _check_options(activations, calibration, bits, size)
     check_target(out, overwrite)  # these come before a long download
     if calibration:
-        next(read_samples(calibration))
+        check_samples(calibration)
     if revision and Path(model).expanduser().exists():
         raise OptionError(f"--revision is for a hub name, and {model} is a folder. Leave it out.")
     source, reporter = open_float_model(model, revision), Progress(progress)
