@@ -9,6 +9,7 @@ server=
 trap '[[ -z $server ]] || { kill "$server" 2>/dev/null; wait "$server"; } || true; rm -rf "$work"' EXIT
 
 "$venv/bin/vllm-nano" quantize HuggingFaceTB/SmolLM2-135M-Instruct "$work/smol-nano"
+grep '^base_model' "$work/smol-nano/README.md"
 
 port=$("$venv/bin/python" -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
 echo "Starting vllm serve on 127.0.0.1:$port, which takes about a minute."

@@ -27,3 +27,22 @@ def smol_nano(tmp_path_factory):
     out = tmp_path_factory.mktemp("smol") / "smol-nano"
     quantize_checkpoint(SMOL, out)
     return out
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    from threading import Thread
+
+    from huggingface_hub import constants, hf_api
+
+    from .support.hub import Hub
+
+    with Hub() as server:
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / ".cache" / "hub"))
+        Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()

@@ -1,101 +1,25 @@
-import json
+import random
+import resource
+from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import AutoTokenizer
+from typer.testing import CliRunner
 
-from vllm_nano_plugin import CheckpointError, OptionError, TextError, load_model, quantize_checkpoint
-from vllm_nano_plugin.corpus import samples
-from vllm_nano_plugin.corpus.samples import read_samples
-
-from .support.models import Folder, assert_close, logprobs, tiny_model, with_tokenizer
-
-LINES = ["Première ligne, with a comma.", "第二行", "Третья строка"]
-CHAT = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}]
-
-ALPACA = {"instruction": "Why?", "input": "", "output": "Because.", "text": "Instruction: Why? Response: Because."}
-
-
-def jsonl(records):
-    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "expected"),
-    [
-        ("a.txt", "\n".join(LINES), LINES),
-        ("a.jsonl", jsonl({"text": line} for line in LINES), LINES),
-        ("a.txt", jsonl({" Text": line, "id": 1} for line in LINES), LINES),
-        ("a.json", json.dumps(LINES), LINES),
-        ("a.JSON", json.dumps([{"content": line} for line in LINES], indent=2), LINES),
-        ("a.jsonl", jsonl([{"messages": CHAT}]), [CHAT]),
-        ("a.jsonl", jsonl([CHAT, CHAT]), [CHAT, CHAT]),
-        ("a.jsonl", jsonl([{"question": "Why?", "answer": "Because."}]), [CHAT]),
-        ("a.jsonl", jsonl([{"conversations": [{"from": "human", "value": "Why?"}]}]), [CHAT[:1]]),
-        ("a.txt", "[1] A footnote.\n{{Infobox}}", ["[1] A footnote.", "{{Infobox}}"]),
-        ("a.txt", json.dumps(LINES), LINES),
-        ("a.jl", '{ "text": "a" }\n{ "text": "b" }', ["a", "b"]),
-        ("jq.txt", "\n".join(json.dumps({"text": line}, indent=2) for line in LINES), LINES),
-        ("a.jsonl", json.dumps([{"text": line} for line in LINES]), LINES),
-        ("a.json", json.dumps({"version": 1, "data": LINES}, indent=2), LINES),
-        ("a.json", json.dumps({"messages": CHAT}, indent=2), [CHAT]),
-        ("a.json", json.dumps([CHAT, CHAT], indent=2), [CHAT, CHAT]),
-        ("mail.json", json.dumps([{"from": "sales", "body": line} for line in LINES]), LINES),
-        ("alpaca.jsonl", jsonl([ALPACA]), [CHAT]),
-        ("passage.jsonl", jsonl([ALPACA | {"text": "A passage."}]), ["A passage."]),
-        ("trl.jsonl", jsonl([{"prompt": CHAT[:1], "completion": CHAT[1:]}]), [CHAT]),
-        ("a.jsonl", jsonl([{"question": "Why?", "answer": 0}]), [[CHAT[0], CHAT[1] | {"content": "0"}]]),
-        ("a.jsonl", jsonl([[{"role": "user", "content": [{"type": "text", "text": "Why?"}]}]]), [CHAT[:1]]),
-        (
-            "tools.jsonl",
-            jsonl([[CHAT[0], CHAT[1] | {"content": None, "tool_calls": [{"id": "a"}]}]]),
-            [[CHAT[0], CHAT[1] | {"content": '[{"id": "a"}]'}]],
-        ),
-    ],
+from vllm_nano_plugin import (
+    CheckpointError,
+    OptionError,
+    OutputError,
+    TextError,
+    inspect_checkpoint,
+    load_model,
+    progress,
+    quantize_checkpoint,
 )
-@pytest.mark.parametrize("saved_on_windows", [False, True])
-def test_files_as_people_save_them(name, text, expected, saved_on_windows, tmp_path):
-    text = "\ufeff\r\n" + text.replace("\n", "\r\n \r\n") if saved_on_windows else text
-    (tmp_path / name).write_bytes(text.encode())
-    assert list(read_samples(tmp_path / name)) == expected
+from vllm_nano_plugin.cli import app
 
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"\n\n", "holds no text"),
-        (b'{"text": "a"}\n\n{"text": "b\n', "line 3 is not valid JSON"),
-        (b'\n[\n{"text": "a"}\n{"text": "b"}]', "line 4 is not valid JSON"),
-        (b'{\n"text": "a"}\n{\n"label": 3}', "line 3.*label"),
-        (b'["a", 3]', "item 2"),
-        (b'{"label": 3}', "line 1.*label"),
-        (b'{"text": 3}', "expected text"),
-        (b'{"text": "\\ud800"}', "surrogate"),
-        (b'{"text": ' + b"[" * 100_000, "nested too deeply"),
-        ("text".encode("utf-16"), "UTF-8"),
-        ("text".encode("utf-16-le"), "UTF-8"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_bad_file_is_named_with_its_cause(content, message, tmp_path):
-    (tmp_path / "text.jsonl").write_bytes(content)
-    with pytest.raises(TextError, match=f"text.jsonl.*{message}"):
-        list(read_samples(tmp_path / "text.jsonl"))
-
-
-def test_a_list_on_one_line_has_the_limit_of_a_document(tmp_path, monkeypatch):
-    monkeypatch.setattr(samples, "MAX_LINE_CHARACTERS", 20)
-    (tmp_path / "text.json").write_text(json.dumps(LINES))
-    assert list(read_samples(tmp_path / "text.json")) == LINES
-    monkeypatch.setattr(samples, "MAX_JSON_CHARACTERS", 40)
-    with pytest.raises(TextError, match="40 characters"):
-        list(read_samples(tmp_path / "text.json"))
-
-
-@pytest.mark.parametrize(("name", "message"), [("a.CSV", "tables are not read"), ("a.jsonl.gz", "Unpack it")])
-def test_other_kinds_of_file_are_named_as_such(name, message, tmp_path):
-    (tmp_path / name).write_text("text")
-    with pytest.raises(TextError, match=message):
-        list(read_samples(tmp_path / name))
+from .support.models import Folder, assert_close, logprobs, mean_kl, tiny_model, with_tokenizer
 
 
 def test_calibration_states_its_memory_and_warns_of_too_little_text(tmp_path, capsys):
@@ -148,3 +72,42 @@ def test_faults_are_found_before_anything_is_written(tmp_path):
     with pytest.raises(OptionError, match="static or dynamic"):
         quantize_checkpoint(source, tmp_path / "out", activations="statik")
     assert [path.name for path in tmp_path.iterdir()] == ["float"]
+
+
+@pytest.mark.parametrize("options", [[], ["--bits", "5"]])
+def test_the_printed_kl_is_that_of_text_which_calibration_never_saw(options, tmp_path):
+    model, letters = tiny_model(vocab_size=260), random.Random(0).choices("abcdefgh ", k=711)
+    source = with_tokenizer(Folder.of(model).save(tmp_path / "float"))
+    weights = []
+    for name, unseen in (("a", "z" * 199), ("b", "".join(letters[512:]))):
+        (tmp_path / "text.csv").write_text("id,words\n1," + "".join(letters[:512]) + unseen)
+        text = ["--calibration", str(tmp_path / "text.csv"), "--text-field", "words", "--calibration-tokens", "512"]
+        run = CliRunner().invoke(app, ["quantize", str(source), str(tmp_path / name), *text, *options])
+        weights.append((tmp_path / name / "model.safetensors").read_bytes())
+    assert weights[0] == weights[1]
+    ids = torch.tensor([AutoTokenizer.from_pretrained(source)(unseen + "\n").input_ids])
+    expected = mean_kl(logprobs(model, ids), logprobs(load_model(tmp_path / "b"), ids))
+    assert inspect_checkpoint(tmp_path / "b").origin.held_out.kl == pytest.approx(expected, rel=0.01)
+    assert f"KL on held-out text: {expected:.4f} nats, over 200 tokens" in run.stdout
+
+
+def test_a_full_temporary_folder_is_not_blamed_on_the_output(tmp_path):
+    source = with_tokenizer(Folder.of(tiny_model()).save(tmp_path / "float"))
+    (tmp_path / "text.txt").write_text("Some text. " * 250)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, limits[1]))  # room for the output, but not for the states
+    try:
+        with pytest.raises(OutputError, match=r"^The temporary folder .*TMPDIR"):
+            quantize_checkpoint(source, tmp_path / "nano", calibration=tmp_path / "text.txt", bits=7)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_long_step_shows_the_time_left(monkeypatch, capsys):
+    clock = iter(range(0, 1000, 60))
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    list(progress.Progress(True).track(range(4), "Working", 4))
+    assert capsys.readouterr().err.splitlines()[::2] == [
+        "Working: 1/4, about 3 min left",
+        "Working: 3/4, about 60 s left",
+    ]

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import torch
 from vllm_nano_plugin import OptionError
 from vllm_nano_plugin.cli.common import parse_size
 
-from .support.models import Folder, tiny_model
+from .support.models import Folder, tiny_model, with_tokenizer
 
 # Runs the command with vLLM hidden, then reports what it loaded and its peak memory in KiB.
 WRAPPER = """
@@ -77,3 +78,15 @@ def test_peak_memory_does_not_grow_with_depth(run, tmp_path):
         assert result.returncode == 0, result.stderr
         peaks.append(result.peak_bytes)
     assert peaks[1] - peaks[0] < 40e6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [640, 2048])  # 13 and 135 million weights in the layers
+@pytest.mark.parametrize("options", [["--calibration", "text.txt"], ["--activations", "static"]])
+def test_calibration_states_its_peak_memory(width, options, run, tmp_path):
+    sizes = dict(hidden_size=width, intermediate_size=4 * width, num_attention_heads=width // 64, head_dim=64)
+    with_tokenizer(Folder.of(tiny_model(num_key_value_heads=width // 64, **sizes)).save(tmp_path / "float"))
+    (tmp_path / "text.txt").write_text(" ".join(str(n**3) for n in range(400)))
+    result = run("quantize", "float", "nano", *options, "--calibration-tokens", "2048")
+    stated = parse_size(re.search(r"Calibration needs about (.*?B)", result.stderr)[1], "")
+    assert stated == pytest.approx(result.peak_bytes, rel=0.25)

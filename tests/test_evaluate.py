@@ -43,6 +43,13 @@ def test_the_command_against_a_direct_computation(tmp_path):
     page = (tmp_path / "page.html").read_text()
     assert page.count("<rect") == 2 and "&lt;script&gt;" in page and "<script" not in page and "http" not in page
     assert all(f"<code>{escape(repr(p['reference_token']))}</code>" in page for p in result["worst_passages"])
+    worst, decode = result["worst_passages"][0], AutoTokenizer.from_pretrained(reference).decode
+    shown = [(odds["token"], odds["reference"], odds["candidate"]) for odds in worst["leading_tokens"]]
+    exact_odds, judged_odds = p[kl.argmax()].exp(), q[kl.argmax()].exp()
+    for token in (int(exact_odds.argmax()), int(judged_odds.argmax())):
+        odds = float(exact_odds[token]), float(judged_odds[token])
+        assert (decode([token]), *(pytest.approx(share, rel=1e-3) for share in odds)) in shown
+        assert all(f">{share:.2%}<" in page for share in odds)
     failed = CliRunner().invoke(app, [*command, "--max-kl", str(0.9 * result["kl_mean"])])
     assert failed.exit_code == 1 and "--max-kl" in failed.stderr and json.loads(failed.stdout) == result
 

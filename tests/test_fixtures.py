@@ -13,7 +13,7 @@ from vllm_nano_plugin.checkpoint.schema import FORMAT_VERSION
 from .support.models import assert_close, logprobs
 
 FIXTURES = Path(__file__).parent / "fixtures"
-EXPECTED = load_file(FIXTURES / "expected.safetensors")
+EXPECTED = load_file(FIXTURES / "expected.safetensors") | load_file(FIXTURES / "expected-v3.safetensors")
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

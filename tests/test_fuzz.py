@@ -26,6 +26,7 @@ VALUES = st.recursive(
     ODD, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.just("text"), inner), max_leaves=3
 )
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+DESCRIPTIONS = ("README.md", "nano_origin.json")  # a model is whole without them
 READERS = {
     "nano": lambda folder, home: inspect_checkpoint(folder),
     "draft": lambda folder, home: open_draft(folder, Checkpoint(home / "nano")),
@@ -69,7 +70,7 @@ def paths_in(value, path=()):
 @given(data=st.data())
 def test_a_cut_missing_or_replaced_file_is_refused(kind, home, data):
     folder = copy_of(home, kind)
-    path = data.draw(st.sampled_from(sorted(folder.iterdir())))
+    path = data.draw(st.sampled_from([path for path in sorted(folder.iterdir()) if path.name not in DESCRIPTIONS]))
     content = path.read_bytes()
     damage = data.draw(
         st.integers(0, len(content) - 3).map(lambda end: content[:end]) | st.sampled_from([None, LFS_POINTER])

@@ -9,8 +9,10 @@ import sys
 from multiprocessing import get_context
 
 import pytest
+import torch
 
 from vllm_nano_plugin import export_checkpoint
+from vllm_nano_plugin.checkpoint.tensor_files import TensorFiles
 from vllm_nano_plugin.cli import main
 
 from .support.drafts import write_prompts
@@ -84,3 +86,26 @@ def test_a_command_survives_kills_and_a_full_disk(name, tmp_path):
     assert codes[0] == -signal.SIGKILL and set(codes) <= {0, -signal.SIGKILL}
     assert run(line, tmp_path) == 0 and contents(out) == finished and not list(tmp_path.rglob(".*"))
     assert all(content == (tmp_path / path).read_bytes() for path, content in before.items() if path.parts[0] != "out")
+
+
+def stopped_within_torch(folder, number):
+    """torch asks a storage for an item from C, and replaces whatever that raises by a ValueError."""
+    item = torch.UntypedStorage.__getitem__
+
+    def signal_then_answer(storage, *arguments):
+        os.kill(os.getpid(), number)
+        return item(storage, *arguments)
+
+    torch.UntypedStorage.__getitem__ = signal_then_answer
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    TensorFiles.read = lambda *_: torch.tensor(torch.UntypedStorage(1))
+    command(COMMANDS["quantize"], folder, 0, resource.RLIM_INFINITY)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_that_native_code_garbles_still_ends_quietly(number, tmp_path):
+    Folder.of(tiny_model()).save(tmp_path / "float")
+    process = PROCESSES.Process(target=stopped_within_torch, args=(tmp_path, number))
+    process.start()
+    process.join()
+    assert process.exitcode == 128 + number and [path.name for path in tmp_path.iterdir()] == ["float"]

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from vllm_nano_plugin.checkpoint.schema import TrueQuantSpec
 from vllm_nano_plugin.checkpoint.stored import StoredModule
 from vllm_nano_plugin.numerics.packing import pack, unpack
-from vllm_nano_plugin.numerics.rows import quantize_rows
+from vllm_nano_plugin.numerics.rows import quantize_rows, with_half_scales
 
 from .support.data import shared
 from .support.kernels import random_rows
@@ -16,7 +16,7 @@ from .support.models import pack_bits, round_rows
 seeds = st.integers(0, 2**31)
 
 
-@given(seeds, st.integers(1, 9), st.integers(1, 70), st.sampled_from([2, 4, 6, 8]), st.integers(-20, 10))
+@given(seeds, st.integers(1, 9), st.integers(1, 70), st.sampled_from([2, 4, 6, 8]), st.integers(-6, 10))
 def test_rounding_follows_the_format_and_stays_within_half_a_step(seed, rows, columns, bits, exponent):
     torch.manual_seed(seed)
     weight = (torch.randn(rows, columns) * 2.0**exponent).bfloat16()
@@ -24,9 +24,24 @@ def test_rounding_follows_the_format_and_stays_within_half_a_step(seed, rows, co
     result = quantize_rows(weight, bits)
     q, scale = round_rows(weight, bits)
     assert torch.equal(result.q, q) and torch.equal(result.scale, scale)
-    limit = 2 ** (bits - 1) - 1
-    slack = scale.float() * (0.501 + limit * 2**-11) + limit * 2**-24  # the scale is itself rounded
-    assert ((result.dequantize() - weight).abs() <= slack[:, None]).all()
+    assert ((result.dequantize() - weight).abs() <= 0.5001 * scale.float()[:, None]).all()
+
+
+@given(seeds, st.lists(st.integers(-110, 120), min_size=1, max_size=6), st.sampled_from([2, 4, 6, 8]))
+def test_a_row_of_any_size_keeps_its_precision(seed, exponents, bits):
+    torch.manual_seed(seed)
+    weight = torch.randn(len(exponents), 50) * 2.0 ** torch.tensor(exponents)[:, None]
+    ideal_step = weight.abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1)
+    assert ((quantize_rows(weight, bits).dequantize() - weight).abs() <= 0.5 * 17 / 16 * ideal_step).all()
+
+
+@given(seeds, st.integers(-40, 0))
+def test_float16_scales_cost_no_more_than_float16_weights(seed, exponent):
+    torch.manual_seed(seed)
+    exact = quantize_rows(torch.randn(9, 50) * 2.0**exponent)
+    narrowed = with_half_scales(exact)
+    assert narrowed.scale.dtype == torch.float16
+    assert ((narrowed.dequantize() - exact.dequantize()).abs() <= 0.51 * (exact.scale.float()[:, None] + 2**-24)).all()
 
 
 @given(seeds, st.integers(1, 5), st.integers(1, 40), st.sampled_from([2, 4, 6]))

@@ -9,16 +9,13 @@ from vllm_nano_plugin import CheckpointError, OutputError, inspect_checkpoint, q
 from vllm_nano_plugin.checkpoint import writer
 from vllm_nano_plugin.checkpoint.staging import staged_folder
 
+from .support.folders import contents
 from .support.models import Folder, encode, tiny_model
 
 
 @pytest.fixture
 def source(tmp_path):
     return Folder.of(tiny_model()).save(tmp_path / "float")
-
-
-def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "llama"])
@@ -42,29 +39,13 @@ def test_a_stored_copy_of_a_tied_head_is_kept_only_if_it_differs(differs, tmp_pa
     assert ("lm_head.q" in Folder.read(tmp_path / "nano").tensors) == differs
 
 
-def test_side_files_come_along_but_code_does_not(source, tmp_path):
-    kept = [
-        "tokenizer.json",
-        "merges.txt",
-        "chat_template.jinja",
-        "preprocessor_config.json",
-        "generation_config.json",
-    ]
-    for name in [*kept, "modeling.py", "pytorch_model.bin", "pytorch_model.bin.index.json"]:
-        (source / name).write_text(name)
-    quantize_checkpoint(source, tmp_path / "nano")
-    written = contents(tmp_path / "nano")
-    assert sorted(written) == sorted([*kept, "config.json", "model.safetensors"])
-    assert all(written[name] == name.encode() for name in kept)
-
-
 def test_two_runs_give_the_same_bytes(source, tmp_path):
     for name in ("first", "second"):
         quantize_checkpoint(source, tmp_path / name)
     assert contents(tmp_path / "first") == contents(tmp_path / "second")
 
 
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e9])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_weights_that_cannot_be_stored_are_named_and_nothing_is_left(value, tmp_path):
     folder = Folder.of(tiny_model())
     folder.tensors["model.layers.1.mlp.up_proj.weight"][5, 5] = value
@@ -97,6 +78,7 @@ def test_only_a_model_folder_is_overwritten_and_only_when_asked(source, tmp_path
         quantize_checkpoint(source, out, overwrite=True)
     (out / "mtp").rmdir()
     assert quantize_checkpoint(source, out, overwrite=True).output.tied_head
+    assert (out / "thesis.tex").read_text() == "years of work"
 
 
 @pytest.mark.parametrize(

@@ -35,9 +35,19 @@ class Progress:
         if self.enabled and sys.stderr.isatty():
             yield from track(items, description, total, console=Console(stderr=True))
             return
-        due = time.monotonic() + _LOG_INTERVAL_SECONDS
+        start = time.monotonic()
+        due = start + _LOG_INTERVAL_SECONDS
         for done, item in enumerate(items, start=1):
             yield item
-            if done == total or time.monotonic() > due:
+            now = time.monotonic()
+            if done == total:
                 self.say(f"{description}: {done}/{total}")
-                due = time.monotonic() + _LOG_INTERVAL_SECONDS
+            elif now > due:
+                self.say(f"{description}: {done}/{total}, {time_left((now - start) * (total / done - 1))}")
+                due = now + _LOG_INTERVAL_SECONDS
+
+
+def time_left(seconds: float) -> str:
+    if seconds < 90:
+        return f"about {max(0, seconds):.0f} s left"
+    return f"about {seconds / 60:.0f} min left"

@@ -96,3 +96,12 @@ def test_doctor_passes_and_then_finds_an_operator_that_fails(monkeypatch):
     monkeypatch.setattr(torch_npu, "npu_add_rms_norm_quant", refuse)
     failed = [check for check in diagnose(current_backend(), torch.device("cpu")).checks if not check.passed]
     assert {(check.operation, check.failure[-6:]) for check in failed} == {("static, fused norm", "561000")}
+
+
+def test_faint_rows_keep_the_precision_of_float16_weights():
+    q, scale = random_rows(50, 40)
+    faint = scale.float() * 2.0**-16  # float16 would round these to zero
+    kernel, layer = prepared(AscendKernel, q, faint, torch.float16, is_table=True)
+    x, weight = (torch.randn(3, 40) * 2**12).half(), q * faint.double()[:, None]
+    assert (kernel.linear(layer, x, None) - x.double() @ weight.T).norm() < 0.03 * (x.double() @ weight.T).norm()
+    assert (kernel.lookup(layer, torch.arange(50)) - weight).abs().max() <= 2**-24

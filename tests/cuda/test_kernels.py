@@ -71,3 +71,11 @@ def test_doctor(gpu):
     checks = diagnose(CudaBackend(), torch.device("cpu")).checks
     assert {check.kernel for check in checks} == {"marlin", "cutlass"}
     assert all(check.passed for check in checks), checks
+
+
+def test_faint_rows_keep_the_precision_of_float16_weights():
+    q, scale = random_rows(50, 40)
+    faint = scale.float() * 2.0**-16  # float16 would round these to zero
+    kernel, layer = prepared(MarlinKernel, q, faint, torch.float16)
+    x, weight = (torch.randn(3, 40) * 2**12).half(), q * faint.double()[:, None]
+    assert (kernel.linear(layer, x, None) - x.double() @ weight.T).norm() < 0.03 * (x.double() @ weight.T).norm()

@@ -5,6 +5,7 @@ from vllm_nano_plugin.serving import config
 
 from ..support.engine import engine, model_of, score, served_logprobs
 from ..support.faults import FAULTS, damaged
+from ..support.folders import with_files
 from ..support.models import Folder, encode, tiny_model
 
 
@@ -62,3 +63,10 @@ def test_an_overlay_names_the_command_that_converts_it(name, tmp_path):
         (tmp_path / file).write_bytes(b"PK\x03\x04\xff")
     with pytest.raises(ValueError, match="vllm-nano convert"):
         served_logprobs(tmp_path / name)
+
+
+@pytest.mark.parametrize("files", [["overlay.zip"], ["spec.json", "quantized_modules.pt"]])
+def test_an_overlay_on_the_hub_names_that_command_too(files, hub, tmp_path):
+    hub.publish("acme/overlay", with_files(tmp_path / "overlay", files))
+    with pytest.raises(ValueError, match="vllm-nano convert acme/overlay"):
+        served_logprobs("acme/overlay")

@@ -7,7 +7,18 @@ from vllm_nano_plugin import quantize_checkpoint
 
 from ..support.data import GOLDEN_CASES, golden
 from ..support.engine import as_row, engine, generate, model_of, score, served_logprobs
-from ..support.models import EVERY_KIND, IDS, Folder, assert_close, encode, logprobs, round_rows, tiny_model
+from ..support.models import (
+    EVERY_KIND,
+    IDS,
+    Folder,
+    assert_close,
+    encode,
+    logprobs,
+    mean_kl,
+    round_rows,
+    tiny_model,
+    with_faint_rows,
+)
 
 LIMITS = {"float32": (0.01, 0.001), "float16": (0.08, 0.008), "bfloat16": (0.35, 0.035)}
 
@@ -64,6 +75,13 @@ def test_quantizing_on_load_equals_the_offline_checkpoint(family, tied, tmp_path
     assert torch.equal(on_load, served_logprobs(tmp_path / "nano"))
     encode(model)
     assert_close(on_load, logprobs(model))
+
+
+@pytest.mark.parametrize("factor", [2.0**17, 2.0**-30])
+def test_faint_and_huge_rows_cost_nothing_on_load(factor, tmp_path):
+    model = with_faint_rows(tiny_model("llama", mlp_bias=True), factor)
+    served = served_logprobs(Folder.of(model).save(tmp_path / "float"), quantization="nano_int8")
+    assert mean_kl(logprobs(model), served) < 0.001
 
 
 def test_weights_are_held_once_as_int8(tmp_path, nano_log):

@@ -57,6 +57,8 @@ FAULTS = {
         f"{MIXED}.*both",
     ),
     "NaN scale": (_change(f"{INT8}.scale", _first(torch.nan)), f"{INT8}.*scale is not finite"),
+    "NaN norm": (_change("model.norm.weight", _first(torch.nan)), "model.norm.weight holds NaN"),
+    "infinite float part": (_change(f"{FLOAT}.weight", _first(-torch.inf)), f"{FLOAT}.weight holds infinity"),
     "infinite bias": (_change(f"{MIXED}.bias", _first(torch.inf)), f"{MIXED}.*bias is not finite"),
     "index too large": (_change(f"{MIXED}.deg_idx", _first(64)), f"{MIXED}.*64, out of range"),
     "index negative": (_change(f"{MIXED}.prot_idx", _first(-1)), f"{MIXED}.*-1, out of range"),

@@ -88,9 +88,25 @@ class Folder:
 def round_rows(weight, bits=8):
     limit = 2 ** (bits - 1) - 1
     values = weight.float().numpy()
-    step = np.maximum(np.abs(values).max(axis=1), np.float32(1e-8)) / np.float32(limit)
-    q = np.clip(np.rint(values / step[:, None]), -limit, limit)
-    return torch.from_numpy(q.astype(np.int8)), torch.from_numpy(step.astype(np.float16))
+    step = np.abs(values).max(axis=1) / np.float32(limit)
+    scale = step.astype(np.float16)
+    scale = np.where((scale < step) & (step < 2.0**-14), np.nextafter(scale, np.float16(1)), scale)
+    q = np.clip(np.rint(values / np.where(scale > 0, scale, 1).astype(np.float32)[:, None]), -limit, limit)
+    return torch.from_numpy(q.astype(np.int8)), torch.from_numpy(scale)
+
+
+def with_faint_rows(model, factor):
+    """The same function: each `up_proj` is divided by `factor`, a power of two, and its reader multiplied."""
+    for layer in model.model.layers:
+        for parameter in layer.mlp.up_proj.parameters():
+            parameter /= factor
+        layer.mlp.down_proj.weight *= factor
+    return model
+
+
+def mean_kl(exact, judged):
+    exact = exact[:, : judged.shape[1]]
+    return float((exact.exp() * (exact - judged)).sum(-1).mean())
 
 
 def pack_bits(q, bits):

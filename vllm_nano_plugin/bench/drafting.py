@@ -14,7 +14,7 @@ from ..checkpoint import files
 from ..checkpoint.draft import open_draft
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.schema import QUANT_METHOD
-from ..corpus.samples import check_samples
+from ..corpus.samples import TextFile
 from ..corpus.tokens import load_tokenizer, read_prompts
 from ..progress import Progress
 from ..serving.engine import sampling
@@ -52,14 +52,15 @@ class DraftReport:
 def measure_drafting(
     model: files.PathLike,
     draft: files.PathLike,
-    prompts: files.PathLike,
+    prompts: TextFile,
     count: int,
     lengths: Sequence[int],
     options: dict[str, Any],
+    revision: str | None = None,
     **engine: Any,
 ) -> DraftReport:
-    check_samples(prompts)
-    target, folder, progress = Checkpoint(model), files.locate(draft), Progress(True)
+    prompts.check()
+    target, folder, progress = Checkpoint(model, revision), files.locate(draft), Progress(True)
     open_draft(folder, target)
     tokenizer = load_tokenizer(target.folder)
     rows = read_prompts(target, tokenizer, prompts, count)

@@ -12,6 +12,7 @@ from ..checkpoint import files
 from ..checkpoint.manifest import float_config
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.schema import QUANT_METHOD
+from ..checkpoint.staging import writing_to_temporary_folder
 from ..checkpoint.writer import write_json
 from ..progress import Progress
 from .process import EngineProcess, Footprint
@@ -37,10 +38,15 @@ class SpeedReport:
 
 
 def measure_speed(
-    model: files.PathLike, workloads: Sequence[Workload], rounds: int, options: dict[str, Any], **engine: Any
+    model: files.PathLike,
+    workloads: Sequence[Workload],
+    rounds: int,
+    options: dict[str, Any],
+    revision: str | None = None,
+    **engine: Any,
 ) -> SpeedReport:
     """`options` are the serving options, and `engine` holds arguments for both engines."""
-    source, progress = Checkpoint(model), Progress(True)
+    source, progress = Checkpoint(model, revision), Progress(True)
     engine |= engine_size(workloads)
     with ExitStack() as stack:
         progress.say(f"Starting {QUANT_METHOD}")
@@ -48,8 +54,9 @@ def measure_speed(
         engines = {QUANT_METHOD: stack.enter_context(ours)}
         baseline = source.folder
         if source.manifest.modules:  # no float weights are at hand, and speed does not depend on their values
-            baseline = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            write_json(baseline / files.CONFIG, float_config(source.config, source.manifest.tied))
+            with writing_to_temporary_folder():
+                baseline = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+                write_json(baseline / files.CONFIG, float_config(source.config, source.manifest.tied))
             engine |= {"load_format": "dummy"}
         progress.say("Starting the float baseline")
         engines[BASELINE] = stack.enter_context(EngineProcess(str(baseline), **engine))

@@ -12,11 +12,13 @@ from ..errors import CheckpointError, OptionError
 from . import files
 from .architecture import Architecture, Matrix, read_architecture
 from .manifest import Manifest
-from .reader import Checkpoint, TensorFiles
+from .reader import Checkpoint
 from .schema import Count, int8_spec
 from .stored import Entry, StoredModule
 from .stream import assemble
+from .tensor_files import TensorFiles
 from .validation import Strict, parse
+from .weight_files import weight_files
 
 DRAFT_MODEL_TYPE, DRAFT_ARCHITECTURE, DRAFT_KEY = "nano_mtp", "NanoMTP", "nano_draft"
 DRAFT_FORMAT_VERSION = 1
@@ -92,8 +94,6 @@ class DraftManifest:
         """The head's own tensors, each checked, and the head checked against `target`."""
         self.check_geometry(target)
         for name, value in assemble(self.manifest, tensors, self.where):
-            if not isinstance(value, StoredModule) and not value.isfinite().all():
-                raise CheckpointError(f"{self.where}: {name} holds NaN or infinity. {_RETRAIN}")
             if name != TARGET_SAMPLE or isinstance(value, StoredModule):
                 yield name, value
                 continue
@@ -105,7 +105,7 @@ class DraftManifest:
 
 def open_draft(folder: Path, target: Checkpoint) -> tuple[DraftManifest, dict[str, Any]]:
     draft = DraftManifest.read(files.read_json(folder / files.CONFIG), str(folder))
-    stored = TensorFiles(files.weight_files(folder))
+    stored = TensorFiles(weight_files(folder))
     return draft, dict(draft.entries(((name, stored.read(name)) for name in stored.headers), target))
 
 

@@ -1,18 +1,23 @@
-"""Finds a model's files, in a folder or on the hub, and reads the small ones."""
+"""Finds a model's folder, on the disk or on the hub, and reads its small files."""
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, OptionError
+from . import hub
 
 PathLike = str | os.PathLike[str]
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+CARD = "README.md"
+ORIGIN = "nano_origin.json"
+ADAPTER_CONFIG = "adapter_config.json"
 OVERLAY_SPEC = "spec.json"
 OVERLAY_WEIGHTS = "quantized_modules.pt"
 MODELSLIM_DESCRIPTION = "quant_model_description.json"
@@ -20,25 +25,29 @@ MODELSLIM_STEM = "quant_model_weights"
 MODELSLIM_FILES = "quant_model_weight*.safetensors"  # older releases leave out the s
 MAX_JSON_BYTES = 64 << 20
 
-# What a model needs beside its config and weights. Code is left behind: we never run it.
-SIDE_FILES = (
-    "*.json",
-    "*.jinja",
-    "*.model",
-    "*.tiktoken",
-    "*.txt",
-    "LICENSE*",
-    "NOTICE*",
-    "additional_chat_templates/*.jinja",
-)
+# What is downloaded to read a model. Writing a copy of it fetches the rest (companions.py).
+MODEL_FILES = (
+    "*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "model*.safetensors", MODELSLIM_FILES, OVERLAY_WEIGHTS,
+)  # fmt: skip
 
-MODEL_FILES = (*SIDE_FILES, "model*.safetensors", MODELSLIM_FILES, OVERLAY_WEIGHTS)
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def user_path(path: PathLike) -> Path:
+    """`Path.expanduser` would raise for a name that only looks like a user's home."""
+    return Path(os.path.expanduser(path))
 
 
 def is_overlay(path: Path) -> bool:
     if path.is_file():
         return path.suffix.lower() == ".zip"
-    return (path / OVERLAY_WEIGHTS).is_file() and not (path / CONFIG).exists()
+    return holds_only_an_overlay([entry.name for entry in path.glob("*")])
+
+
+def holds_only_an_overlay(names: Sequence[str]) -> bool:
+    return CONFIG not in names and any(name == OVERLAY_WEIGHTS or name.lower().endswith(".zip") for name in names)
 
 
 def overlay_error(model: PathLike) -> CheckpointError:
@@ -50,21 +59,14 @@ def overlay_error(model: PathLike) -> CheckpointError:
 
 def locate(model: PathLike, revision: str | None = None, patterns: Sequence[str] = MODEL_FILES) -> Path:
     """The folder of `model`, downloaded first if it is a hub name."""
-    path = Path(model).expanduser()
+    path = user_path(model)
     if path.exists():
+        if revision:
+            raise OptionError(f"A revision is for a hub name, and {model} is a folder. Leave {revision!r} out.")
         return path
     if os.fspath(model).startswith((".", "/", "~")):
         raise CheckpointError(f"{model}: there is no such folder. Check the path.")
-    from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
-
-    try:
-        return Path(snapshot_download(os.fspath(model), revision=revision, allow_patterns=list(patterns)))
-    except Exception as error:  # the client raises its own errors and its HTTP library's
-        cause = str(error).strip().partition("\n")[0]
-        raise CheckpointError(
-            f"{model}: there is no such folder, and the Hugging Face hub did not supply it ({cause}). "
-            "Check the spelling, the network and, for a gated model, your login."
-        ) from error
+    return hub.download(os.fspath(model), revision, patterns)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -86,30 +88,3 @@ def unreadable(path: Path, cause: str) -> CheckpointError:
         if file.read(24) == b"version https://git-lfs.":
             return CheckpointError(f"{path}: a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
     return CheckpointError(f"{path}: {cause}. Download or copy the file again.")
-
-
-def weight_files(folder: Path, stem: str = "model") -> list[Path]:
-    single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
-    if not index.exists():
-        if not single.is_file():
-            raise CheckpointError(
-                f"{folder}: there is no {single.name} or {index.name}. Only safetensors weights are read: "
-                "download them, or save the model again with `save_pretrained`."
-            )
-        return [single]
-    weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-        raise unreadable(index, "weight_map must map tensor names to file names")
-    names = sorted(set(weight_map.values()))
-    for name in names:
-        if Path(name).name != name or len(name) > 255:
-            raise unreadable(index, f"weight_map names {name!r:.300}, which is outside the folder")
-        if not (folder / name).is_file():
-            raise CheckpointError(f"{folder / name}: {index.name} lists this shard, but it is missing. Download it.")
-    return [folder / name for name in names]
-
-
-def side_files(folder: Path) -> list[Path]:
-    found = {path for pattern in SIDE_FILES for path in folder.glob(pattern) if path.is_file()}
-    rewritten = (CONFIG, MODELSLIM_DESCRIPTION)  # the second would make vllm-ascend take the model for its own kind
-    return sorted(path for path in found if path.name not in rewritten and not path.name.endswith(".index.json"))

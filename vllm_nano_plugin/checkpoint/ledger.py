@@ -7,7 +7,7 @@ import torch
 
 from ..errors import CheckpointError
 from .architecture import HEAD
-from .manifest import REMAKE, Manifest
+from .manifest import NOT_UNDERSTOOD, REMAKE, Manifest
 from .schema import PACKED_BITS, TensorType, TrueQuantSpec
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -19,7 +19,7 @@ _DEGRADED_FORMS = {"deg_q", "deg_q_packed"}
 
 class Ledger:
     def __init__(self, manifest: Manifest, where: str) -> None:
-        self._where = where
+        self._where, self._remedy = where, REMAKE if manifest.modules else NOT_UNDERSTOOD
         self._head_is_optional = manifest.tied
         manifest = manifest.untied()
         self.specs = manifest.modules
@@ -38,8 +38,8 @@ class Ledger:
             self._parts[module] = parts
             self._expected |= {f"{module}.{part}": expected for part, expected in parts.items()}
 
-    def fault(self, name: str, cause: str) -> CheckpointError:
-        return CheckpointError(f"{self._where}: {name}: {cause}. {REMAKE}")
+    def fault(self, name: str, cause: str, remedy: str | None = None) -> CheckpointError:
+        return CheckpointError(f"{self._where}: {name}: {cause}. {remedy or self._remedy}")
 
     def admit(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> bool:
         """Record a tensor. Returns False for one that is legal but holds nothing to load."""
@@ -47,11 +47,12 @@ class Ledger:
             raise self.fault(name, "the tensor is stored twice")
         expected = self._expected.get(name)
         if expected is None and self._architecture.carrier_of(name):
-            expected = TensorType(None, tuple(shape))
+            is_mask = dtype == torch.bool
+            expected = TensorType(dtype if is_mask else None, tuple(shape))
         if expected is None:
             if _RECOMPUTED.search(name):
                 return False
-            raise self.fault(name, "unexpected tensor, which neither the model nor nanollm_modules accounts for")
+            raise self.fault(name, "unexpected tensor, which config.json does not account for")
         module, _, part = name.rpartition(".")
         if dtype not in ((expected.dtype,) if expected.dtype else FLOAT_DTYPES):
             raise self.fault(name, f"its dtype is {dtype}, expected {expected.dtype or 'a 16- or 32-bit float'}")

@@ -22,7 +22,15 @@ from .schema import (
 from .validation import parse
 
 SMOOTHED_KEY = "nano_smoothed"  # lets an exported checkpoint remember
-REMAKE = "Download the checkpoint again, or make it again with `vllm-nano quantize`."
+REMAKE = (
+    "If a newer release wrote it, upgrade vllm-nano-plugin. "
+    "Otherwise make it again from the float model with `vllm-nano quantize`."
+)
+DAMAGED = "The checkpoint is damaged: download it again, or make it again with `vllm-nano quantize`."
+NOT_UNDERSTOOD = (
+    "The files may be whole, but they are not the model that config.json describes. If transformers opens the "
+    "folder, save it again with `save_pretrained`. Otherwise check that config.json belongs to these weights."
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +57,9 @@ class Manifest:
     @property
     def least_version(self) -> int:
         """The oldest format that can hold this, which is the one written, so that older releases read it."""
-        specs = (spec.model_dump(exclude_none=True) for spec in self.modules.values())
+        specs = [spec.model_dump(exclude_none=True) for spec in self.modules.values()]
+        if any("bias_dtype" in spec or {"scale_dtype", "deg_rows"} <= spec.keys() for spec in specs):
+            return 3
         has_new_specs = any(spec.get("bits") == 6 or {"input_scale", "scale_dtype"} & spec.keys() for spec in specs)
         has_new_fields = self.info.model_dump(exclude_defaults=True, exclude={"format_version"})
         return 2 if has_new_specs or has_new_fields else 1
@@ -77,8 +87,9 @@ class Manifest:
 
 def float_config(config: Mapping[str, Any], tied: bool) -> dict[str, Any]:
     """The config.json of the float model that has this checkpoint's geometry."""
-    ours = ("auto_map", "nanollm_modules", "quantization_config", SMOOTHED_KEY)
-    plain = {key: value for key, value in config.items() if key not in ours}
+    ours = ("nanollm_modules", "quantization_config", SMOOTHED_KEY)
+    about_source_files = ("auto_map", "_name_or_path", "transformers_weights")
+    plain = {key: value for key, value in config.items() if key not in ours + about_source_files}
     if plain.get("architectures") == [LEGACY_ARCHITECTURE]:
         plain["architectures"] = ["Qwen2ForCausalLM"]
     if isinstance(plain.get("text_config"), dict):

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, OutputError
 from . import files
 from .architecture import Architecture
 from .manifest import find_misfit
 from .schema import TrueQuantSpec
+from .staging import writing_to_temporary_folder
 from .validation import parse
 
 # Quantized weights barely compress, so an archive that grows by more than this is not an overlay.
@@ -63,7 +64,9 @@ def open_overlay(path: Path) -> Iterator[Overlay]:
     if path.is_dir():
         yield _read(path, path, path)
         return
-    with tempfile.TemporaryDirectory() as scratch:
+    with writing_to_temporary_folder():
+        temporary = tempfile.TemporaryDirectory()
+    with temporary as scratch:
         inner = _extract(path, Path(scratch))
         # A relative base is relative to the folder that unzipping would make.
         yield _read(Path(scratch), path, path.parent / inner, path.with_suffix(""))
@@ -80,10 +83,10 @@ def _extract(archive_path: Path, folder: Path) -> PurePosixPath:
                 member = archive.getinfo(str(found[0].with_name(name)))
                 if member.file_size > max(MAX_EXPANSION * member.compress_size, files.MAX_JSON_BYTES):
                     raise ValueError(f"{name} would grow more than {MAX_EXPANSION} times")
-                with archive.open(member) as packed, (folder / name).open("wb") as copy:
+                with archive.open(member) as packed, writing_to_temporary_folder(), (folder / name).open("wb") as copy:
                     copyfileobj(packed, copy)
             return found[0].parent
-    except OSError:
+    except (OSError, OutputError):
         raise
     except Exception as error:  # each compression method has an error of its own
         raise files.unreadable(archive_path, f"not the zip of one overlay ({error})") from error

@@ -1,106 +1,52 @@
 """Opens a float or Nano model folder, checked from its headers, and reads tensors on demand."""
 
-import math
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 
-from ..errors import CheckpointError
-from ..numerics.rows import row_blocks
-from . import files
+from . import files, hub
 from .architecture import HEAD
 from .foreign import already_quantized, check_modelslim, is_modelslim
 from .ledger import Ledger
-from .manifest import read_manifest
-from .stored import Entry
-from .stream import assemble
-
-_DTYPES = {
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "F32": torch.float32,
-    "I8": torch.int8,
-    "I32": torch.int32,
-    "I64": torch.int64,
-    "U8": torch.uint8,
-}
-_READ_BLOCK_VALUES = 1 << 24
+from .manifest import Manifest, read_manifest
+from .snapshot import Snapshot
+from .stored import Entry, StoredModule
+from .stream import assemble, require_finite
+from .tensor_files import TensorFiles
+from .weight_files import refuse_adapter, refuse_redirection, weight_files
 
 
-class Header(NamedTuple):
-    file: Path
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+def _read_config(folder: Path, where: str) -> tuple[dict[str, Any], Manifest]:
+    refuse_adapter(folder)
+    config = files.read_json(folder / files.CONFIG)
+    refuse_redirection(config, where)
+    return config, read_manifest(config, where)
 
 
-class TensorFiles:
-    """Tensors in safetensors files. A file is mapped only while a tensor from it is alive."""
-
-    def __init__(self, paths: list[Path]) -> None:
-        self.paths = paths
-        self.headers: dict[str, Header] = {}
-        for path in paths:
-            try:
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118 (not a dict)
-                        view = file.get_slice(name)
-                        self._add(name, path, view.get_dtype(), view.get_shape())
-            except SafetensorError as error:
-                raise files.unreadable(path, f"not a whole safetensors file ({error})") from error
-
-    def _add(self, name: str, path: Path, dtype: str, shape: list[int]) -> None:
-        if name in self.headers:
-            raise files.unreadable(path, f"{name} is stored twice, here and in {self.headers[name].file.name}")
-        if dtype not in _DTYPES:
-            raise CheckpointError(f"{path}: {name}: the dtype {dtype} is not supported. Use a 16- or 32-bit model.")
-        self.headers[name] = Header(path, _DTYPES[dtype], tuple(shape))
-
-    @property
-    def nbytes(self) -> int:
-        return sum(path.stat().st_size for path in self.paths)
-
-    def read(self, name: str) -> torch.Tensor:
-        with safe_open(self.headers[name].file, "pt") as file:
-            return file.get_tensor(name)
-
-    def read_blocks(self, name: str) -> Iterator[tuple[slice, torch.Tensor]]:
-        """A tensor by blocks of rows, mapped anew each time so that pages already read are released."""
-        rows, *rest = self.headers[name].shape
-        for block in row_blocks(rows, math.prod(rest), _READ_BLOCK_VALUES):
-            yield block, self.read(name)[block]
-
-    def equal(self, first: str, second: str) -> bool:
-        pairs = zip(self.read_blocks(first), self.read_blocks(second), strict=True)
-        return all(torch.equal(one, other) for (_, one), (_, other) in pairs)
-
-
-def _refuse_before_download(model: files.PathLike, revision: str | None) -> None:
-    config = files.locate(model, revision, [files.CONFIG]) / files.CONFIG
-    if config.is_file():  # an overlay has none
-        read_manifest(files.read_json(config), f"{model}/{files.CONFIG}")
+def _refuse_before_download(model: str, revision: str | None) -> None:
+    folder = files.locate(model, revision, [files.CONFIG, files.ADAPTER_CONFIG])
+    if (folder / files.CONFIG).is_file() or (folder / files.ADAPTER_CONFIG).is_file():
+        _read_config(folder, f"{model}/{files.CONFIG}")
+    elif files.holds_only_an_overlay(hub.list_files(model, revision)):
+        raise files.overlay_error(model)
 
 
 class Checkpoint:
     def __init__(self, model: files.PathLike, revision: str | None = None) -> None:
-        if not Path(model).expanduser().exists():
-            _refuse_before_download(model, revision)
+        if not files.user_path(model).exists():
+            _refuse_before_download(str(model), revision)
         self.folder = files.locate(model, revision)
         if files.is_overlay(self.folder):
             raise files.overlay_error(model)
         if is_modelslim(self.folder):
             raise already_quantized(model, "msModelSlim", lambda: check_modelslim(self.folder))
-        self.config = files.read_json(self.folder / files.CONFIG)
-        self.manifest = read_manifest(self.config, str(self.folder / files.CONFIG))
-        self.tensors = TensorFiles(files.weight_files(self.folder))
+        self.snapshot = Snapshot([self.folder / files.CONFIG, self.folder / files.INDEX])
+        self.config, self.manifest = _read_config(self.folder, str(self.folder / files.CONFIG))
+        self.tensors = TensorFiles(weight_files(self.folder), self.snapshot)
         ledger = Ledger(self.manifest, str(self.folder))
         headers = self.tensors.headers.items()
         self._names = [name for name, header in headers if ledger.admit(name, header.dtype, header.shape)]
@@ -127,6 +73,11 @@ class Checkpoint:
         return not all(self.tensors.equal(HEAD + part, embedding + part) for part in parts)
 
     @property
+    def input_files(self) -> list[Path]:
+        """The files at the top of the folder, which no output may replace."""
+        return [path for path in self.folder.iterdir() if path.is_file()]
+
+    @property
     def float_dtype(self) -> torch.dtype:
         """The dtype of the model's own float tensors."""
         return self.tensors.headers[next(iter(self.manifest.architecture.other_tensors))].dtype
@@ -141,6 +92,20 @@ class Checkpoint:
         is_tied_head = self.manifest.tied and name == f"{HEAD}.weight"
         return f"{self.manifest.architecture.embedding}.weight" if is_tied_head else name
 
+    def read_float(self, name: str) -> torch.Tensor:
+        """A float tensor, with its values checked."""
+        tensor = self.tensors.read(self.stored_name(name))
+        require_finite(self.manifest, name, tensor, str(self.folder))
+        return tensor
+
+    def entry(self, module: str) -> StoredModule:
+        """A quantized module. A tied head is the embedding."""
+        module = self.stored_name(f"{module}.weight").removesuffix(".weight")
+        spec = self.manifest.modules[module]
+        parts = [part for part in spec.tensors() | spec.tensors(packed=True) if f"{module}.{part}" in self.names]
+        return StoredModule(spec, {part: self.tensors.read(f"{module}.{part}") for part in parts})
+
     def entries(self) -> Iterator[Entry]:
         """Every float tensor and quantized module, with the values checked."""
-        return assemble(self.manifest, ((name, self.tensors.read(name)) for name in self.names), str(self.folder))
+        yield from assemble(self.manifest, ((name, self.tensors.read(name)) for name in self.names), str(self.folder))
+        self.snapshot.require_unchanged()

@@ -11,7 +11,7 @@ from .architecture import MAX_DIMENSION, Matrix, Size
 from .validation import Strict
 
 QUANT_METHOD = "nano_int8"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 LEGACY_ARCHITECTURE = "NanoQwenForCausalLM"
 PACKED_BITS = (2, 4, 6)  # 6 from version 2
 
@@ -23,14 +23,18 @@ class TensorType(NamedTuple):
     shape: tuple[int, ...]
 
 
-# For scales that came from another tool and that float16 would round.
-ScaleDtype = Literal["float32"] | None
+# For scales or a bias that float16 cannot hold. None is float16.
+WideDtype = Literal["float32"] | None
 
 
-def row_tensors(rows: int, columns: int, prefix: str = "", scale_dtype: ScaleDtype = None) -> dict[str, TensorType]:
+def _float_dtype(wide: WideDtype) -> torch.dtype:
+    return torch.float32 if wide else torch.float16
+
+
+def row_tensors(rows: int, columns: int, prefix: str = "", scale_dtype: WideDtype = None) -> dict[str, TensorType]:
     return {
         f"{prefix}q": TensorType(torch.int8, (rows, columns)),
-        f"{prefix}scale": TensorType(torch.float32 if scale_dtype else torch.float16, (rows,)),
+        f"{prefix}scale": TensorType(_float_dtype(scale_dtype), (rows,)),
     }
 
 
@@ -38,7 +42,7 @@ class EmbeddingSpec(Strict):
     kind: Literal["embedding"] = "embedding"
     num_embeddings: Size
     embedding_dim: Size
-    scale_dtype: ScaleDtype = None
+    scale_dtype: WideDtype = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -60,6 +64,8 @@ class LinearSpec(Strict):
     in_features: Size
     out_features: Size
     has_bias: bool = Field(default=False, strict=True)
+    scale_dtype: WideDtype = None
+    bias_dtype: WideDtype = None
     input_scale: Annotated[float, Field(strict=True, ge=1e-12, le=1e6)] | None = None
     input_offset: Annotated[int, Field(strict=True, ge=-128, le=127)] | None = None
 
@@ -78,12 +84,11 @@ class LinearSpec(Strict):
         return self.out_features, self.in_features
 
     def _bias(self) -> dict[str, TensorType]:
-        return {"bias": TensorType(torch.float16, (self.out_features,))} if self.has_bias else {}
+        return {"bias": TensorType(_float_dtype(self.bias_dtype), (self.out_features,))} if self.has_bias else {}
 
 
 class Int8LinearSpec(LinearSpec):
     kind: Literal["int8_linear"] = "int8_linear"
-    scale_dtype: ScaleDtype = None
 
     def tensors(self, packed: bool = False) -> dict[str, TensorType]:
         return row_tensors(*self.shape, scale_dtype=self.scale_dtype) | self._bias()
@@ -100,7 +105,7 @@ class TrueQuantSpec(LinearSpec):
         """The tensors of the module, whose degraded rows are stored packed or a byte a weight."""
         tensors = self._bias()
         for group, rows in (("prot_", self.prot_rows), ("deg_", self.deg_rows)):
-            tensors |= row_tensors(rows, self.in_features, group)
+            tensors |= row_tensors(rows, self.in_features, group, self.scale_dtype)
             tensors[f"{group}idx"] = TensorType(torch.int64, (rows,))
         if packed:
             del tensors["deg_q"]
@@ -126,6 +131,13 @@ class FormatInfo(Strict):
 
 def with_static(spec: Spec, rule: StaticScale | None) -> Spec:
     fields = {"input_scale": rule.scale, "input_offset": rule.offset} if rule else {}
+    return cast(Spec, spec.model_copy(update=fields))
+
+
+def with_dtypes(spec: Spec, scale: torch.Tensor, bias: torch.Tensor | None) -> Spec:
+    """`spec`, describing these scales and this bias."""
+    tensors = {"scale_dtype": scale} if bias is None else {"scale_dtype": scale, "bias_dtype": bias}
+    fields = {field: "float32" if tensor.dtype == torch.float32 else None for field, tensor in tensors.items()}
     return cast(Spec, spec.model_copy(update=fields))
 
 

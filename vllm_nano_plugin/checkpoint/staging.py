@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,46 +11,40 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from ..errors import OutputError
-from .files import CONFIG, PathLike
-
-_MODEL_SUBFOLDERS = ("additional_chat_templates", ".cache")
-
-
-def check_target(out: PathLike, overwrite: bool, sources: Iterable[PathLike] = ()) -> Path:
-    """The absolute path of `out`, if a model may be written there."""
-    target = Path(out).expanduser().resolve()
-    for source in sources:
-        if Path(source).expanduser().resolve().is_relative_to(target):
-            raise OutputError(f"{out}: the output would replace its own source, {source}. Choose another folder.")
-    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
-        if not overwrite:
-            raise OutputError(f"{out} already exists. Choose another folder, or pass --overwrite to replace it.")
-        if not ((target / CONFIG).is_file() and any(target.glob("*.safetensors"))):
-            raise OutputError(f"{out} is not a model folder, so it is not overwritten. Choose another folder.")
-        if inner := [path.name for path in target.iterdir() if path.is_dir() and path.name not in _MODEL_SUBFOLDERS]:
-            raise OutputError(f"{out} also holds the folder {inner[0]}, which would be lost. Move that out first.")
-    if target.is_mount() or target == Path.cwd():
-        raise OutputError(f"{out} is a mount point or the current folder, and cannot be replaced. Name a subfolder.")
-    return target
+from .files import PathLike
+from .overwrite import check_target, files_to_keep, output_path, protect_inputs, work_folder_of
 
 
 @contextmanager
-def staged_folder(out: PathLike, overwrite: bool, sources: Iterable[PathLike] = ()) -> Iterator[Path]:
-    """Yield a folder beside `out` that takes its place if the block succeeds."""
-    target = check_target(out, overwrite, sources)
+def staged_folder(out: PathLike, overwrite: bool, inputs: Iterable[PathLike] = ()) -> Iterator[Path]:
+    """Yield a folder beside `out` that takes its place if the block succeeds. The user's own files stay."""
+    target = check_target(out, overwrite, inputs)
     with _work_folder(target) as new:
         check_target(out, overwrite)  # a killed run's predecessor may have come back
         yield new
+        check_target(out, overwrite)
+        for name in files_to_keep(target, new):
+            _link_or_copy(target / name, new / name)
         _flush(new)
-        if check_target(out, overwrite).exists():
+        if target.exists():
             target.rename(new.with_name("old"))
         new.rename(target)
 
 
+def _link_or_copy(path: Path, copy: Path) -> None:
+    """Never a move, so that a kill finds the earlier output whole."""
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(path, copy, follow_symlinks=False)
+    except OSError:  # not every file system has hard links
+        shutil.copy2(path, copy, follow_symlinks=False)
+
+
 @contextmanager
-def staged_file(out: PathLike) -> Iterator[Path]:
+def staged_file(out: PathLike, inputs: Iterable[PathLike] = ()) -> Iterator[Path]:
     """Yield a path that replaces `out` if the block succeeds. Its folder may be used for scratch files."""
-    target = Path(out).expanduser().resolve()
+    protect_inputs(out, inputs)
+    target = output_path(out)
     with _work_folder(target) as new:
         yield new / target.name
         _flush(new)
@@ -58,8 +53,7 @@ def staged_file(out: PathLike) -> Iterator[Path]:
 
 @contextmanager
 def _work_folder(target: Path) -> Iterator[Path]:
-    # The name is fixed, so that the next run clears up after one that was killed.
-    work = target.with_name(f".{target.name}.partial")
+    work = work_folder_of(target)
     new, old = work / "new", work / "old"
     try:
         with locked_folder(work):
@@ -74,6 +68,18 @@ def _work_folder(target: Path) -> Iterator[Path]:
                 shutil.rmtree(work, ignore_errors=True)
     except (OSError, SafetensorError) as error:
         raise OutputError(f"{target} could not be written: {error}. Check the free space and permissions.") from error
+
+
+@contextmanager
+def writing_to_temporary_folder() -> Iterator[None]:
+    """Keeps a failure there from being blamed on the output."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise OutputError(
+            f"The temporary folder {tempfile.gettempdir()} could not be written: {error}. "
+            "Free some space there, or set TMPDIR to another folder."
+        ) from error
 
 
 def _restore(old: Path, target: Path) -> None:
@@ -98,6 +104,8 @@ def locked_folder(folder: Path) -> Iterator[Path]:
 def _flush(folder: Path) -> None:
     """A rename can reach the disk before the data does."""
     for path in folder.rglob("*"):
+        if path.is_symlink() or not (path.is_file() or path.is_dir()):
+            continue
         handle = os.open(path, os.O_RDONLY)
         try:
             os.fsync(handle)

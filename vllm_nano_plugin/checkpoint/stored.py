@@ -6,8 +6,8 @@ import torch
 
 from ..errors import CheckpointError
 from ..numerics.packing import pack, unpack
-from ..numerics.rows import Rows
-from .schema import EmbeddingSpec, Int8LinearSpec, ModuleSpec, TrueQuantSpec
+from ..numerics.rows import Rows, storable_bias
+from .schema import EmbeddingSpec, Int8LinearSpec, ModuleSpec, TrueQuantSpec, with_dtypes
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,13 @@ class StoredModule:
     def from_rows(
         cls, name: str, spec: EmbeddingSpec | Int8LinearSpec, rows: Rows, bias: torch.Tensor | None
     ) -> "StoredModule":
-        tensors = rows._asdict() | ({} if bias is None else {"bias": bias.to(torch.float16)})
-        return cls(spec, tensors).require_finite(name)
+        tensors = rows._asdict()
+        if bias is not None:
+            tensors["bias"] = storable_bias(bias, rows.scale)
+        stored = cls(with_dtypes(spec, rows.scale, tensors.get("bias")), tensors)
+        if stored.find_fault():
+            raise CheckpointError(f"{name}: the weight or bias holds NaN or infinity. Check the source model.")
+        return stored
 
     def narrowed(self, bits: torch.Tensor) -> "StoredModule":
         """This int8 linear with its rows of fewer than 8 `bits`, which share one width, packed."""
@@ -37,15 +42,6 @@ class StoredModule:
             self.spec.model_dump(exclude={"kind"}, exclude_none=True) | counts | {"bits": width}
         )
         return StoredModule(spec, tensors)
-
-    def require_finite(self, name: str) -> "StoredModule":
-        """For a module just made from float weights."""
-        if self.find_fault():
-            raise CheckpointError(
-                f"{name}: the weight or bias holds NaN, infinity or a value too large for a float16 scale. "
-                "Check the source model."
-            )
-        return self
 
     @property
     def bias(self) -> torch.Tensor | None:

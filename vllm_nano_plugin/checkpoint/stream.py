@@ -6,10 +6,11 @@ from typing import cast
 
 import torch
 
+from ..errors import CheckpointError
 from ..numerics.rows import quantize_rows
 from .architecture import HEAD
 from .ledger import Ledger
-from .manifest import Manifest
+from .manifest import DAMAGED, Manifest
 from .schema import EmbeddingSpec, Int8LinearSpec
 from .stored import Entry, StoredModule
 
@@ -23,15 +24,29 @@ def assemble(manifest: Manifest, tensors: Iterable[tuple[str, torch.Tensor]], wh
             continue
         module, _, part = name.rpartition(".")
         if module not in ledger.specs:
+            require_finite(manifest, name, tensor, where)
             yield name, tensor
             continue
         waiting[module][part] = tensor
         if not ledger.missing_parts(module):
             stored = StoredModule(ledger.specs[module], waiting.pop(module))
             if fault := stored.find_fault():
-                raise ledger.fault(module, fault)
+                raise ledger.fault(module, fault, DAMAGED)
             yield module, stored
     ledger.close()
+
+
+def require_finite(manifest: Manifest, name: str, tensor: torch.Tensor, where: str) -> None:
+    """Infinity is a fault in a weight, but may be meant in a mask or a bound."""
+    if not tensor.is_floating_point() or not tensor.numel():
+        return
+    extremes = torch.stack(tensor.aminmax())  # NaN spreads to these, and they take no memory
+    is_weight = not manifest.architecture.carrier_of(name) or name.endswith(("weight", "_proj"))
+    if extremes.isnan().any() or (is_weight and extremes.isinf().any()):
+        raise CheckpointError(
+            f"{where}: {name} holds {'NaN' if extremes.isnan().any() else 'infinity'}, so the model cannot work. "
+            "Use a copy from before the training or conversion that caused it."
+        )
 
 
 def settle_head(manifest: Manifest, entries: Iterable[Entry], needs_head: bool) -> Iterator[Entry]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..errors import CheckpointError
 from .files import PathLike
+from .origin import Origin, read_record
 from .reader import Checkpoint
 from .stored import StoredModule
 
@@ -29,11 +30,12 @@ class CheckpointSummary:
     bits_per_weight: float
     kinds: dict[str, KindSummary]
     float_modules: list[str]
+    origin: Origin | None = None  # None for a checkpoint that has no record of it
 
 
-def inspect_checkpoint(model: PathLike) -> CheckpointSummary:
+def inspect_checkpoint(model: PathLike, *, revision: str | None = None) -> CheckpointSummary:
     """Check a Nano checkpoint as the server would, and summarise it. Raises `CheckpointError` if it is bad."""
-    checkpoint = Checkpoint(model)
+    checkpoint = Checkpoint(model, revision)
     manifest = checkpoint.manifest
     if not manifest.modules:
         raise CheckpointError(
@@ -57,6 +59,7 @@ def inspect_checkpoint(model: PathLike) -> CheckpointSummary:
             if value.ndim == 2 or manifest.architecture.carrier_of(name):
                 float_modules[manifest.architecture.carrier_of(name) or name.removesuffix(".weight")] = None
         modules[kind] += not name.endswith(".bias")
+    record = read_record(checkpoint.folder)
     return CheckpointSummary(
         path=str(checkpoint.folder),
         model_type=manifest.architecture.model_type,
@@ -71,4 +74,5 @@ def inspect_checkpoint(model: PathLike) -> CheckpointSummary:
             for kind in sorted(modules)
         },
         float_modules=list(float_modules),
+        origin=record.origin if record else None,
     )

@@ -1,11 +1,10 @@
 """Writes a model folder: shards, their index, the config and the side files."""
 
 import json
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -16,13 +15,6 @@ from .stored import Entry, StoredModule
 
 # safetensors writes a file in one call, so a shard has to fit in memory.
 DEFAULT_SHARD_BYTES = 256 << 20
-
-
-class Source(Protocol):
-    """The model that an output is made from."""
-
-    folder: Path
-    config: dict[str, Any]
 
 
 def flatten(entries: Iterable[Entry]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -72,14 +64,22 @@ def write_weights(
         file_name = f"{stem}-{number + 1:05}-of-{len(shards):05}.safetensors"
         (folder / str(number)).rename(folder / file_name)
         weight_map |= dict.fromkeys(names, file_name)
+    write_index(folder, stem, weight_map, total_bytes)
+
+
+def write_index(folder: Path, stem: str, weight_map: dict[str, str], total_bytes: int) -> None:
     index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
     write_json(folder / f"{stem}.safetensors.index.json", index)
 
 
 def write_checkpoint(
-    folder: Path, entries: Iterable[Entry], plan: Manifest, source: Source, shard_bytes: int = DEFAULT_SHARD_BYTES
+    folder: Path,
+    entries: Iterable[Entry],
+    plan: Manifest,
+    config: Mapping[str, Any],
+    shard_bytes: int = DEFAULT_SHARD_BYTES,
 ) -> None:
-    """A Nano checkpoint whose config lists the modules as they were written."""
+    """A Nano checkpoint whose config lists the modules as they were written. `config` is the source's."""
     specs = {}
 
     def recorded() -> Iterator[Entry]:
@@ -89,13 +89,4 @@ def write_checkpoint(
             yield name, value
 
     write_weights(folder, recorded(), shard_bytes)
-    write_metadata(folder, replace(plan, modules=specs).to_config(source.config), source.folder)
-
-
-def write_metadata(folder: Path, config: Mapping[str, Any], source: Path) -> None:
-    """Write the config, and copy the tokenizer, chat template and other side files of `source`."""
-    for path in files.side_files(source):
-        copy = folder / path.relative_to(source)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, copy)
-    write_json(folder / files.CONFIG, config)
+    write_json(folder / files.CONFIG, replace(plan, modules=specs).to_config(config))

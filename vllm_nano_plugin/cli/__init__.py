@@ -46,8 +46,25 @@ def _describe(
 
 
 def main() -> None:
-    # Unwind as on Ctrl-C, so that unfinished output is removed.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    stop_signals: list[int] = []
+
+    def stop(number: int, frame: object) -> None:
+        """Unwind, so that unfinished output is removed."""
+        stop_signals.append(number)
+        sys.exit(128 + number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, stop)
+    try:
+        _run()
+    except BaseException:
+        if stop_signals:  # native code turns the handler's exception into an error of its own
+            sys.exit(128 + stop_signals[0])
+        raise
+
+
+def _run() -> None:
     try:
         app()
     except (NanoError, OSError) as error:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..errors import OptionError
-from .common import Activations, AsJson, print_json, print_table
+from .common import Activations, AsJson, Revision, TextField, print_json, print_table
 
 if TYPE_CHECKING:
     from ..bench.drafting import DraftReport
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 def bench(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A Nano checkpoint or a float model.")],
+    revision: Revision = None,
     batch: Annotated[
         list[int] | None, typer.Option(min=1, max=1024, help="A batch size for decoding; repeatable. [default: 1, 16]")
     ] = None,
@@ -22,6 +23,7 @@ def bench(
         str | None, typer.Option(metavar="DIR", help="Measure this head instead; the options above then have no part.")
     ] = None,
     prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="Prompts that the head never saw.")] = None,
+    text_field: TextField = None,
     num_prompts: Annotated[int, typer.Option(min=1, help="How many of them are answered.")] = 12,
     max_draft_length: Annotated[int, typer.Option(min=1, max=8, help="Each length up to this is tried.")] = 3,
     activations: Activations = None,
@@ -41,13 +43,17 @@ def bench(
         raise OptionError("--draft measures one stream, on the prompts. Leave --batch out.")
     if draft and prompts:
         from ..bench.drafting import measure_drafting
+        from ..corpus.samples import TextFile
 
+        text = TextFile(prompts, text_field)
         lengths = range(1, max_draft_length + 1)
-        found = measure_drafting(model, draft, prompts, num_prompts, lengths, options, enforce_eager=enforce_eager)
+        found = measure_drafting(
+            model, draft, text, num_prompts, lengths, options, revision, enforce_eager=enforce_eager
+        )
         (print_json if as_json else _print_drafting)(found)
         return
     workloads: list[Workload] = [*map(Decode, sorted(set(batch or (1, 16)))), Prefill(prefill)]
-    report = measure_speed(model, workloads, rounds, options, enforce_eager=enforce_eager)
+    report = measure_speed(model, workloads, rounds, options, revision, enforce_eager=enforce_eager)
     (print_json if as_json else _print_speed)(report)
 
 

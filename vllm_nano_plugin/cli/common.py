@@ -12,7 +12,7 @@ import typer
 from ..errors import OptionError
 
 Out = Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it holds a model.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the model in OUT. Your own files there stay.")]
 Activations = Annotated[
     Literal["auto", "weight_only", "fused", "dynamic", "static"] | None,
     typer.Option(case_sensitive=False, help="The serving option of this name."),
@@ -20,6 +20,10 @@ Activations = Annotated[
 Policy = Annotated[
     Literal["all", "full", "state_safe"] | None,
     typer.Option(case_sensitive=False, help="Every module; the MLPs and the head; or the last MLP and the head."),
+]
+Revision = Annotated[str | None, typer.Option(help="The model's branch, tag or commit on the hub.")]
+TextField = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The field or column that holds the text, if it is not found.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 

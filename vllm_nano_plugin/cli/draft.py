@@ -5,13 +5,15 @@ from typing import Annotated
 
 import typer
 
-from .common import Out, Overwrite
+from .common import Out, Overwrite, Revision, TextField
 
 
 def train(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="The target: a Nano checkpoint or a float model.")],
     out: Out,
-    prompts: Annotated[Path, typer.Option(metavar="FILE", help="A prompt a line, or JSON Lines of prompts or chats.")],
+    prompts: Annotated[Path, typer.Option(metavar="FILE", help="A prompt a line, or records of prompts or chats.")],
+    revision: Revision = None,
+    text_field: TextField = None,
     minutes: Annotated[float, typer.Option(help="The time budget: half for answering, half for training.")] = 60,
     steps: Annotated[
         int | None, typer.Option(min=1, help="In place of a budget: answer every prompt, then make this many updates.")
@@ -32,6 +34,8 @@ def train(
         model,
         out,
         prompts,
+        revision=revision,
+        text_field=text_field,
         minutes=minutes,
         steps=steps,
         draft_vocab=draft_vocab,
@@ -48,9 +52,10 @@ def train(
         print(f"The draft vocabulary covers {result.coverage:.1%} of the held-out answers.")
     length = max(1, sum(share > 0.25 for share in result.acceptance))
     config = json.dumps({"method": "mtp", "model": str(out.resolve()), "num_speculative_tokens": length})
-    serve = ["vllm", "serve", model, "--quantization", "nano_int8", "--speculative-config", config]
+    target = [model, "--revision", revision] if revision else [model]
+    serve = ["vllm", "serve", *target, "--quantization", "nano_int8", "--speculative-config", config]
     print(f"Serve it with: {shlex.join(serve)}")
     print(
         "Find the best length with:",
-        shlex.join(["vllm-nano", "bench", model, "--draft", str(out), "--prompts", "FILE"]),
+        shlex.join(["vllm-nano", "bench", *target, "--draft", str(out), "--prompts", "FILE"]),
     )

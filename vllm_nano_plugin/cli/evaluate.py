@@ -8,13 +8,18 @@ from typing import Annotated, Any, Literal
 import typer
 
 from ..errors import OptionError
-from .common import Activations, AsJson, Policy, print_json, print_table
+from .common import Activations, AsJson, Policy, TextField, print_json, print_table
 
 
 def evaluate(
     reference: Annotated[str, typer.Argument(metavar="REFERENCE", help="The float model: a folder or a hub name.")],
     candidate: Annotated[str, typer.Argument(metavar="CANDIDATE", help="The model to judge.")],
-    text: Annotated[Path, typer.Option(metavar="FILE", help="Plain text or JSON Lines that calibration did not see.")],
+    text: Annotated[Path, typer.Option(metavar="FILE", help="Text or records that calibration did not see.")],
+    text_field: TextField = None,
+    revision: Annotated[
+        str | None, typer.Option(help="The reference's revision on the hub. [default: the candidate's source]")
+    ] = None,
+    candidate_revision: Annotated[str | None, typer.Option(help="The candidate's revision on the hub.")] = None,
     max_tokens: Annotated[int, typer.Option(min=0, help="How much of the text is scored; 0 for all.")] = 16384,
     engine: Annotated[
         bool, typer.Option("--engine", help="Run the candidate in vLLM, which quantizes a float one as it loads.")
@@ -42,13 +47,17 @@ def evaluate(
         raise OptionError(f"--report: {report} is replaced by a web page, so its name must end in .html.")
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(sys.stderr))
-        page = stack.enter_context(staged_file(report)) if report else None
+        page = stack.enter_context(staged_file(report, [reference, candidate, text])) if report else None
         start = _engine_starter(options, dtype) if engine else None
         result = evaluate_checkpoint(
             reference,
             candidate,
             text,
+            revision=revision,
+            candidate_revision=candidate_revision,
+            text_field=text_field,
             max_tokens=max_tokens or None,
+            outputs=[report] if report else [],
             start_candidate=start,
             device=device,
             progress=True,

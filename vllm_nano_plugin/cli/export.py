@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 import typer
 
 from ..errors import OptionError
-from .common import Overwrite, print_table
+from .common import Overwrite, Revision, print_table
 
 
 def export(
@@ -13,6 +13,7 @@ def export(
         Path, typer.Argument(metavar="OUT", help="The folder to write; for nunchaku, or a .safetensors file.")
     ],
     format: Annotated[Literal["compressed-tensors", "ascend", "float", "nunchaku"], typer.Option(case_sensitive=False)],
+    revision: Revision = None,
     rank: Annotated[int | None, typer.Option(help="For nunchaku: the low-rank branch's rank. [default: 32]")] = None,
     device: Annotated[str | None, typer.Option(help="For nunchaku: where to compute. [default: cpu]")] = None,
     overwrite: Overwrite = False,
@@ -22,7 +23,13 @@ def export(
         from ..export.qwen_image import export_nunchaku
 
         errors = export_nunchaku(
-            source, out, rank=32 if rank is None else rank, device=device, overwrite=overwrite, progress=True
+            source,
+            out,
+            revision=revision,
+            rank=32 if rank is None else rank,
+            device=device,
+            overwrite=overwrite,
+            progress=True,
         )
         print_table(["layer", "relative error"], ([name, f"{error:.4f}"] for name, error in errors.items()))
     elif rank is not None or device:
@@ -30,5 +37,5 @@ def export(
     else:
         from ..export.job import export_checkpoint
 
-        export_checkpoint(source, out, format=format, overwrite=overwrite, progress=True)
+        export_checkpoint(source, out, format=format, revision=revision, overwrite=overwrite, progress=True)
     print(f"Wrote {out}." + " Serve it with --quantization ascend." * (format == "ascend"))

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .common import AsJson, print_json, print_table
+from .common import AsJson, Revision, print_json, print_table
 
 if TYPE_CHECKING:
     from ..checkpoint.summary import CheckpointSummary
@@ -12,12 +12,13 @@ if TYPE_CHECKING:
 
 def inspect(
     folder: Annotated[str, typer.Argument(metavar="DIR", help="A Nano checkpoint: a folder or a hub name.")],
+    revision: Revision = None,
     as_json: AsJson = False,
 ) -> None:
     """Validate a Nano checkpoint and show what it holds."""
     from ..checkpoint.summary import inspect_checkpoint
 
-    (print_json if as_json else print_summary)(inspect_checkpoint(folder))
+    (print_json if as_json else print_summary)(inspect_checkpoint(folder, revision=revision))
 
 
 def print_summary(summary: "CheckpointSummary") -> None:
@@ -37,6 +38,17 @@ def print_summary(summary: "CheckpointSummary") -> None:
         f"{summary.file_bytes / summary.bf16_bytes:.1%} of bf16."
     )
     print_float_modules(summary)
+    if origin := summary.origin:
+        source = f"{origin.base_model} at {origin.revision}" if origin.base_model else "a local model"
+        print(f"Made from {source}, of {decimal(origin.source_bytes)}, with:")
+        for step in origin.steps:
+            print(f"  {step}  # version {step.version}")
+    print_held_out(summary)
+
+
+def print_held_out(summary: "CheckpointSummary") -> None:
+    if score := summary.origin and summary.origin.held_out:
+        print(f"KL on held-out text: {score.kl:.4f} nats, over {score.tokens:,} tokens.")
 
 
 def print_float_modules(summary: "CheckpointSummary") -> None:

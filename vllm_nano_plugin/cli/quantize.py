@@ -4,14 +4,14 @@ from typing import Annotated, Literal
 
 import typer
 
-from .common import Out, Overwrite, Policy, parse_size
-from .inspect import print_float_modules
+from .common import Out, Overwrite, Policy, Revision, TextField, parse_size
+from .inspect import print_float_modules, print_held_out
 
 
 def quantize(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A float model: a folder or a hub name.")],
     out: Out,
-    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None,
+    revision: Revision = None,
     policy: Policy = "all",
     include: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="Also quantize these modules; repeatable.")
@@ -26,8 +26,9 @@ def quantize(
         typer.Option(case_sensitive=False, help="Smooth the model for W8A8; static also stores activation scales."),
     ] = None,
     calibration: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Plain text, or JSON Lines of text or chat messages.")
+        Path | None, typer.Option(metavar="FILE", help="Plain text, or records in JSON, CSV or Parquet.")
     ] = None,
+    text_field: TextField = None,
     calibration_tokens: Annotated[int, typer.Option(min=16, help="How much of the text is used.")] = 16384,
     max_shard_size: Annotated[str, typer.Option(help="The largest weight file, which bounds memory.")] = "256MiB",
     overwrite: Overwrite = False,
@@ -35,6 +36,7 @@ def quantize(
     """Make a Nano checkpoint from a float model."""
     from rich.filesize import decimal
 
+    from ..checkpoint.publish import describe_left_out
     from ..quantize.job import quantize_checkpoint
 
     result = quantize_checkpoint(
@@ -48,6 +50,7 @@ def quantize(
         size=None if size is None else parse_size(size, "--size"),
         activations=activations,
         calibration=calibration,
+        text_field=text_field,
         calibration_tokens=calibration_tokens,
         overwrite=overwrite,
         max_shard_bytes=parse_size(max_shard_size, "--max-shard-size"),
@@ -56,6 +59,9 @@ def quantize(
     before, after = result.source_bytes, result.output.file_bytes
     print(f"Weights: {decimal(before)} before, {decimal(after)} after ({after / before:.1%}).")
     print_float_modules(result.output)
+    for line in describe_left_out(result.left_out):
+        print(line)
+    print_held_out(result.output)
     print(f"Serve it with: vllm serve {shlex.quote(str(out))} --quantization nano_int8")
     if activations == "dynamic":
         print("""For W8A8 in every linear, add: --hf-overrides '{"nano": {"activations": "dynamic"}}'""")

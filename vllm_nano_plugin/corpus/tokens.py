@@ -11,11 +11,10 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from ..checkpoint.architecture import HEAD
-from ..checkpoint.files import PathLike
 from ..checkpoint.reader import Checkpoint
 from ..errors import CheckpointError, TextError
 from .records import Chat, Sample
-from .samples import read_samples
+from .samples import TextFile
 
 WINDOW_TOKENS = 512
 _CHUNK_CHARACTERS = 1 << 16  # tokenized at once, which bounds memory
@@ -79,15 +78,15 @@ def model_windows(
         raise TextError("The text, or the limit on its tokens, is shorter than two tokens. Give a few pages.")
 
 
-def read_prompts(model: Checkpoint, tokenizer: Any, file: PathLike, limit: int) -> list[list[int]]:
+def read_prompts(model: Checkpoint, tokenizer: Any, text: TextFile, limit: int) -> list[list[int]]:
     """The distinct ones of the first `limit` prompts, as a chat would send them. A long one keeps its end."""
     prompts: dict[tuple[int, ...], None] = {}
-    for sample in islice(read_samples(file), limit):
+    for sample in islice(text.samples(), limit):
         chat = [{"role": "user", "content": sample}] if isinstance(sample, str) else sample
         while len(chat) > 1 and chat[-1]["role"] == "assistant":
             chat = chat[:-1]
-        text = render(tokenizer, chat, add_generation_prompt=True)[-_CHUNK_CHARACTERS:]
-        ids = tokenizer(text, add_special_tokens=not tokenizer.chat_template, verbose=False).input_ids
+        rendered = render(tokenizer, chat, add_generation_prompt=True)[-_CHUNK_CHARACTERS:]
+        ids = tokenizer(rendered, add_special_tokens=not tokenizer.chat_template, verbose=False).input_ids
         check_vocabulary(model, max(ids))
         prompts[tuple(ids[-min(WINDOW_TOKENS, _positions(model) // 2) :])] = None
     return [list(prompt) for prompt in prompts]

@@ -18,7 +18,8 @@ from ..checkpoint.reader import Checkpoint
 from ..checkpoint.stored import StoredModule
 from ..checkpoint.stream import quantize_entries
 from ..checkpoint.writer import write_json, write_weights
-from ..reference.loader import load_model
+from ..numerics.rows import with_half_scales
+from ..reference.loader import build_model
 from .module import MtpWrapper
 
 
@@ -35,13 +36,23 @@ def write_draft(folder: Path, wrapper: MtpWrapper, target: Checkpoint, int8: boo
     if wrapper.draft_head is not None:
         tensors[f"{DRAFT_HEAD}.weight"] = wrapper.draft_head.cpu()
     tensors[TARGET_SAMPLE] = target_sample(target)
-    write_weights(folder, quantize_entries(DraftManifest.read(config, str(folder)).manifest, tensors.items()))
+    entries = quantize_entries(DraftManifest.read(config, str(folder)).manifest, tensors.items())
+    write_weights(folder, ((name, _in_float16(value)) for name, value in entries))
     write_json(folder / files.CONFIG, config)
 
 
-def load_draft(model: files.PathLike, draft: files.PathLike) -> MtpWrapper:
-    """`model` in transformers, with the head that `vllm-nano draft train` wrote to `draft`."""
-    manifest, entries = open_draft(files.locate(draft), Checkpoint(model))
+def _in_float16(value: torch.Tensor | StoredModule) -> torch.Tensor | StoredModule:
+    """A head's format has no float32 scales. A faint row can cost only a draft, never an answer."""
+    if not isinstance(value, StoredModule):
+        return value
+    bias = {} if value.bias is None else {"bias": value.bias.half()}
+    return StoredModule(value.spec, with_half_scales(value.rows())._asdict() | bias)
+
+
+def load_draft(model: files.PathLike, draft: files.PathLike, *, revision: str | None = None) -> MtpWrapper:
+    """`model`, at `revision`, in transformers, with the head that `vllm-nano draft train` wrote to `draft`."""
+    target = Checkpoint(model, revision)
+    manifest, entries = open_draft(files.locate(draft), target)
     info, tensors = manifest.info, {}
     for name, value in entries.items():
         if isinstance(value, StoredModule):
@@ -49,7 +60,7 @@ def load_draft(model: files.PathLike, draft: files.PathLike) -> MtpWrapper:
             tensors |= {} if value.bias is None else {f"{name}.bias": value.bias}
         else:
             tensors[name] = value
-    wrapper = MtpWrapper(load_model(model), info.num_mtp_layers, info.hc_mult, info.vocabulary)
+    wrapper = MtpWrapper(build_model(target), info.num_mtp_layers, info.hc_mult, info.vocabulary)
     if info.vocabulary:
         wrapper.draft_head = tensors.pop(f"{DRAFT_HEAD}.weight").to(torch.float32)
     wrapper.predictor.load_state_dict({name.removeprefix("model."): tensor for name, tensor in tensors.items()})

@@ -12,14 +12,15 @@ import torch
 from ..checkpoint.architecture import HEAD
 from ..checkpoint.draft import MAX_MTP_LAYERS, MAX_STREAMS, check_draft_path
 from ..checkpoint.files import PathLike
+from ..checkpoint.overwrite import check_target
 from ..checkpoint.reader import Checkpoint
-from ..checkpoint.staging import check_target, locked_folder, staged_folder
-from ..corpus.samples import check_samples
+from ..checkpoint.staging import locked_folder, staged_folder
+from ..corpus.samples import TextFile
 from ..corpus.tokens import load_tokenizer, read_prompts
 from ..errors import OptionError, TextError
 from ..numerics.devices import best_device
-from ..progress import Progress
-from ..reference.loader import load_model
+from ..progress import Progress, time_left
+from ..reference.loader import build_model
 from ..reference.modules import widen
 from .answers import Answer, answer
 from .distill import Distiller
@@ -57,6 +58,8 @@ def train_draft(
     out: PathLike,
     prompts: PathLike,
     *,
+    revision: str | None = None,
+    text_field: str | None = None,
     minutes: float = 60,
     steps: int | None = None,
     num_mtp_layers: int = 1,
@@ -75,13 +78,14 @@ def train_draft(
             f"--minutes must be positive, --hc-mult from 1 to {MAX_STREAMS}, "
             f"and --num-mtp-layers from 1 to {MAX_MTP_LAYERS} and at most --unroll."
         )
-    check_samples(prompts)
-    target, reporter = Checkpoint(model), Progress(progress)
+    text = TextFile(prompts, text_field)
+    text.check()
+    target, reporter = Checkpoint(model, revision), Progress(progress)
     target.manifest.architecture.require_dense(model, "training a draft head")
-    destination = check_target(out, overwrite, [target.folder, prompts])
+    destination = check_target(out, overwrite, [target.folder, *target.input_files, prompts])
     check_draft_path(destination)
     tokenizer = load_tokenizer(target.folder)
-    rows = read_prompts(target, tokenizer, prompts, MAX_PROMPTS)
+    rows = read_prompts(target, tokenizer, text, MAX_PROMPTS)
     if len(rows) < 2:
         raise TextError(f"{prompts}: there is only one distinct prompt, and one is held out. Give a few thousand.")
     random.Random(0).shuffle(rows)
@@ -92,7 +96,7 @@ def train_draft(
     with locked_folder(destination.with_name(f".{destination.name}.training")) as folder:
         workspace = Workspace(folder, asdict(settings) | {"inputs": inputs})
         device = best_device()
-        network = widen(load_model(target.folder, dtype=torch.float32 if device.type == "cpu" else torch.bfloat16))
+        network = widen(build_model(target, torch.float32 if device.type == "cpu" else torch.bfloat16))
         reporter.say(f"Working on the {device.type}; a killed run resumes from {folder}")
         run = _Run(network.to(device), workspace, settings, math.inf if steps else 60 * minutes, reporter)
         answers = run.answer(rows, {tokenizer.eos_token_id, *_as_list(network.generation_config.eos_token_id)})
@@ -107,6 +111,7 @@ def train_draft(
         coverage = float(torch.isin(unseen, torch.tensor(vocabulary)).float().mean()) if vocabulary else 1.0
         with staged_folder(out, overwrite) as staged:
             write_draft(staged, distiller.wrapper, target)
+            target.snapshot.require_unchanged()
         workspace.remove()
     return DraftResult(len(answers) - held_out, updates, acceptance, coverage)
 
@@ -156,7 +161,8 @@ class _Run:
             saved, seconds = self._workspace.load_answers(start)
             answers += saved
             self._set_clock(seconds)
-            self._say(f"{seconds / 60:.1f} min: the target has answered {len(answers)} of {len(prompts)} prompts")
+            left = min(seconds * (len(prompts) / len(answers) - 1), _ANSWERING_SHARE * self._seconds - seconds)
+            self._say(f"The target has answered {len(answers)} of {len(prompts)} prompts, {time_left(left)}")
         return answers
 
     def _batch(self, prompts: list[list[int]]) -> list[list[int]]:
@@ -184,6 +190,7 @@ class _Run:
                 state = {"weights": predictor.state_dict(), "optimizer": distiller.optimizer.state_dict()}
                 self._workspace.save("state", state | {"updates": updates, "seconds": self._clock})
                 shares = ", ".join(f"{share:.0%}" for share in distiller.acceptance(held_out[:8]))
-                self._say(f"{self._clock / 60:.1f} min, {updates} updates: held-out acceptance by position {shares}")
+                left = (self._clock - begin) * (steps / updates - 1) if steps else end - self._clock
+                self._say(f"{updates} updates, {time_left(left)}: held-out acceptance by position {shares}")
                 last_save = self._clock
         return updates

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -10,10 +10,13 @@ from typing import Any
 
 import torch
 
+from ..checkpoint import hub
 from ..checkpoint.architecture import HEAD
-from ..checkpoint.files import PathLike
+from ..checkpoint.files import PathLike, user_path
+from ..checkpoint.origin import read_record
+from ..checkpoint.overwrite import protect_inputs
 from ..checkpoint.reader import Checkpoint
-from ..corpus.samples import check_samples, read_samples
+from ..corpus.samples import TextFile
 from ..corpus.tokens import WINDOW_TOKENS, load_tokenizer, model_windows
 from ..errors import CheckpointError
 from ..numerics.devices import check_device
@@ -22,17 +25,25 @@ from .agreement import token_agreement
 from .metrics import Mean, Quantiles
 from .scorers import Scorer, TransformersScorer, layer_outputs
 
-_PASSAGES, _CONTEXT_TOKENS = 8, 40
+_PASSAGES, _CONTEXT_TOKENS, _LEADING_TOKENS = 8, 40, 3
 _GREEDY_PROMPTS, _GREEDY_TOKENS = 4, 32
 _CHUNK_TOKENS = 64  # bounds the memory of log-probabilities over a large vocabulary
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
+class TokenOdds:
+    token: str
+    reference: float  # the probability that each model gives it
+    candidate: float
+
+
+@dataclass(frozen=True)
 class Passage:
     kl: float
     context: str
     reference_token: str
     candidate_token: str
+    leading_tokens: list[TokenOdds]  # each model's likeliest, and the one that adds most to the KL
 
 
 @dataclass(frozen=True)
@@ -63,35 +74,44 @@ def evaluate_checkpoint(
     candidate: PathLike,
     text: PathLike,
     *,
+    revision: str | None = None,
+    candidate_revision: str | None = None,
+    text_field: str | None = None,
     max_tokens: int | None = None,
+    outputs: Sequence[PathLike] = (),
     start_candidate: Callable[[str, int], Scorer] | None = None,
     device: str = "cpu",
     progress: bool = False,
 ) -> Evaluation:
-    """`start_candidate` is given the candidate's folder and the longest sequence; by default transformers runs it."""
+    """`start_candidate` is given the candidate's folder and the longest sequence; by default transformers runs it.
+
+    `outputs` are files that the caller will write, which may not be among the inputs.
+    """
     check_device(device)
-    check_samples(text)
-    source, other = Checkpoint(reference), Checkpoint(candidate)
+    text_file, reporter = TextFile(text, text_field), Progress(progress)
+    text_file.check()
+    other = Checkpoint(candidate, candidate_revision)
+    source = _open_reference(reference, revision, other, reporter)
+    for output in outputs:
+        protect_inputs(output, [text, *source.input_files, *other.input_files])
     sizes = [checkpoint.manifest.architecture.matrices[HEAD].rows for checkpoint in (source, other)]
     if sizes[0] != sizes[1]:
         raise CheckpointError(
             f"{candidate} has a vocab_size of {sizes[1]}, and {reference} of {sizes[0]}. "
             "Compare a model with the one that it was made from."
         )
-    tokenizer, reporter = load_tokenizer(source.folder), Progress(progress)
+    tokenizer = load_tokenizer(source.folder)
     if source.manifest.modules and not other.manifest.modules:
         reporter.warn(f"the reference, {reference}, is quantized and the candidate is not. The float model goes first.")
     if other.manifest.has_static_scales and not start_candidate:
         reporter.warn("the server will also round activations with the stored scales. Add --engine to judge that.")
-    count = sum(1 for _ in model_windows(source, tokenizer, read_samples(text), max_tokens))  # finds faults early
-    rows = model_windows(source, tokenizer, read_samples(text), max_tokens)
+    count = sum(1 for _ in model_windows(source, tokenizer, text_file.samples(), max_tokens))  # finds faults early
+    rows = model_windows(source, tokenizer, text_file.samples(), max_tokens)
     first_rows = list(islice(rows, _GREEDY_PROMPTS))
 
-    exact = TransformersScorer(source.folder, device)
+    exact = TransformersScorer(source, device)
     longest = min(WINDOW_TOKENS, len(first_rows[0]))
-    judged = (
-        start_candidate(str(other.folder), longest) if start_candidate else TransformersScorer(other.folder, device)
-    )
+    judged = start_candidate(str(other.folder), longest) if start_candidate else TransformersScorer(other, device)
     with closing(judged):
         tally = _Tally(tokenizer)
         for row in reporter.track(chain(first_rows, rows), "Evaluating", count):
@@ -99,6 +119,8 @@ def evaluate_checkpoint(
         steps = min(_GREEDY_TOKENS, longest // 2)
         traces = [token_agreement(exact.greedy(r[:steps], steps), judged.greedy(r[:steps], steps)) for r in first_rows]
         layer_errors = list(_layer_errors(exact, judged, first_rows[0][:128]))
+    for checkpoint in (source, other):
+        checkpoint.snapshot.require_unchanged()
     return Evaluation(
         reference=str(reference),
         candidate=str(candidate),
@@ -118,6 +140,22 @@ def evaluate_checkpoint(
         layer_errors=layer_errors,
         worst_passages=tally.worst,
     )
+
+
+def _open_reference(model: PathLike, revision: str | None, candidate: Checkpoint, progress: Progress) -> Checkpoint:
+    """By default, at the commit that the candidate was made from."""
+    record = read_record(candidate.folder)
+    made_from = (record.origin.base_model, record.origin.revision) if record else (None, None)
+    if revision is None and made_from[0] == str(model) and not user_path(model).exists():
+        revision = made_from[1]
+        progress.say(f"Reading {model} at {revision}, the revision that the candidate was made from.")
+    reference = Checkpoint(model, revision)
+    on_hub = hub.model_in(reference.folder)
+    if on_hub and made_from[0] and on_hub != made_from:
+        progress.warn(
+            "the candidate was made from {} at {}, but the reference is {} at {}.".format(*made_from, *on_hub)
+        )
+    return reference
 
 
 class _Tally:
@@ -146,8 +184,18 @@ class _Tally:
         self.kl_quantiles.add(kl)
         at = int(kl.argmax())
         context = self._decode(row[max(0, at - _CONTEXT_TOKENS) : at + 1])
-        passage = Passage(float(kl[at]), context, *(self._decode(choice[at : at + 1]) for choice in choices))
-        self.worst = heapq.nlargest(_PASSAGES, [*self.worst, passage])
+        reference_token, candidate_token = (self._decode(choice[at : at + 1]) for choice in choices)
+        passage = Passage(
+            float(kl[at]), context, reference_token, candidate_token, self._leading(exact[at], judged[at])
+        )
+        self.worst = heapq.nlargest(_PASSAGES, [*self.worst, passage], key=lambda passage: passage.kl)
+
+    def _leading(self, exact: torch.Tensor, judged: torch.Tensor) -> list[TokenOdds]:
+        p, q = (logits.float().log_softmax(-1).cpu() for logits in (exact, judged))
+        most_changed = int((p.exp() * (p - q)).argmax())
+        tokens = {*p.topk(_LEADING_TOKENS).indices.tolist(), *q.topk(_LEADING_TOKENS).indices.tolist(), most_changed}
+        odds = [TokenOdds(self._decode([token]), float(p[token].exp()), float(q[token].exp())) for token in tokens]
+        return sorted(odds, key=lambda entry: entry.reference, reverse=True)
 
 
 def _layer_errors(exact: Scorer, judged: Scorer, ids: torch.Tensor) -> Iterator[float]:

@@ -4,7 +4,7 @@ from html import escape
 
 from rich.filesize import decimal
 
-from .job import Evaluation
+from .job import Evaluation, Passage
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 52rem; margin: 2rem auto; padding: 0 1rem; color: #1c2430 }
@@ -52,17 +52,21 @@ def _layer_chart(errors: list[float]) -> str:
     return f'<svg viewBox="0 0 820 212" role="img" aria-label="Error after each layer">{"".join(marks)}</svg>'
 
 
+def _passage_rows(passage: Passage) -> str:
+    span = f'rowspan="{len(passage.leading_tokens)}"'
+    opening = f'<td class="short" {span}>{passage.kl:.3f}</td><td {span}>{escape(passage.context)}</td>'
+    rows = [
+        f'<td class="short"><code>{escape(repr(odds.token))}</code></td>'
+        f'<td class="short">{odds.reference:.2%}</td><td class="short">{odds.candidate:.2%}</td>'
+        for odds in passage.leading_tokens
+    ]
+    return f"<tr>{opening}{'</tr><tr>'.join(rows)}</tr>"
+
+
 def render_page(result: Evaluation) -> str:
     title = escape(f"{result.candidate} against {result.reference}")
     summary = "".join(f"<tr><th>{name}</th><td>{escape(value)}</td></tr>" for name, value in summary_rows(result))
-    passages = "".join(
-        f'<tr><td class="short">{p.kl:.3f}</td><td>{escape(p.context)}</td>'
-        + "".join(
-            f'<td class="short"><code>{escape(repr(t))}</code></td>' for t in (p.reference_token, p.candidate_token)
-        )
-        + "</tr>"
-        for p in result.worst_passages
-    )
+    passages = "".join(map(_passage_rows, result.worst_passages))
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>{title}</title><style>{_STYLE}</style></head><body>
@@ -70,7 +74,8 @@ def render_page(result: Evaluation) -> str:
 <h2>Error after each layer</h2>
 <p>The distance from the reference's hidden state, relative to its size. A jump marks a layer worth excluding.</p>
 {_layer_chart(result.layer_errors)}
-<h2>Worst passages</h2><p>Where the predictions differ most, and each model's likeliest next token.</p>
-<table><tr><th>KL</th><th>Text so far</th><th>Reference</th><th>Candidate</th></tr>{passages}</table>
+<h2>Worst passages</h2>
+<p>Where the predictions differ most, and the probability that each model gives the leading next tokens.</p>
+<table><tr><th>KL</th><th>Text so far</th><th>Next token</th><th>Reference</th><th>Candidate</th></tr>{passages}</table>
 </body></html>
 """

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import torch
 
-from ..checkpoint.files import PathLike
-from ..reference.loader import load_model
+from ..checkpoint.reader import Checkpoint
+from ..reference.loader import build_model
 from .agreement import greedy_token_trace
 
 
@@ -25,8 +25,8 @@ class Scorer(Protocol):
 class TransformersScorer:
     description = "transformers, float32 activations"
 
-    def __init__(self, model: PathLike, device: str | torch.device = "cpu") -> None:
-        self.network, self._device = load_model(model, device=device), device
+    def __init__(self, model: Checkpoint, device: str | torch.device = "cpu") -> None:
+        self.network, self._device = build_model(model, device=device), device
 
     @torch.no_grad()
     def logits(self, ids: torch.Tensor) -> torch.Tensor:

@@ -4,19 +4,27 @@ from collections.abc import Iterator
 
 import torch
 
-from ..checkpoint.files import PathLike
+from ..checkpoint.files import CONFIG, PathLike
 from ..checkpoint.manifest import SMOOTHED_KEY, float_config
+from ..checkpoint.origin import Step
+from ..checkpoint.overwrite import check_target
+from ..checkpoint.publish import describe_left_out, publishing
 from ..checkpoint.reader import Checkpoint
-from ..checkpoint.staging import check_target, staged_folder
 from ..checkpoint.stored import StoredModule
-from ..checkpoint.writer import write_metadata, write_weights
+from ..checkpoint.writer import write_json, write_weights
 from ..errors import CheckpointError, OptionError
 from ..progress import Progress
 from .layouts import LAYOUTS, Layout
 
 
 def export_checkpoint(
-    model: PathLike, out: PathLike, *, format: str, overwrite: bool = False, progress: bool = False
+    model: PathLike,
+    out: PathLike,
+    *,
+    format: str,
+    revision: str | None = None,
+    overwrite: bool = False,
+    progress: bool = False,
 ) -> list[str]:
     """Write a Nano checkpoint as `compressed-tensors`, `ascend` or `float`.
 
@@ -25,7 +33,7 @@ def export_checkpoint(
     if format not in LAYOUTS:
         raise OptionError(f"--format: {format!r} is unknown. Use one of: {', '.join(LAYOUTS)}.")
     check_target(out, overwrite)
-    source, reporter = Checkpoint(model), Progress(progress)
+    source, reporter = Checkpoint(model, revision), Progress(progress)
     if not source.manifest.modules:
         raise CheckpointError(f"{model} is a float model. Make a Nano checkpoint first: vllm-nano quantize {model} OUT")
     if format != "float":
@@ -34,11 +42,17 @@ def export_checkpoint(
     losses = list(layout.losses())
     for loss in losses:
         reporter.warn(loss)
-    with staged_folder(out, overwrite, [source.folder]) as folder:
-        write_weights(folder, _tensors(source, layout, reporter), stem=layout.weights_stem)
-        layout.write_description(folder)
-        config = float_config(source.config, source.manifest.tied) | layout.config()
-        write_metadata(folder, config | ({SMOOTHED_KEY: True} if source.manifest.info.smoothed else {}), source.folder)
+    config = float_config(source.config, source.manifest.tied) | layout.config()
+    if source.manifest.info.smoothed:
+        config[SMOOTHED_KEY] = True
+    with publishing(out, overwrite, source) as output:
+        write_weights(output.folder, _tensors(source, layout, reporter), stem=layout.weights_stem)
+        layout.write_description(output.folder)
+        write_json(output.folder / CONFIG, config)
+        usage = f"## Serving\n\nWith this model's name or folder as `MODEL`:\n\n    {layout.serve_command}\n"
+        output.describe(Step("export", {"format": format}), usage=usage)
+    for line in describe_left_out(output.companions.left_out):
+        reporter.say(line)
     return losses
 
 

@@ -20,6 +20,7 @@ class Layout:
     """An ordinary transformers checkpoint. Float32 holds each int8 value times its scale exactly."""
 
     weights_stem = "model"
+    serve_command = "vllm serve MODEL"
 
     def __init__(self, source: Checkpoint) -> None:
         self.source, self.manifest = source, source.manifest
@@ -123,6 +124,7 @@ class AscendLayout(_W8A8Layout):
     """msModelSlim's layout, which vllm-ascend serves with `--quantization ascend`."""
 
     weights_stem = MODELSLIM_STEM
+    serve_command = "vllm serve MODEL --quantization ascend"
 
     def __init__(self, source: Checkpoint) -> None:
         super().__init__(source)

@@ -15,9 +15,12 @@ from .. import nunchaku
 from ..checkpoint import files
 from ..checkpoint.architecture import MAX_LAYERS, Size
 from ..checkpoint.ledger import FLOAT_DTYPES
-from ..checkpoint.reader import TensorFiles
-from ..checkpoint.staging import check_target, staged_file, staged_folder
+from ..checkpoint.overwrite import check_target, output_path
+from ..checkpoint.snapshot import Snapshot
+from ..checkpoint.staging import staged_file, staged_folder
+from ..checkpoint.tensor_files import TensorFiles
 from ..checkpoint.validation import parse
+from ..checkpoint.weight_files import weight_files
 from ..checkpoint.writer import write_json
 from ..errors import CheckpointError, NanoError, OptionError, OutputError
 from ..numerics.devices import check_device
@@ -54,6 +57,7 @@ def export_nunchaku(
     model: files.PathLike,
     out: files.PathLike,
     *,
+    revision: str | None = None,
     rank: int = 32,
     device: str | None = None,
     overwrite: bool = False,
@@ -64,17 +68,21 @@ def export_nunchaku(
         raise OptionError(f"--rank: Nunchaku needs a multiple of 16 up to 1024, not {rank}.")
     check_device(device)
     is_file, reporter = Path(out).suffix == ".safetensors", Progress(progress)
-    if is_file and Path(out).expanduser().exists() and not overwrite:
+    if is_file and output_path(out).exists() and not overwrite:
         raise OutputError(f"{out} already exists. Choose another name, or pass --overwrite to replace it.")
     if not is_file:
         check_target(out, overwrite)
-    folder = files.locate(model, patterns=["transformer/*", files.CONFIG, f"{_STEM}*"])
-    folder = folder / "transformer" if (folder / "transformer").is_dir() else folder
+    pipeline = files.locate(model, revision, ["transformer/*", files.CONFIG, f"{_STEM}*"])
+    folder = pipeline / "transformer" if (pipeline / "transformer").is_dir() else pipeline
+    snapshot = Snapshot([folder / files.CONFIG])
     config = files.read_json(folder / files.CONFIG)
     sizes = parse(_Config, config, str(folder / files.CONFIG), _REMEDY)
-    source, width = TensorFiles(files.weight_files(folder, _STEM)), sizes.num_attention_heads * sizes.attention_head_dim
-    if is_file and Path(out).expanduser().resolve() in [path.resolve() for path in source.paths]:
-        raise OutputError(f"{out}: the output would replace its own source. Choose another name.")
+    source, width = (
+        TensorFiles(weight_files(folder, _STEM), snapshot),
+        sizes.num_attention_heads * sizes.attention_head_dim,
+    )
+    other_parts = [*pipeline.glob(f"*/{_STEM}*"), *pipeline.glob("text_encoder*/*")]
+    inputs = [folder, *snapshot.paths, *other_parts]
     blocks = [f"transformer_blocks.{number}." for number in range(sizes.num_layers)]
     _check_tensors(source, blocks, width, folder)
     if width % 1024:
@@ -85,9 +93,9 @@ def export_nunchaku(
     errors: dict[str, float] = {}
     with ExitStack() as stack:
         if is_file:
-            target = stack.enter_context(staged_file(out))
+            target = stack.enter_context(staged_file(out, inputs))
         else:
-            target = stack.enter_context(staged_folder(out, overwrite, [folder])) / files.WEIGHTS
+            target = stack.enter_context(staged_folder(out, overwrite, inputs)) / files.WEIGHTS
             write_json(target.with_name(files.CONFIG), config)
         # Finished blocks wait on the disk, mapped, so that memory does not grow with their number.
         scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=target.parent))
@@ -99,6 +107,7 @@ def export_nunchaku(
         save_file(tensors, target, _metadata(config, rank))
         _sort_metadata(target)
         target.chmod(target.parent.stat().st_mode & 0o666)
+        snapshot.require_unchanged()
     return errors
 
 

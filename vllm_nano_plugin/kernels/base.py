@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..numerics.activations import StaticScale
+from ..numerics.rows import Rows, with_half_scales
 
 # How a layer's input reaches the matmul:
 #   weight_only  unrounded, or as two int8 terms, which is as good
@@ -98,6 +99,12 @@ class Kernel(ABC):
         """Rows of a table that `prepare` left row-major."""
         rows = layer.weight[ids].float() * layer.weight_scale.view(-1, 1)[ids]
         return rows.to(self.config.dtype)
+
+
+def rows_with_scales_in(dtype: torch.dtype, q: torch.Tensor, scale: torch.Tensor) -> Rows:
+    """For an operator that takes its scales in the model's dtype. Bfloat16 has float32's range; float16 has not."""
+    rows = Rows(q, scale.flatten())
+    return with_half_scales(rows) if dtype == torch.float16 else Rows(q, rows.scale.to(dtype))
 
 
 def set_tensors(layer: Layer, **tensors: torch.Tensor | None) -> None:

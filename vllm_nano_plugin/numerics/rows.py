@@ -7,13 +7,16 @@ import torch
 
 # Work on this many values at a time, so that no float32 copy of a whole matrix exists.
 BLOCK_VALUES = 1 << 20
+# Float16's values lie 2**-24 apart below its normal range, so under this one they would widen a step by over 1/16.
+_LEAST_HALF_STEP = 2.0**-20
+_HALF = torch.finfo(torch.float16)
 
 
 class Rows(NamedTuple):
     """The matrix `q * scale[:, None]`."""
 
     q: torch.Tensor  # int8 [N, K]
-    scale: torch.Tensor  # float16 [N]
+    scale: torch.Tensor  # float16 or float32 [N]
 
     def dequantize(self) -> torch.Tensor:
         return self.q.float() * self.scale.float()[:, None]
@@ -33,20 +36,62 @@ def largest_code(bits: int) -> int:
 
 def row_steps(weight: torch.Tensor, bits: int = 8) -> torch.Tensor:
     """Float32 [N]: the step that gives each row's largest value the largest code."""
-    return weight.abs().amax(dim=1).float().clamp_min(1e-8) / largest_code(bits)
+    return weight.abs().amax(dim=1).float() / largest_code(bits)
+
+
+def _half_steps(steps: torch.Tensor) -> torch.Tensor:
+    """Float16 values, held in float32. Coarse ones are rounded up, since a step too small would clip the row."""
+    spacing = _HALF.smallest_normal * _HALF.eps
+    rounded_up = (steps / spacing).ceil() * spacing
+    return torch.where(steps < _HALF.smallest_normal, rounded_up, steps.half().float())
+
+
+def storable_steps(steps: torch.Tensor) -> torch.Tensor:
+    """Each step as a float16 value where one is near enough, and as it is for a row too faint or too large."""
+    fits_half = (steps >= _LEAST_HALF_STEP) & (steps <= _HALF.max)
+    return torch.where(fits_half, _half_steps(steps), steps)
+
+
+def narrowest(values: torch.Tensor) -> torch.Tensor:
+    """Float32 `values` as float16, if that changes none of them."""
+    narrow = values.half()
+    return narrow if torch.equal(narrow.float(), values) else values
+
+
+def as_divisors(steps: torch.Tensor) -> torch.Tensor:
+    """[N, 1]. A row of zeros has a step of zero, and any other divisor gives it the same codes."""
+    return torch.where(steps == 0, 1.0, steps)[:, None]
 
 
 def quantize_rows(weight: torch.Tensor, bits: int = 8) -> Rows:
-    """Round to nearest. A row that is not finite, or too large for float16, gets a non-finite scale."""
+    """Round to the nearest multiple of the scale that is stored. A row that is not finite gets a non-finite scale."""
     q = torch.empty(weight.shape, dtype=torch.int8, device=weight.device)
-    scale = torch.empty(len(weight), dtype=torch.float16, device=weight.device)
+    scale = torch.empty(len(weight), dtype=torch.float32, device=weight.device)
     limit = largest_code(bits)
     for block in row_blocks(*weight.shape):
         values = weight[block].to(torch.float32, copy=True)
-        steps = row_steps(values, bits)
-        q[block] = values.div_(steps[:, None]).round_().clamp_(-limit, limit)
-        scale[block] = steps
-    return Rows(q, scale)
+        scale[block] = storable_steps(row_steps(values, bits))
+        q[block] = values.div_(as_divisors(scale[block])).round_().clamp_(-limit, limit)
+    return Rows(q, narrowest(scale))
+
+
+def with_half_scales(rows: Rows) -> Rows:
+    """For a reader that takes only float16 scales. A faint row keeps the precision of a float16 weight."""
+    exact = rows.scale.float()
+    half = _half_steps(exact.abs()).copysign(exact)
+    changed = (half != exact).nonzero()[:, 0]
+    q = rows.q.clone() if len(changed) else rows.q
+    for block in row_blocks(len(changed), q.shape[1]):
+        index = changed[block]
+        q[index] = (q[index] * (exact[index] / half[index])[:, None]).round().to(torch.int8)
+    return Rows(q, half.half())
+
+
+def storable_bias(bias: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """Float16, unless that would move a value by more than both its usual precision and its row's step."""
+    exact, narrow = bias.float(), bias.half()
+    allowed = torch.maximum(_HALF.eps * exact.abs(), scale.float().abs())
+    return narrow if ((narrow.float() - exact).abs() <= allowed).all() else exact
 
 
 def multiply_rows(

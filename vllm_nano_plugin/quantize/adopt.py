@@ -11,11 +11,14 @@ from ..checkpoint import files
 from ..checkpoint.foreign import check_compressed_tensors, check_modelslim, is_modelslim
 from ..checkpoint.manifest import Manifest, read_manifest
 from ..checkpoint.policy import with_int8
-from ..checkpoint.reader import TensorFiles
-from ..checkpoint.schema import ModuleSpec, ModuleSpecs, with_static
+from ..checkpoint.schema import ModuleSpec, ModuleSpecs, with_dtypes, with_static
+from ..checkpoint.snapshot import Snapshot
+from ..checkpoint.tensor_files import TensorFiles
 from ..checkpoint.validation import parse
+from ..checkpoint.weight_files import refuse_adapter, refuse_redirection, weight_files
 from ..errors import CheckpointError
 from ..numerics.activations import StaticScale
+from ..numerics.rows import narrowest, storable_bias
 from ..progress import Progress
 
 _UNDERSTOOD = {
@@ -26,17 +29,20 @@ _UNDERSTOOD = {
 
 class ForeignCheckpoint:
     def __init__(self, folder: Path, progress: Progress) -> None:
+        snapshot = Snapshot(folder / name for name in (files.CONFIG, files.INDEX, files.MODELSLIM_DESCRIPTION))
         self.folder, self.config = folder, files.read_json(folder / files.CONFIG)
+        refuse_adapter(folder)
+        refuse_redirection(self.config, str(folder / files.CONFIG))
         if is_modelslim(folder):
             check_modelslim(folder)
-            self._files = TensorFiles(sorted(folder.glob(files.MODELSLIM_FILES)))
+            self.tensors = TensorFiles(sorted(folder.glob(files.MODELSLIM_FILES)), snapshot)
         else:
             check_compressed_tensors(self.config.get("quantization_config"), str(folder / files.CONFIG))
-            self._files = TensorFiles(files.weight_files(folder))
+            self.tensors = TensorFiles(weight_files(folder), snapshot)
         plain = read_manifest(self.config | {"quantization_config": None}, str(folder / files.CONFIG))
         self._matrices = plain.architecture.matrices
         self._parts: dict[str, set[str]] = defaultdict(set)
-        for name in self._files.headers:
+        for name in self.tensors.headers:
             module, _, part = name.rpartition(".")
             self._parts[module].add(part)
         names = {name for name in self._matrices if self._parts.get(name, set()) & {"weight_scale", "deq_scale"}}
@@ -60,7 +66,7 @@ class ForeignCheckpoint:
     def _read(self, module: str, *parts: str, sizes: tuple[int, ...] = ()) -> torch.Tensor | None:
         """The first of these parts that the module has; flat, if `sizes` gives its possible lengths."""
         for part in (part for part in parts if part in self._parts[module]):
-            tensor = self._files.read(f"{module}.{part}")
+            tensor = self.tensors.read(f"{module}.{part}")
             if sizes and tensor.numel() not in sizes:
                 raise self._fault(f"{module}.{part}", f"it has {tensor.numel()} values, expected {sizes[-1]}")
             return tensor.flatten() if sizes else tensor
@@ -83,8 +89,7 @@ class ForeignCheckpoint:
             if product is None or rule is None:
                 raise self._fault(f"{module}.input_scale", "the tensor is missing")
             scale = (product.int().view(torch.float32) if product.dtype == torch.int64 else product) / rule.scale
-        scale = scale.float().expand(rows).contiguous()
-        return scale.half() if torch.equal(scale.half().float(), scale) else scale
+        return narrowest(scale.float().expand(rows).contiguous())
 
     def _spec(self, module: str, spec: ModuleSpec, rule: StaticScale | None) -> ModuleSpec:
         if unknown := self._parts[module] - _UNDERSTOOD:
@@ -92,26 +97,37 @@ class ForeignCheckpoint:
         zero_points = self._read(module, "weight_zero_point", "weight_offset")
         if zero_points is not None and zero_points.any():
             raise self._fault(module, "its weights have zero points, and Nano's are symmetric")
-        wide = {"scale_dtype": "float32"} if self._row_scales(module).dtype == torch.float32 else {}
-        fields = with_static(spec, rule).model_dump(exclude_none=True) | wide
+        described = with_dtypes(spec, self._row_scales(module), self._bias(module))
+        fields = with_static(described, rule).model_dump(exclude_none=True)
         return parse(ModuleSpecs, {module: fields}, str(self.folder), "Start from the float model.")[module]
 
-    def tensors(self, module: str) -> Iterator[tuple[str, torch.Tensor]]:
+    def module_tensors(self, module: str) -> Iterator[tuple[str, torch.Tensor]]:
         """The module's tensors under Nano's names, still to be checked by the ledger."""
         if module not in self.manifest.modules:
             yield from (
-                (f"{module}.{part}", self._files.read(f"{module}.{part}")) for part in sorted(self._parts[module])
+                (f"{module}.{part}", self.tensors.read(f"{module}.{part}")) for part in sorted(self._parts[module])
             )
             return
-        matrix, scale = self._matrices[module], self._row_scales(module)
+        yield f"{module}.q", self._codes(module)
+        yield f"{module}.scale", self._row_scales(module)
+        if (bias := self._bias(module)) is not None:
+            yield f"{module}.bias", bias
+
+    def _codes(self, module: str) -> torch.Tensor:
         q = self._read(module, "weight", "weight_packed")
         if q is None:
             raise self._fault(f"{module}.weight", "the tensor is missing")
         if q.dtype == torch.int32 and q.ndim == 2:  # four values a word, each plus 128
-            q = (q.view(torch.uint8) ^ 128).view(torch.int8)[:, : matrix.columns]
-        yield from ((f"{module}.q", q), (f"{module}.scale", scale))
-        bias, steps = self._read(module, "bias"), self._read(module, "quant_bias", sizes=(matrix.rows,))
+            return (q.view(torch.uint8) ^ 128).view(torch.int8)[:, : self._matrices[module].columns]
+        return q
+
+    def _bias(self, module: str) -> torch.Tensor | None:
+        matrix, scale = self._matrices[module], self._row_scales(module)
+        bias = self._read(module, "bias", sizes=(matrix.rows,))
+        steps = self._read(module, "quant_bias", sizes=(matrix.rows,))
         if bias is None and matrix.has_bias and steps is not None and (rule := self._static_scale(module)):
-            bias = (steps + q.sum(dim=1, dtype=torch.int32) * rule.offset) * scale.float() * rule.scale
-        if bias is not None and (matrix.has_bias or bias.any()):
-            yield f"{module}.bias", bias.half()
+            correction = self._codes(module).sum(dim=1, dtype=torch.int32) * rule.offset
+            bias = (steps + correction) * scale.float() * rule.scale
+        if bias is None or not (matrix.has_bias or bias.any()):
+            return None
+        return storable_bias(bias, scale)

@@ -10,9 +10,10 @@ from ..checkpoint.manifest import Manifest
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.schema import int8_spec, with_static
 from ..checkpoint.stored import Entry, StoredModule
+from ..checkpoint.tensor_files import READ_BLOCK_VALUES
 from ..numerics.activations import StaticScale
 from ..numerics.compensated import Compensator
-from ..numerics.rows import Rows, quantize_rows
+from ..numerics.rows import Rows, quantize_rows, row_blocks
 from ..progress import Progress
 from .layerwise import LayerRunner, ObservedLayer
 from .rounding import names_to_write, round_entries
@@ -35,10 +36,11 @@ class Calibration:
             layer = runner.observe(number, self.compensates)
             done.update(layer.prefix + name for name in layer.tensors)
             yield from self._layer_entries(layer, runner.decoder.layers[number].self_attn.head_dim)
+            del layer  # before the next one is loaded
         head = architecture.embedding if self.target.tied else HEAD
         if self.compensates and head in self.target.modules:
             done.add(f"{head}.weight")
-            yield head, self._round_head(head, runner)
+            yield head, self._round_head(head, runner, progress)
         rest = [name for name in names_to_write(self.source, self.target) if name not in done]
         yield from round_entries(self.source, self.target, rest)
 
@@ -51,7 +53,7 @@ class Calibration:
             smooth_layer(layer, groups, static, head_dim, self.source.float_dtype)
         for group, seen in layer.inputs.items():
             names = [name for name in group if layer.prefix + name in self.target.modules]
-            compensator = Compensator(seen.mean_outer_product) if self.compensates and names else None
+            compensator = Compensator(seen.take_hessian()) if self.compensates and names else None
             # The inputs of o_proj and down_proj vary too much from token to token for one scale.
             rule = static_scale(seen) if static and group in NORM_OF and group in whole else None
             for name in names:
@@ -61,9 +63,13 @@ class Calibration:
         for name, tensor in layer.tensors.items():
             yield layer.prefix + name, tensor.to("cpu", self.source.tensors.headers[layer.prefix + name].dtype)
 
-    def _round_head(self, module: str, runner: LayerRunner) -> StoredModule:
-        compensator, bits = Compensator(runner.observe_head().mean_outer_product), self._bits(module)
+    def _round_head(self, module: str, runner: LayerRunner, progress: Progress) -> StoredModule:
+        compensator, bits = Compensator(runner.observe_head().take_hessian()), self._bits(module)
         blocks = self.source.tensors.read_blocks(self.source.stored_name(f"{module}.weight"))
+        table = self.target.architecture.matrices[module]
+        blocks = progress.track(
+            blocks, "Rounding the head", len(list(row_blocks(table.rows, table.columns, READ_BLOCK_VALUES)))
+        )
         parts = [compensator.round(weight.to(runner.device, torch.float32), bits[block]) for block, weight in blocks]
         return self._stored(module, Rows(*map(torch.cat, zip(*parts, strict=True))), None, None)
 

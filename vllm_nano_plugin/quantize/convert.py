@@ -10,14 +10,17 @@ import torch
 from ..checkpoint import files
 from ..checkpoint.foreign import is_modelslim
 from ..checkpoint.manifest import Manifest
+from ..checkpoint.origin import Step, used_options
 from ..checkpoint.overlay import Overlay, open_overlay
+from ..checkpoint.overwrite import check_target, protect_inputs
 from ..checkpoint.policy import plan
+from ..checkpoint.publish import Source, describe_left_out, publishing
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.schema import with_static
-from ..checkpoint.staging import check_target, staged_folder
+from ..checkpoint.snapshot import Snapshot
 from ..checkpoint.stream import assemble, quantize_entries, settle_head
 from ..checkpoint.summary import CheckpointSummary, inspect_checkpoint
-from ..checkpoint.writer import Source, write_checkpoint
+from ..checkpoint.writer import write_checkpoint
 from ..errors import CheckpointError, OptionError
 from ..progress import Progress
 from .adopt import ForeignCheckpoint
@@ -28,7 +31,9 @@ def convert_checkpoint(
     source: files.PathLike,
     out: files.PathLike,
     *,
+    revision: str | None = None,
     base: files.PathLike | None = None,
+    base_revision: str | None = None,
     quantize_rest: bool = False,
     overwrite: bool = False,
     progress: bool = False,
@@ -38,33 +43,41 @@ def convert_checkpoint(
     Nothing is rounded unless `quantize_rest` asks for the remaining float modules as int8.
     """
     check_target(out, overwrite)
-    path, reporter = _locate(source), Progress(progress)
+    path, reporter = _locate(source, revision), Progress(progress)
+    is_overlay = path.is_file() or (path / files.OVERLAY_WEIGHTS).is_file()
+    overlay_files = Snapshot([path] if path.is_file() else [path / files.OVERLAY_SPEC, path / files.OVERLAY_WEIGHTS])
 
     def write(
         held: Manifest, tensors: Iterable[tuple[str, torch.Tensor]], model: Source, where: str
     ) -> CheckpointSummary:
         target = _sharing_static_scales(plan(held)) if quantize_rest else held
         entries = quantize_entries(target, settle_head(held, assemble(held, tensors, where), needs_head=False))
-        with staged_folder(out, overwrite, [path, model.folder]) as folder:
-            write_checkpoint(folder, entries, target, model)
-            return replace(inspect_checkpoint(folder), path=str(out))
+        protect_inputs(out, [path, *overlay_files.paths])
+        with publishing(out, overwrite, model) as output:
+            write_checkpoint(output.folder, entries, target, model.config)
+            output.describe(Step("convert", used_options(quantize_rest=quantize_rest)))
+            summary = inspect_checkpoint(output.folder)
+            overlay_files.require_unchanged()
+        for line in describe_left_out(output.companions.left_out):
+            reporter.say(line)
+        return replace(summary, path=str(out))
 
-    if path.is_file() or (path / files.OVERLAY_WEIGHTS).is_file():
+    if is_overlay:
         with open_overlay(path) as overlay:
-            model = _open_base(overlay, base, source)
+            model = _open_base(overlay, base, base_revision, source)
             joined = replace(model.manifest, modules=dict(overlay.specs(model.manifest.architecture)))
             kept = [name for name in model.names if name.rpartition(".")[0] not in joined.modules]
             floats = ((name, model.tensors.read(name)) for name in reporter.track(kept, "Converting", len(kept)))
             return write(joined, chain(overlay.tensors(), floats), model, overlay.where)
-    _require_foreign(path, source, base)
+    _require_foreign(path, source, base or base_revision)
     foreign = ForeignCheckpoint(path, reporter)
     modules = reporter.track(foreign.modules, "Converting", len(foreign.modules))
-    return write(foreign.manifest, chain.from_iterable(map(foreign.tensors, modules)), foreign, str(path))
+    return write(foreign.manifest, chain.from_iterable(map(foreign.module_tensors, modules)), foreign, str(path))
 
 
-def _locate(source: files.PathLike) -> Path:
+def _locate(source: files.PathLike, revision: str | None) -> Path:
     """Overlays are published as a zip, which may be all that a folder or a repository holds."""
-    path = files.locate(source, patterns=[*files.MODEL_FILES, "*.zip"])
+    path = files.locate(source, revision, [*files.MODEL_FILES, "*.zip"])
     has_model = path.is_file() or (path / files.CONFIG).exists() or (path / files.OVERLAY_WEIGHTS).exists()
     archives = [] if has_model else list(path.glob("*.zip"))
     return archives[0] if len(archives) == 1 else path
@@ -79,12 +92,14 @@ def _sharing_static_scales(manifest: Manifest) -> Manifest:
     return replace(manifest, modules=modules)
 
 
-def _open_base(overlay: Overlay, base: files.PathLike | None, source: files.PathLike) -> Checkpoint:
+def _open_base(
+    overlay: Overlay, base: files.PathLike | None, revision: str | None, source: files.PathLike
+) -> Checkpoint:
     base = base or overlay.base
     if base is None:
         raise CheckpointError(f"{source}: {files.OVERLAY_SPEC} has no base_model_id. Name the model with --base.")
     try:
-        model = open_float_model(base)
+        model = open_float_model(base, revision)
         model.manifest.architecture.require_dense(base, "an overlay")
     except CheckpointError as error:
         raise CheckpointError(f"The base model cannot be used; --base names another. {error}") from error
@@ -101,4 +116,6 @@ def _require_foreign(path: Path, source: files.PathLike, base: files.PathLike | 
             "For a float model, use `vllm-nano quantize`."
         )
     if base:
-        raise OptionError(f"--base is for an overlay, and {source} is a whole model. Leave it out.")
+        raise OptionError(
+            f"--base and --base-revision are for an overlay, and {source} is a whole model. Leave them out."
+        )

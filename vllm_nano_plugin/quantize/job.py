@@ -1,25 +1,27 @@
 """`vllm-nano quantize` as a function."""
 
-import math
-import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from rich.filesize import decimal
 
-from ..checkpoint.files import PathLike
+from ..checkpoint.files import PathLike, user_path
 from ..checkpoint.manifest import Manifest
+from ..checkpoint.origin import HeldOutScore, Step, digest, used_options
+from ..checkpoint.overwrite import check_target
 from ..checkpoint.policy import Selection, plan
+from ..checkpoint.publish import publishing
 from ..checkpoint.reader import Checkpoint
-from ..checkpoint.staging import check_target, staged_folder
+from ..checkpoint.stored import Entry
 from ..checkpoint.summary import CheckpointSummary, inspect_checkpoint
 from ..checkpoint.writer import DEFAULT_SHARD_BYTES, write_checkpoint
-from ..corpus.samples import check_samples
-from ..errors import CheckpointError, OptionError, OutputError
+from ..corpus.samples import TextFile
+from ..errors import CheckpointError, OptionError
 from ..progress import Progress
 from .budget import Budget
+from .needs import calibration_memory, output_sizes, require_disk
 from .rounding import names_to_write, round_entries
 
 _ENOUGH_TOKENS = 2048
@@ -29,6 +31,7 @@ _ENOUGH_TOKENS = 2048
 class QuantizeResult:
     source_bytes: int
     output: CheckpointSummary
+    left_out: dict[str, list[str]] = field(default_factory=dict)  # the source's files that were not copied, by reason
 
 
 def quantize_checkpoint(
@@ -41,6 +44,7 @@ def quantize_checkpoint(
     exclude: Sequence[str] = (),
     activations: Literal["static", "dynamic"] | None = None,
     calibration: PathLike | None = None,
+    text_field: str | None = None,
     calibration_tokens: int = 16384,
     bits: float | None = None,
     size: int | None = None,
@@ -52,52 +56,97 @@ def quantize_checkpoint(
 
     The arguments are the options of `vllm-nano quantize`; `size` is in bytes.
     """
-    fits = _check_options(activations, calibration, bits, size)
+    _check_options(activations, calibration, text_field, bits, size)
     check_target(out, overwrite)  # these come before a long download
-    if calibration:
-        check_samples(calibration)
-    if revision and Path(model).expanduser().exists():
-        raise OptionError(f"--revision is for a hub name, and {model} is a folder. Leave it out.")
+    text = TextFile(calibration, text_field) if calibration else None
+    if text:
+        text.check()
     source, reporter = open_float_model(model, revision), Progress(progress)
     target = plan(source.manifest, Selection(policy, include, exclude))
     facts = {"smoothed": bool(activations) or target.info.smoothed, "carried_tensors": len(source.carried)}
     target = replace(target, info=target.info.model_copy(update=facts))
-    names = names_to_write(source, target)
-    with staged_folder(out, overwrite, [source.folder, *filter(None, [calibration])]) as folder:
-        _announce(source, target, folder, max_shard_bytes, reporter, size, bits)
-        if activations or calibration:
-            # Imported here, so that plain rounding does not wait for transformers.
-            from .calibrated import Calibration
-            from .layerwise import calibration_windows, least_memory
-            from .sensitivity import measure_costs
-
-            target.architecture.require_dense(model, "calibration")
-            budget = Budget(source, target, bits, size) if fits else None
-            text = calibration_windows(source, calibration, calibration_tokens)
-            tokens = sum(map(len, text))
-            if calibration and tokens < min(calibration_tokens, _ENOUGH_TOKENS):
-                reporter.warn(f"{calibration} has only {tokens} tokens, which may do more harm than good. Give more.")
-            memory = least_memory(target.architecture, tokens, with_covariance=bool(calibration))
-            reporter.say(f"Calibration needs at least {decimal(memory)} more, for {tokens:,} tokens.")
-            widths = budget.allocate(measure_costs(source, target, text, reporter)) if budget else {}
-            entries = Calibration(source, target, text, activations, bool(calibration), widths).entries(reporter)
+    sizes = output_sizes(source, target)
+    disk = sum(sizes)
+    if bits and 0 < bits < 8:
+        disk = int(disk * bits / 8)
+    disk = min(disk, size or disk)
+    held_shard = min(disk, max(max_shard_bytes, *sizes) + max(sizes))
+    text_paths = [user_path(calibration)] if calibration else []
+    with publishing(out, overwrite, source, text_paths) as output:
+        reporter.say(f"Needs about {decimal(disk)} of disk, and {decimal(held_shard)} of memory for writing it.")
+        require_disk(output.folder, Path(out), disk)
+        job, held_out = _Job(source, target, output.folder, max_shard_bytes, reporter), None
+        if activations or text:
+            budget = None if bits is None and size is None else Budget(source, target, bits, size)
+            held_out = job.calibrate(text, calibration_tokens, activations, budget, held_shard)
         else:
-            entries = round_entries(source, target, reporter.track(names, "Quantizing", len(names)))
-        write_checkpoint(folder, entries, target, source, max_shard_bytes)
-        summary = inspect_checkpoint(folder)  # before it replaces anything
-    return QuantizeResult(source.tensors.nbytes, replace(summary, path=str(out)))
+            job.round_plainly()
+        options = used_options(
+            policy=policy,
+            include=include,
+            exclude=exclude,
+            activations=activations,
+            calibration=text_paths and digest(text_paths[0]),
+            text_field=text_field,
+            calibration_tokens=held_out and calibration_tokens,
+            bits=bits,
+            size=size,
+        )
+        output.describe(Step("quantize", options), held_out)
+        summary = inspect_checkpoint(output.folder)  # before it replaces anything
+    return QuantizeResult(source.tensors.nbytes, replace(summary, path=str(out)), output.companions.left_out)
 
 
-def _check_options(activations: str | None, calibration: PathLike | None, bits: float | None, size: int | None) -> bool:
-    """Returns whether a size is to be fitted."""
+@dataclass(frozen=True)
+class _Job:
+    source: Checkpoint
+    target: Manifest
+    folder: Path
+    shard_bytes: int
+    progress: Progress
+
+    def round_plainly(self) -> None:
+        names = names_to_write(self.source, self.target)
+        self._write(round_entries(self.source, self.target, self.progress.track(names, "Quantizing", len(names))))
+
+    def calibrate(
+        self, file: TextFile | None, max_tokens: int, activations: str | None, budget: Budget | None, held_shard: int
+    ) -> HeldOutScore:
+        # Imported here, so that plain rounding does not wait for transformers.
+        from .calibrated import Calibration
+        from .held_out import score_held_out, split_text
+        from .sensitivity import measure_costs
+
+        source, target, progress = self.source, self.target, self.progress
+        target.architecture.require_dense(source.folder, "calibration")
+        text = split_text(source, file, max_tokens)
+        if file and text.tokens < min(max_tokens, _ENOUGH_TOKENS):
+            total = text.tokens + sum(map(len, text.held_out))
+            progress.warn(f"{file.path} has only {total} tokens, which may do more harm than good. Give more.")
+        lengths = [len(window) for window in text.windows]
+        memory = calibration_memory(target.architecture, lengths, held_shard, bool(file), bool(budget))
+        progress.say(f"Calibration needs about {decimal(memory)} of memory in all, for {text.tokens:,} tokens.")
+        for name in source.names:  # a NaN is named now, and not by its effects an hour later
+            source.read_float(name)
+        widths = budget.allocate(measure_costs(source, target, text.windows, progress)) if budget else {}
+        self._write(Calibration(source, target, text.windows, activations, bool(file), widths).entries(progress))
+        return score_held_out(source, Checkpoint(self.folder), text, progress)
+
+    def _write(self, entries: Iterable[Entry]) -> None:
+        write_checkpoint(self.folder, entries, self.target, self.source.config, self.shard_bytes)
+
+
+def _check_options(
+    activations: str | None, calibration: PathLike | None, text_field: str | None, bits: float | None, size: int | None
+) -> None:
     if activations not in (None, "static", "dynamic"):
         raise OptionError(f"--activations: {activations!r} is unknown. Use static or dynamic.")
     if bits is not None and size is not None:
         raise OptionError("--bits and --size say the same thing. Give one of them.")
-    fits = bits is not None or size is not None
-    if fits and not calibration:
+    if (bits is not None or size is not None) and not calibration:
         raise OptionError("Rows of fewer than 8 bits are useless without calibration. Add --calibration FILE.")
-    return fits
+    if text_field and not calibration:
+        raise OptionError("--text-field names a field of the calibration file. Add --calibration FILE.")
 
 
 def open_float_model(model: PathLike, revision: str | None = None) -> Checkpoint:
@@ -105,29 +154,3 @@ def open_float_model(model: PathLike, revision: str | None = None) -> Checkpoint
     if source.manifest.modules:
         raise CheckpointError(f"{model} is already a Nano checkpoint. Serve it as it is, or give the float model.")
     return source
-
-
-def _announce(
-    source: Checkpoint,
-    target: Manifest,
-    folder: Path,
-    shard_bytes: int,
-    reporter: Progress,
-    size: int | None,
-    bits: float | None,
-) -> None:
-    """State what the job needs, and refuse one that the disk cannot hold."""
-    headers = {name: source.tensors.headers[source.stored_name(name)] for name in names_to_write(source, target)}
-    sizes = [
-        math.prod(header.shape) if name.rpartition(".")[0] in target.modules else header.nbytes
-        for name, header in headers.items()
-    ]
-    disk, free = sum(sizes), shutil.disk_usage(folder).free
-    disk = min(disk, size or disk, int(disk * bits / 8) if bits and 0 < bits < 8 else disk)
-    memory = min(disk, max(shard_bytes, *sizes) + max(sizes))
-    reporter.say(f"Needs about {decimal(disk)} of disk, and {decimal(memory)} of memory for writing it.")
-    if disk > free:
-        raise OutputError(
-            f"{folder.parent.parent}: the output needs {decimal(disk)}, but {decimal(free)} is free. "
-            "Free some space or choose another disk."
-        )

@@ -1,42 +1,16 @@
 """Runs a float model over calibration text with one decoder layer in memory at a time."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..checkpoint.architecture import GROUPS, Architecture, Group
-from ..checkpoint.files import PathLike
+from ..checkpoint.architecture import GROUPS, Group
 from ..checkpoint.reader import Checkpoint
-from ..corpus.records import Sample
-from ..corpus.samples import read_samples
-from ..corpus.tokens import load_tokenizer, model_windows
 from ..errors import CheckpointError
 from ..numerics.devices import best_device
 from ..reference.loader import empty_model, set_parameter
-
-
-def calibration_windows(source: Checkpoint, file: PathLike | None, max_tokens: int) -> list[torch.Tensor]:
-    """The first `max_tokens` tokens of `file`, or of the built-in text."""
-    samples: list[Sample] | Iterator[Sample]
-    if file is None:
-        lines = list(read_samples(Path(__file__).with_name("calibration.txt")))
-        # The chat template's own tokens have activations unlike any text's.
-        samples = [[{"role": "user", "content": "Go on."}, {"role": "assistant", "content": str(lines[0])}], *lines[1:]]
-    else:
-        samples = read_samples(file)
-    return list(model_windows(source, load_tokenizer(source.folder), samples, max_tokens))
-
-
-def least_memory(architecture: Architecture, tokens: int, with_covariance: bool) -> int:
-    """What `observe` holds in float32: a layer, the states before and after it, and each input's covariance."""
-    groups = [[architecture.matrices[architecture.layer_prefix(0) + name] for name in group] for group in GROUPS]
-    weights = sum(matrix.rows * matrix.columns for group in groups for matrix in group)
-    covariances = sum(group[0].columns ** 2 for group in groups) if with_covariance else 0
-    return 4 * (weights + 2 * tokens * groups[0][0].columns + covariances)
 
 
 class InputStatistics:
@@ -62,10 +36,11 @@ class InputStatistics:
     def peak(self) -> torch.Tensor:
         return self.high.maximum(-self.low)
 
-    @property
-    def mean_outer_product(self) -> torch.Tensor:
-        assert self.covariance is not None
-        return self.covariance / self.tokens
+    def take_hessian(self) -> torch.Tensor:
+        """The mean outer product. It is large, so it is handed over and not kept."""
+        covariance, self.covariance = self.covariance, None
+        assert covariance is not None
+        return covariance.div_(self.tokens)
 
     @property
     def examples(self) -> torch.Tensor:
@@ -76,7 +51,7 @@ class InputStatistics:
         self.low, self.high, self.squares = self.low / factors, self.high / factors, self.squares / factors**2
         self._examples = [x / factors for x in self._examples]
         if self.covariance is not None:
-            self.covariance /= factors[:, None] * factors
+            self.covariance.div_(factors[:, None]).div_(factors)
 
 
 @dataclass
@@ -117,11 +92,13 @@ class LayerRunner:
             linear = layer.get_submodule(group[0])
             seen = inputs[group] = InputStatistics(linear.weight.shape[1], self.device, with_covariance)
             hooks.append(linear.register_forward_pre_hook(lambda _, arguments, seen=seen: seen.add(arguments[0])))
-        self.states = [self.call(layer, state) for state in self.states]
+        for state in self.states:
+            state.copy_(self.call(layer, state))
         for hook in hooks:
             hook.remove()
-        if not all(state.isfinite().all() for state in self.states):
-            raise CheckpointError(f"{prefix[:-1]}: its output is NaN or infinite. Check the source model.")
+        squares = [seen.squares for seen in inputs.values()]
+        if not all(values.isfinite().all() for values in [*self.states, *squares]):
+            raise CheckpointError(f"{prefix[:-1]}: its activations overflow float32. Check the source model.")
         tensors = {name: parameter.data for name, parameter in layer.named_parameters()}
         layer.to_empty(device="meta")
         return ObservedLayer(prefix, tensors, inputs)

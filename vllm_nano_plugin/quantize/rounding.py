@@ -9,7 +9,7 @@ from ..checkpoint.manifest import Manifest
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.schema import int8_spec
 from ..checkpoint.stored import Entry, StoredModule
-from ..numerics.rows import Rows, quantize_rows
+from ..numerics.rows import Rows, narrowest, quantize_rows
 
 
 def names_to_write(source: Checkpoint, target: Manifest) -> list[str]:
@@ -22,7 +22,7 @@ def round_entries(source: Checkpoint, target: Manifest, names: Iterable[str]) ->
     for name in names:
         module, _, part = name.rpartition(".")
         if module not in target.modules:
-            yield name, source.tensors.read(source.stored_name(name))
+            yield name, source.read_float(name)
         elif part == "weight":
             yield module, _round_module(source, module)
 
@@ -30,8 +30,8 @@ def round_entries(source: Checkpoint, target: Manifest, names: Iterable[str]) ->
 def _round_module(source: Checkpoint, module: str) -> StoredModule:
     matrix = source.manifest.architecture.matrices[module]
     q = torch.empty(matrix.rows, matrix.columns, dtype=torch.int8)
-    scale = torch.empty(matrix.rows, dtype=torch.float16)
+    scale = torch.empty(matrix.rows, dtype=torch.float32)
     for block, weight in source.tensors.read_blocks(source.stored_name(f"{module}.weight")):
         q[block], scale[block] = quantize_rows(weight)
     bias = source.tensors.read(f"{module}.bias") if matrix.has_bias else None
-    return StoredModule.from_rows(module, int8_spec(matrix), Rows(q, scale), bias)
+    return StoredModule.from_rows(module, int8_spec(matrix), Rows(q, narrowest(scale)), bias)

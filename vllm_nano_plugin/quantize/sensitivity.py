@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from ..checkpoint.architecture import GROUPS, HEAD
 from ..checkpoint.manifest import Manifest
 from ..checkpoint.reader import Checkpoint
+from ..checkpoint.staging import writing_to_temporary_folder
 from ..numerics.compensated import Compensator
 from ..progress import Progress
 from .budget import WIDTHS, Costs
@@ -26,18 +27,23 @@ def measure_costs(source: Checkpoint, target: Manifest, text: list[torch.Tensor]
     runner, layers = LayerRunner(source, text[:MAX_WINDOWS]), target.architecture.layers
     costs: Costs = {}
     lengths = [state.shape[1] for state in runner.states]
-    with tempfile.TemporaryDirectory() as scratch:  # keeps memory independent of depth
+    with writing_to_temporary_folder():
+        temporary = tempfile.TemporaryDirectory()
+    with temporary as scratch:  # keeps memory independent of depth
         for number in progress.track(range(layers), "Measuring errors", layers):
-            save_file({"states": torch.cat(runner.states, dim=1)}, Path(scratch, str(number)))
+            with writing_to_temporary_folder():
+                save_file({"states": torch.cat(runner.states, dim=1)}, Path(scratch, str(number)))
             layer = runner.observe(number, with_covariance=True)
             for group, seen in layer.inputs.items():
-                compensator = Compensator(seen.mean_outer_product)
+                compensator = Compensator(seen.take_hessian())
                 costs |= {layer.prefix + n: _errors(compensator, layer.tensors[f"{n}.weight"]) for n in group}
+            del layer, compensator  # before the next layer's take their place
         head = source.tensors.read(source.stored_name(f"{HEAD}.weight")).to(runner.device, torch.float32)
         gradients, head_information = _output_gradients(runner, head)
         if HEAD in target.modules:
-            compensator = Compensator(runner.observe_head().mean_outer_product)
+            compensator = Compensator(runner.observe_head().take_hessian())
             costs[HEAD] = _errors(compensator, head) * head_information.cpu()
+        del head
         for number in progress.track(reversed(range(layers)), "Measuring their effect", layers):
             inputs = load_file(Path(scratch, str(number)))["states"].to(runner.device).split(lengths, dim=1)
             for name, information in _backward(runner, number, inputs, gradients).items():

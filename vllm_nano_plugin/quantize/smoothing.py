@@ -15,9 +15,10 @@ NORM_OF: dict[Group, str] = {ATTENTION_IN: "input_layernorm.weight", MLP_IN: "po
 PRODUCER_OF: dict[Group, str] = {ATTENTION_OUT: "self_attn.v_proj", MLP_OUT: "mlp.up_proj"}
 
 _STRENGTHS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
-_MAX_FACTOR = 64.0  # keeps the folded scales and gains within float16
+_MAX_FACTOR = 64.0  # keeps the folded gains within float16
 # Unseen text reaches a little further than the calibration text did.
 _STATIC_HEADROOM = 1.1
+_LEAST_STATIC_SCALE = 2e-12  # the format's limit, with room for rounding
 
 
 def smooth_layer(layer: ObservedLayer, groups: list[Group], static: bool, head_dim: int, dtype: torch.dtype) -> None:
@@ -55,7 +56,8 @@ def _best_factors(
 
     def shared(values: torch.Tensor) -> torch.Tensor:
         grouped = values.view(sharing)
-        return grouped.amax(1, keepdim=True).expand_as(grouped).flatten().clamp_min(1e-5)
+        largest = grouped.amax(1, keepdim=True).expand_as(grouped).flatten()
+        return (largest / largest.max().clamp_min(1e-30)).clamp_min(1e-9)
 
     def error(factors: torch.Tensor) -> float:
         if static:
@@ -77,5 +79,5 @@ def _best_factors(
 def static_scale(seen: InputStatistics) -> StaticScale:
     low, high = (_STATIC_HEADROOM * float(bound) for bound in (seen.low.min(), seen.high.max()))
     # Exact in bfloat16, which is how Ascend's fused operator takes it.
-    scale = float(torch.tensor(max(high - low, 1e-4) / 255).bfloat16())
+    scale = float(torch.tensor(max((high - low) / 255, _LEAST_STATIC_SCALE)).bfloat16())
     return StaticScale(scale, min(127, round(-128 - low / scale)))

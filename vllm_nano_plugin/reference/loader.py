@@ -19,10 +19,19 @@ from .modules import NanoEmbedding, NanoTiedLMHead, build_module
 
 
 def load_model(
-    model: PathLike, *, dtype: torch.dtype = torch.float32, device: str | torch.device = "cpu"
+    model: PathLike,
+    *,
+    revision: str | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: str | torch.device = "cpu",
 ) -> PreTrainedModel:
     """A Nano checkpoint, or a float one, as a causal language model in evaluation mode."""
-    checkpoint = Checkpoint(model)
+    return build_model(Checkpoint(model, revision), dtype, device)
+
+
+def build_model(
+    checkpoint: Checkpoint, dtype: torch.dtype = torch.float32, device: str | torch.device = "cpu"
+) -> PreTrainedModel:
     manifest, entries = checkpoint.manifest, dict(checkpoint.entries())
     modules = {name: value for name, value in entries.items() if isinstance(value, StoredModule)}
     floats = {name: value for name, value in entries.items() if isinstance(value, torch.Tensor)}
@@ -50,6 +59,7 @@ def load_model(
     if (checkpoint.folder / "generation_config.json").is_file():
         with _blaming_config(checkpoint):
             network.generation_config = GenerationConfig.from_pretrained(checkpoint.folder)
+    checkpoint.snapshot.require_unchanged()
     return network.requires_grad_(False).to(device)
 
 

@@ -10,8 +10,8 @@ from transformers import AutoConfig, PreTrainedConfig
 from vllm import ModelRegistry
 from vllm.model_executor.layers.quantization import register_quantization_config
 
+from ..checkpoint import files, hub
 from ..checkpoint.draft import DRAFT_ARCHITECTURE, DRAFT_MODEL_TYPE, DraftManifest, check_draft_path
-from ..checkpoint.files import is_overlay, overlay_error
 from ..checkpoint.schema import LEGACY_ARCHITECTURE, QUANT_METHOD
 from ..errors import OptionError
 from . import compat
@@ -84,8 +84,14 @@ def _explaining_overlays(read_config: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return read_config(model, *args, **kwargs)
         except Exception:
-            if is_overlay(Path(model)):
-                raise overlay_error(model) from None
+            if _is_overlay(model, kwargs.get("revision")):
+                raise files.overlay_error(model) from None
             raise
 
     return wrapper
+
+
+def _is_overlay(model: str, revision: str | None) -> bool:
+    if Path(model).exists():
+        return files.is_overlay(Path(model))
+    return files.holds_only_an_overlay(hub.list_files(model, revision))

@@ -8,7 +8,7 @@ from vllm.config import VllmConfig
 from vllm_ascend import ascend_config, utils
 
 from ...errors import OptionError
-from ...kernels.base import Kernel, Layer, LayerConfig, Quantized, set_tensors
+from ...kernels.base import Kernel, Layer, LayerConfig, Quantized, rows_with_scales_in, set_tensors
 from .. import compat
 from .base import SCHEMES, Backend, Scheme
 
@@ -38,7 +38,10 @@ class AscendKernel(Kernel):
         config, weight, scale = self.config, layer.weight.data, layer.weight_scale.data.flatten()
         set_tensors(layer, weight_scale=scale)
         if config.activations == "weight_only":
-            set_tensors(layer, matmul_scale=scale.to(config.dtype))
+            weight, matmul_scale = rows_with_scales_in(config.dtype, weight, scale)
+            set_tensors(layer, weight=weight, matmul_scale=matmul_scale)
+            if config.dtype == torch.float16:  # the codes follow these scales now
+                set_tensors(layer, weight_scale=matmul_scale.float())
         elif config.static:
             self._prepare_static(layer, *config.static)
         else:

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.triton_scaled_mm
 from vllm.model_executor.parameter import ChannelQuantScaleParameter, PackedvLLMParameter
 from vllm.platforms import current_platform
 
-from ...kernels.base import Kernel, Layer, LayerConfig, Quantized, set_tensors
+from ...kernels.base import Kernel, Layer, LayerConfig, Quantized, rows_with_scales_in, set_tensors
 from .. import compat
 from .base import Backend
 
@@ -52,7 +52,7 @@ class MarlinKernel(_CudaKernel):
         return "rows cannot be looked up in its layout" if config.is_table else super().why_not(config)
 
     def prepare(self, layer: Layer) -> None:
-        weight, scale = self._padded_weight(layer)
+        weight, scale = rows_with_scales_in(self.config.dtype, *self._padded_weight(layer))
         # A module of its own, because vLLM's kernel would also reorder the layer's bias.
         holder = layer.marlin = torch.nn.Module()
         holder.packed = PackedvLLMParameter(
@@ -63,7 +63,7 @@ class MarlinKernel(_CudaKernel):
             packed_factor=4,
             weight_loader=None,
         )
-        holder.scale = ChannelQuantScaleParameter(data=scale.to(self.config.dtype), output_dim=0, weight_loader=None)
+        holder.scale = ChannelQuantScaleParameter(data=scale[:, None], output_dim=0, weight_loader=None)
         self._marlin = MarlinLinearKernel(compat.marlin_config(weight.shape, self.config.dtype), "packed", "scale")
         self._marlin.process_weights_after_loading(holder)
         layer.weight, layer.weight_scale = holder.packed, None

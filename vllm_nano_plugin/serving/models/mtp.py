@@ -4,6 +4,7 @@ import copy
 import hashlib
 from collections.abc import Iterable, Iterator
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -119,7 +120,8 @@ class NanoMTP(nn.Module, Drafter):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         target = vllm_config.model_config
-        self._draft, self._target = _read(vllm_config), Checkpoint(target.model, target.revision)
+        revision = None if Path(target.model).exists() else target.revision
+        self._draft, self._target = _read(vllm_config), Checkpoint(target.model, revision)
         self.config = vllm_config.speculative_config.draft_model_config.hf_config
         info, nano = self._draft.info, _quant_config(vllm_config, self._draft)
         self._draft.check_geometry(self._target)

@@ -1,0 +1,89 @@
+"""The rows of a CSV or Parquet file, as records."""
+
+import csv
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from ..errors import TextError
+from .records import FORMS, KNOWN_FIELDS, USED_FIELDS, field_key
+
+Row = tuple[str, dict[str, Any]]  # where it is, and its cells by their columns' names
+
+MAX_CELL_CHARACTERS = 1 << 24
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"  # for a single column, whose commas and semicolons are text
+_HEADER_LINES = 20  # a title may stand above the header
+
+
+def csv_rows(path: Path, lines: Iterator[str], field: str | None) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
+    opening = list(islice(lines, _HEADER_LINES))
+    title_lines, separator = _find_header(path, opening, field)
+    reader = csv.reader(chain(opening[title_lines:], lines), delimiter=separator, skipinitialspace=True, strict=True)
+    wanted = [field_key(field)] if field else KNOWN_FIELDS
+    try:
+        header = next(reader)
+        _require_distinct(path, header, wanted)
+        for cells in reader:
+            where = f"{path}: line {title_lines + reader.line_num}"
+            if any(map(str.strip, cells[len(header) :])):
+                raise TextError(f"{where} has more cells than the header. Put text that holds {separator!r} in quotes.")
+            record = {name: cell.strip() for name, cell in zip(header, cells, strict=False) if cell.strip()}
+            if any(field_key(name) in wanted for name in record):
+                yield where, record
+    except csv.Error as error:
+        raise TextError(
+            f"{path}: line {title_lines + reader.line_num} is not valid CSV ({error}). "
+            "Put text in quotes, and double each quote within it."
+        ) from error
+
+
+def _find_header(path: Path, lines: list[str], field: str | None) -> tuple[int, str]:
+    """The first line that names a text column, and the separator under which it does."""
+    wanted = {field_key(field)} if field else set(KNOWN_FIELDS)
+    alone = None
+    for number, line in enumerate(lines):
+        for separator in _SEPARATORS:
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            if wanted.isdisjoint(map(field_key, cells)):
+                continue
+            if len(cells) == 1:
+                alone = number if alone is None else alone
+            elif alone is None or _is_regular(lines[number:], separator):  # else it is prose in that one column
+                return number, separator
+    if alone is None:
+        first = next(filter(str.strip, lines), "").strip()
+        raise TextError(f"{path}: no header names a column of {sorted(wanted)}; it begins {first!r:.200}. {FORMS}")
+    return alone, _NO_SEPARATOR
+
+
+def _is_regular(lines: list[str], separator: str) -> bool:
+    header, *rows = (row for row in csv.reader(lines, delimiter=separator) if any(map(str.strip, row)))
+    return bool(rows) and all(len(row) == len(header) for row in rows[:-1] or rows)  # the last may be cut short
+
+
+def _require_distinct(path: Path, header: list[str], wanted: Iterable[str]) -> None:
+    keys = [field_key(name) for name in header]
+    if twice := next((key for key in wanted if keys.count(key) > 1), None):
+        raise TextError(f"{path}: two columns are named {twice!r}. Rename one.")
+
+
+def parquet_rows(path: Path, field: str | None) -> Iterator[Row]:
+    import pyarrow  # slow to import
+    from pyarrow.parquet import ParquetFile
+
+    wanted = {field_key(field), field_key(field).partition(".")[0]} if field else set(KNOWN_FIELDS)
+    used = wanted if field else USED_FIELDS
+    try:
+        with ParquetFile(path) as file:
+            names = file.schema_arrow.names
+            if wanted.isdisjoint(map(field_key, names)):
+                raise TextError(f"{path}: none of the columns {names!s:.200} is one of {sorted(wanted)}. {FORMS}")
+            batches = file.iter_batches(batch_size=256, columns=[name for name in names if field_key(name) in used])
+            for number, record in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), start=1):
+                if any(field_key(name) in wanted and cell is not None for name, cell in record.items()):
+                    yield f"{path}: row {number}", record
+    except pyarrow.ArrowException as error:
+        raise TextError(f"{path}: not a whole Parquet file ({error}). Download or save it again.") from error

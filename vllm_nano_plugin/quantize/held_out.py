@@ -1,0 +1,80 @@
+"""Splits calibration text, and judges the new checkpoint on the part that calibration did not see."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from ..checkpoint.origin import HeldOutScore
+from ..checkpoint.reader import Checkpoint
+from ..corpus.records import Sample
+from ..corpus.samples import TextFile, read_samples
+from ..corpus.tokens import load_tokenizer, model_windows
+from ..errors import CheckpointError, TextError
+from ..numerics.devices import best_device
+from ..progress import Progress
+from ..reference.streamed import streamed_model
+
+HELD_OUT_TOKENS = 2048
+SCORED_WINDOW_TOKENS = 256  # bounds the memory of two models' logits
+_LEAST_SHARE = 8  # a file with nothing to spare gives up one part in this many
+_CHUNK_TOKENS = 16
+
+
+class CalibrationText(NamedTuple):
+    windows: list[torch.Tensor]
+    held_out: list[torch.Tensor]
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.windows))
+
+
+def split_text(source: Checkpoint, file: TextFile | None, max_tokens: int) -> CalibrationText:
+    """The first `max_tokens` tokens of `file`, and some that follow them. With no file, two built-in texts."""
+    tokenizer = load_tokenizer(source.folder)
+    if file is None:
+        windows = list(model_windows(source, tokenizer, _built_in_samples(), max_tokens))
+        unseen = read_samples(Path(__file__).with_name("held_out.txt"))
+        return CalibrationText(windows, list(model_windows(source, tokenizer, unseen, HELD_OUT_TOKENS)))
+    windows = list(model_windows(source, tokenizer, file.samples(), max_tokens + HELD_OUT_TOKENS))
+    total = sum(map(len, windows))
+    if total < 4:
+        raise TextError(f"{file.path} has only {total} tokens, and some must be held out. Give a few pages.")
+    least_held_out = min(max(2, total // _LEAST_SHARE), HELD_OUT_TOKENS)
+    room, text = min(max_tokens, total - least_held_out), CalibrationText([], [])
+    for window in windows:
+        seen, unseen_part = window[: max(0, room)], window[max(0, room) :]
+        room -= len(window)
+        for part, kept in ((seen, text.windows), (unseen_part, text.held_out)):
+            if len(part) > 1:
+                kept.append(part)
+    return text
+
+
+def _built_in_samples() -> list[Sample]:
+    first, *rest = read_samples(Path(__file__).with_name("calibration.txt"))
+    # The chat template's own tokens have activations unlike any text's.
+    return [[{"role": "user", "content": "Go on."}, {"role": "assistant", "content": str(first)}], *rest]
+
+
+@torch.no_grad()
+def score_held_out(source: Checkpoint, output: Checkpoint, text: CalibrationText, progress: Progress) -> HeldOutScore:
+    device = best_device()
+    exact, rounded = streamed_model(source, device), streamed_model(output, device)
+    total, tokens = 0.0, 0
+    for window in progress.track(text.held_out, "Scoring held-out text", len(text.held_out)):
+        ids = window[None, :SCORED_WINDOW_TOKENS].to(device)
+        total += _summed_kl(exact(ids, use_cache=False).logits[0], rounded(ids, use_cache=False).logits[0])
+        tokens += ids.shape[1]
+    if not total < torch.inf:
+        raise CheckpointError(f"{source.folder}: it, or its quantized copy, gives NaN logits. Check the source model.")
+    return HeldOutScore(total / tokens, tokens)
+
+
+def _summed_kl(exact: torch.Tensor, judged: torch.Tensor) -> float:
+    total = 0.0
+    for chunks in zip(exact.split(_CHUNK_TOKENS), judged.split(_CHUNK_TOKENS), strict=True):
+        p, q = (logits.log_softmax(-1) for logits in chunks)
+        total += float((p.exp() * (p - q)).sum(-1).clamp_min(0).sum())
+    return total

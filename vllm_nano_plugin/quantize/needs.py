@@ -1,0 +1,67 @@
+"""The disk and the memory that a job will take, stated before it starts."""
+
+import math
+import shutil
+from pathlib import Path
+
+import psutil
+from rich.filesize import decimal
+
+from ..checkpoint.architecture import HEAD, Architecture
+from ..checkpoint.manifest import Manifest
+from ..checkpoint.reader import Checkpoint
+from ..checkpoint.tensor_files import READ_BLOCK_VALUES
+from ..errors import OutputError
+from .rounding import names_to_write
+
+_FLOAT32 = 4
+_LIBRARY_BYTES = 150 << 20  # code and buffers that torch and transformers load on first use; measured
+
+
+def output_sizes(source: Checkpoint, target: Manifest) -> list[int]:
+    """The bytes of each tensor, if every quantized row has 8 bits."""
+    sizes = []
+    for name in names_to_write(source, target):
+        header = source.tensors.headers[source.stored_name(name)]
+        is_quantized = name.rpartition(".")[0] in target.modules
+        sizes.append(math.prod(header.shape) if is_quantized else header.nbytes)
+    return sizes
+
+
+def require_disk(folder: Path, out: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise OutputError(
+            f"{out}: the output needs {decimal(needed)}, but {decimal(free)} is free. "
+            "Free some space or choose another disk."
+        )
+
+
+def calibration_memory(
+    architecture: Architecture, windows: list[int], held_shard: int, uses_gptq: bool, fits: bool
+) -> int:
+    """The peak of the whole process: what it holds now, and the largest of the steps to come.
+
+    `windows` are the lengths of the text's windows, and `held_shard` is the output that waits to be written.
+    """
+    groups = [[architecture.matrices[name] for name in group] for group in architecture.fused_groups()]
+    head, window = architecture.matrices[HEAD], max(windows)
+    layer = sum(matrix.rows * matrix.columns for group in groups for matrix in group) // architecture.layers
+    largest = max(matrix.rows * matrix.columns for group in groups for matrix in group)
+    widths = [group[0].columns for group in groups]
+    states, logits = sum(windows) * head.columns, window * head.rows
+    table = head.rows * head.columns
+
+    # Each is counted in float32 values.
+    hessians = sum(width**2 for width in widths) // architecture.layers if uses_gptq else 0
+    running, rounding = 6 * window * max(widths), 3 * largest
+    # The widest input's Hessian is factored last, when only its own matrix is left, unless costs are being measured.
+    factoring = (layer if fits else largest) + 3 * max(widths) ** 2 if uses_gptq else 0
+    within_layer = max(layer + hessians + max(running, rounding), factoring)
+    written = min(held_shard, layer * (architecture.layers - 1)) // _FLOAT32
+    steps = [written + states + within_layer, logits + table // 2]  # the second scores held-out text
+    if uses_gptq:
+        steps.append(written + states + table // 2 + 4 * min(table, READ_BLOCK_VALUES))
+    if fits:
+        steps.append(states + table * 3 // 2 + 3 * logits)
+    return psutil.Process().memory_info().rss + _LIBRARY_BYTES + _FLOAT32 * max(steps)
