@@ -25,6 +25,11 @@ newest=$(scripts/environment.sh vllm-0.32)
     vendors=$(scripts/environment.sh ascend-0.23)
     suite "$vendors" tests/ascend "$@"
     VLLM_PLUGINS=nano_int8 suite "$vendors" tests/cuda "$@" # this environment has vLLM's CUDA wheel
+    # No CPU build of 0.35 exists, so its official wheel is put before 0.32, whose dependencies it borrows.
+    source=$PWD/.venvs/vllm-0.35-source
+    [[ -d $source/vllm ]] || .venvs/uv/bin/uv pip install --quiet --python "$newest/bin/python" --no-deps \
+        --target "$source" vllm==0.35.0
+    PYTHONPATH=$source VLLM_TARGET_DEVICE=cpu NANO_LOADING_TESTS=1 suite "$newest" tests/loading "$@"
 ) >"$scratch/log" 2>&1 &
 suite "$newest" tests "$@"
 wait $! || touch "$scratch/failed"

@@ -88,5 +88,5 @@ def test_calibration_states_its_peak_memory(width, options, run, tmp_path):
     with_tokenizer(Folder.of(tiny_model(num_key_value_heads=width // 64, **sizes)).save(tmp_path / "float"))
     (tmp_path / "text.txt").write_text(" ".join(str(n**3) for n in range(400)))
     result = run("quantize", "float", "nano", *options, "--calibration-tokens", "2048")
-    stated = parse_size(re.search(r"Calibration needs about (.*?B)", result.stderr)[1], "")
+    stated = parse_size(re.search(r"Calibration needs about (.*?B)", result.stderr)[1].replace(",", ""), "")
     assert stated == pytest.approx(result.peak_bytes, rel=0.25)

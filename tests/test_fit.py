@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vllm_nano_plugin import OptionError, load_model, quantize_checkpoint
-from vllm_nano_plugin.numerics.compensated import Compensator
+from vllm_nano_plugin.numerics.gptq import Gptq
 
 from .support.models import Folder, logprobs, pack_bits, round_rows, tiny_model, with_tokenizer
 
@@ -15,7 +15,7 @@ from .support.models import Folder, logprobs, pack_bits, round_rows, tiny_model,
 def test_compensation_halves_the_error_on_correlated_inputs(seed, columns, bits):
     torch.manual_seed(seed)
     x, weight = torch.randn(500, 8) @ torch.randn(8, columns) + torch.randn(500, columns) / 4, torch.randn(30, columns)
-    rows = Compensator(x.T @ x / 500).round(weight, torch.full((30,), bits))
+    rows = Gptq(x.T @ x / 500).round(weight, torch.full((30,), bits))
     q, scale = round_rows(weight, bits)
     assert int(rows.q.abs().max()) < 2 ** (bits - 1)
     assert (x @ (rows.dequantize() - weight).T).norm() < 0.6 * (x @ (q * scale.float()[:, None] - weight).T).norm()
@@ -23,7 +23,7 @@ def test_compensation_halves_the_error_on_correlated_inputs(seed, columns, bits)
 
 def test_inputs_and_rows_of_zeros_round_plainly():
     weight = torch.tensor([[0.0, 0.0], [127.0, -3.2]])
-    assert Compensator(torch.zeros(2, 2)).round(weight, torch.tensor([4, 8])).q.tolist() == [[0, 0], [127, -3]]
+    assert Gptq(torch.zeros(2, 2)).round(weight, torch.tensor([4, 8])).q.tolist() == [[0, 0], [127, -3]]
 
 
 @pytest.fixture(scope="module")

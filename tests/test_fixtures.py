@@ -25,5 +25,6 @@ def test_a_checkpoint_opens(version):
 
 @pytest.mark.parametrize("version", range(1, DRAFT_FORMAT_VERSION + 1))
 def test_a_draft_head_opens(version):
-    wrapper = load_draft(FIXTURES / "checkpoint-v1", FIXTURES / f"draft-v{version}")
+    target = FIXTURES / ("checkpoint-v1" if version == 1 else "draft-v2-target")
+    wrapper = load_draft(target, FIXTURES / f"draft-v{version}")
     assert torch.equal(wrapper(EXPECTED["input_ids"], num_drafts=3), EXPECTED[f"draft-v{version}"])

@@ -182,7 +182,7 @@ def test_inputs_that_would_read_past_a_buffer_are_refused(kernel_class):
 @pytest.mark.parametrize("bits", [2, 4, 6, 8])
 def test_narrow_rows_stay_narrow_in_memory(bits):
     _, layer = prepared(CPU_KERNELS[-1], *random_rows(512, 2048, [bits]))
-    assert layer.weight.nbytes <= 1.05 * 512 * 2048 * bits / 8
+    assert layer.qweight.nbytes <= 1.05 * 512 * 2048 * bits / 8
 
 
 @on_x86
@@ -191,10 +191,10 @@ def test_operators_agree_with_their_fakes():
     norm = (torch.randn(3, 32), torch.randn(3, 32), torch.randn(32), 1e-6)
     tokens = kernel.norm_quantize(layer, *norm)[0].codes
     calls = {
-        "cpu_norm_encode": (*norm, layer.weight, tokens.shape[1]),
-        "cpu_multiply": (tokens, layer.weight, None, 8, torch.float16),
-        "cpu_linear": (torch.randn(3, 32), layer.weight, torch.randn(8), 8, False),
-        "cpu_lookup": (torch.tensor([1, 2]), layer.weight, 32),
+        "cpu_norm_encode": (*norm, layer.qweight, tokens.shape[1]),
+        "cpu_multiply": (tokens, layer.qweight, None, 8, torch.float16),
+        "cpu_linear": (torch.randn(3, 32), layer.qweight, torch.randn(8), 8, False),
+        "cpu_lookup": (torch.tensor([1, 2]), layer.qweight, 32),
         "portable_multiply": (torch.randn(3, 32).half(), *random_rows(8, 32)),
     }
     for name, arguments in calls.items():
@@ -217,3 +217,27 @@ def test_without_the_library_the_portable_kernel_takes_over(monkeypatch):
     assert kernel.name == "portable" and "was not built" in why
     with pytest.raises(OptionError, match=r"avx2.*was not built"):
         choose_kernel(CONFIG, CPU_KERNELS, "avx2")
+
+
+@pytest.mark.parametrize("damage", ["unpacked", "empty", "cut short", "shifted", "meta"])
+def test_the_library_is_never_handed_what_it_did_not_pack(damage):
+    q, scale = random_rows(70, 32)
+    _, layer = prepared(CPU_KERNELS[-1], q, scale, is_table=True)
+    packed = layer.qweight.data
+    matrix = {
+        "unpacked": q,
+        "empty": packed[:0],
+        "cut short": packed[:-1],
+        "shifted": packed[1:],
+        "meta": packed.to("meta"),
+    }[damage]
+    x, tokens = torch.randn(3, 32), torch.zeros(3, native.library().nano_token_bytes(32), dtype=torch.int8)
+    for call in (
+        lambda: native.cpu_linear(x, matrix, None, 70, False),
+        lambda: native.cpu_lookup(torch.tensor([1]), matrix, 32),
+        lambda: native.cpu_norm_encode(x, x, x[0], 0.5, matrix, tokens.shape[1]),
+        lambda: native.cpu_multiply(tokens, matrix, None, 70, torch.float32),
+        lambda: native.cpu_linear(x.to("meta"), packed, None, 70, False),
+    ):
+        with pytest.raises(ValueError, match="does not match the packed weight"):
+            call()

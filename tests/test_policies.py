@@ -122,5 +122,5 @@ def test_what_is_not_quantized_is_kept_and_listed(family, tmp_path):
     assert (logprobs(load_model(tmp_path / "nano")) - logprobs(model)).abs().mean() < 0.06
     if carried:
         del after.tensors[carried[0]]
-        with pytest.raises(CheckpointError, match=r"carried_tensors|experts\.0.*missing"):
+        with pytest.raises(CheckpointError, match=r"carried_tensors|layers\.0\.mlp\.experts.*missing"):
             inspect_checkpoint(after.save(tmp_path / "damaged"))

@@ -127,8 +127,8 @@ def test_two_runs_cannot_write_one_output(source, tmp_path):
 
 def test_an_unsupported_hub_model_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-    with pytest.raises(CheckpointError, match="model_type 'gpt2' is not supported"):
-        quantize_checkpoint("distilbert/distilgpt2", tmp_path / "nano")
+    with pytest.raises(CheckpointError, match="model_type 't5' is not supported"):
+        quantize_checkpoint("google-t5/t5-small", tmp_path / "nano")
     assert [path.name for path in tmp_path.glob("hub/*/snapshots/*/*")] == ["config.json"]
 
 

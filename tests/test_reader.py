@@ -92,7 +92,9 @@ def _config(**fields):
             "config.json: not valid JSON",
         ),
         (_config(num_hidden_layers=10**9), "num_hidden_layers"),
-        (_config(model_type="gpt2"), "gpt2.*not supported"),
+        (_config(model_type="gpt9"), "gpt9.*not supported"),
+        (_config(model_type="bert"), "bert.*decoder-only"),
+        (_config(model_type="llama"), "architectures says Qwen3ForCausalLM, but model_type says llama"),
         (_config(quantization_config={"quant_method": "gptq"}), "another method.*gptq"),
     ],
 )

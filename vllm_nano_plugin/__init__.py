@@ -1,8 +1,10 @@
 """Int8 Nano checkpoints for vLLM and vLLM-Ascend. The public names are listed in docs/api.md."""
 
+import warnings
 from importlib import import_module
 from typing import Any
 
+from .after_import import after_import
 from .errors import CheckpointError, NanoError, OptionError, OutputError, TextError
 
 __version__ = "0.1.0"
@@ -35,3 +37,13 @@ def __getattr__(name: str) -> Any:
     if name not in _LAZY_NAMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f".{_LAZY_NAMES[name]}", __name__), name)
+
+
+def _register_with_transformers() -> None:
+    try:
+        import_module(".reference.hf_quantizer", __name__).register()
+    except (ImportError, AttributeError) as error:  # this must not stop transformers from loading other models
+        warnings.warn(f"from_pretrained cannot open Nano checkpoints in this transformers: {error}", stacklevel=1)
+
+
+after_import("transformers.quantizers.auto", _register_with_transformers)

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from .checkpoint.architecture import Matrix
 from .checkpoint.policy import FP8_CAPABILITY, MODES, is_target, layer_of, normalize_mode
@@ -73,7 +74,15 @@ def count_target_linears(model: nn.Module) -> int:
 def _make_filter(model: nn.Module, policy: str) -> Callable[[nn.Module, str], bool]:
     numbers = (layer_of(name) for name, _ in model.named_modules())
     last_layer = max((number for number in numbers if number is not None), default=None)
-    return lambda module, name: isinstance(module, nn.Linear) and is_target(policy, name, last_layer)
+    head = _head_name(model)
+    return lambda module, name: isinstance(module, nn.Linear | Conv1D) and is_target(policy, name, last_layer, head)
+
+
+def _head_name(model: nn.Module) -> str:
+    """Wrappers move the head, and a model that is not transformers' own does not say where it is."""
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    names = (name for name, module in model.named_modules() if module is head or name.split(".")[-1] == "lm_head")
+    return min(names, key=len, default="lm_head")
 
 
 def _targets(model: nn.Module, policy: str) -> dict[str, nn.Linear]:
@@ -130,5 +139,6 @@ def _apply(model: nn.Module, mode: str, policy: str) -> QuantizationReport:
 
 def _int8_linear(name: str, linear: nn.Linear) -> NanoInt8Linear:
     bias = None if linear.bias is None else linear.bias.detach()
-    spec = int8_spec(Matrix("linear", linear.out_features, linear.in_features, bias is not None))
-    return NanoInt8Linear(StoredModule.from_rows(name, spec, quantize_rows(linear.weight.detach()), bias))
+    weight = linear.weight.detach().T if isinstance(linear, Conv1D) else linear.weight.detach()
+    spec = int8_spec(Matrix("linear", len(weight), weight.shape[1], bias is not None))
+    return NanoInt8Linear(StoredModule.from_rows(name, spec, quantize_rows(weight), bias), isinstance(linear, Conv1D))

@@ -34,7 +34,7 @@ def test_linear(mode, dtype, rows, is_table):
     kernel, layer, weight = build(rows, 40, dtype, mode, is_table=is_table)
     x, bias = torch.randn(3, 40).to(dtype), torch.randn(rows).to(dtype)
     assert_near(kernel.linear(layer, x, bias), rounded(x.double(), mode, RULE) @ weight.T + bias)
-    assert (layer.weight.data_ptr() in operators.NZ) == (mode != "weight_only" and rows == 50 and not is_table)
+    assert (layer.qweight.data_ptr() in operators.NZ) == (mode != "weight_only" and rows == 50 and not is_table)
     if is_table:
         assert_near(kernel.lookup(layer, torch.tensor([7, 0])), weight[[7, 0]])
 

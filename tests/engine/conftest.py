@@ -5,6 +5,10 @@ import torch
 
 pytest.importorskip("vllm", reason="vLLM is not installed")
 
+from ..support.engine import inspect_models_in_process
+
+inspect_models_in_process()
+
 
 @pytest.fixture
 def nano_log(caplog):
@@ -25,3 +29,23 @@ def unpinned_memory(monkeypatch):
     """0.23's LoRA code pins memory for any model, which PyPI's torch refuses without an NVIDIA driver."""
     tensor = torch.tensor
     monkeypatch.setattr(torch, "tensor", lambda *arguments, pin_memory=False, **rest: tensor(*arguments, **rest))
+
+
+@pytest.fixture(autouse=True)
+def transformers_classes_restored(monkeypatch):
+    """vLLM's Transformers back end changes the classes that it serves, which later tests build for themselves."""
+    from vllm.compilation import decorators
+
+    decorate, originals = decorators._support_torch_compile, {}
+
+    def remember(cls, *arguments, **settings):
+        if cls.__module__.startswith("transformers."):
+            originals.setdefault(cls, (cls.__bases__, dict(vars(cls))))
+        return decorate(cls, *arguments, **settings)
+
+    monkeypatch.setattr(decorators, "_support_torch_compile", remember)
+    yield
+    for cls, (bases, attributes) in originals.items():
+        for name in vars(cls).keys() - attributes.keys():
+            delattr(cls, name)
+        cls.__bases__, cls.__init__ = bases, attributes["__init__"]

@@ -99,6 +99,17 @@ def test_a_head_that_cannot_be_used_is_refused(tmp_path):
         pass
 
 
+def clearest_answer(llm):
+    """In bfloat16, verifying drafts rounds differently from decoding, and can turn a near-tie."""
+
+    def narrowest_lead(output):
+        leaders = (sorted(entry.logprob for entry in step.values()) for step in output.outputs[0].logprobs)
+        return min(first - second for *_, second, first in leaders)
+
+    best = max(generate(llm, LONG.split(10), max_tokens=6, logprobs=2, ignore_eos=True), key=narrowest_lead)
+    return best.prompt_token_ids, list(best.outputs[0].token_ids)
+
+
 @pytest.mark.parametrize("family", ["qwen3_5", pytest.param("qwen3_next", marks=pytest.mark.slow)])
 def test_a_native_head_survives_quantizing_and_drafts(family, tmp_path):
     if vllm.__version__.startswith("0.23"):
@@ -123,9 +134,9 @@ def test_a_native_head_survives_quantizing_and_drafts(family, tmp_path):
     folder.tensors |= head | {"mtp.fc.weight": torch.eye(128, 256)}
     quantize_checkpoint(folder.save(tmp_path / "float"), tmp_path / "nano")
     with engine(tmp_path / "nano", **settings) as llm:
-        expected = greedy(llm, IDS[:1], 6)
+        prompt, expected = clearest_answer(llm)
     with engine(tmp_path / "nano", **settings, **speculating) as llm:
-        assert greedy(llm, IDS[:1], 6) == expected and len(acceptance(llm)) == 2
+        assert greedy(llm, [prompt], 6) == [expected] and len(acceptance(llm)) == 2
         drafter = runner_of(llm).drafter.model
         assert torch.equal(drafter.model.norm.weight, torch.zeros(128).bfloat16())
         assert drafter.lm_head is getattr(model_of(llm), "language_model", model_of(llm)).lm_head

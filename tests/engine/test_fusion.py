@@ -53,6 +53,19 @@ def test_each_choice_rounds_what_it_says(family, options, after_norm, other, hea
     assert (served - logprobs(model)[:, :-1]).abs().mean(-1).quantile(0.05) < 2e-4
 
 
+@pytest.mark.parametrize(("activations", "rounding"), [("dynamic", per_token), ("static", static)])
+def test_a_fused_norm_and_its_linear_give_the_rounded_product(activations, rounding, tmp_path):
+    model, (x, residual) = tiny_model(), torch.randn(2, 50, 72, generator=torch.Generator().manual_seed(0))
+    folder, exact = with_static_scales(encode(model)).save(tmp_path / "nano"), model.model.layers[1]
+    rounded = rounding(None, [exact.post_attention_layernorm(x + residual)])
+    expected = torch.cat([exact.mlp.gate_proj(rounded), exact.mlp.up_proj(rounded)], dim=-1)
+    with engine(folder, nano={"activations": activations}) as llm:
+        layer = model_of(llm).model.layers[1]
+        codes, total = layer.post_attention_layernorm(x, residual.clone())
+        errors = (layer.mlp.gate_up_proj(codes)[0] - expected).abs().amax(-1)
+    assert torch.equal(total, x + residual) and (errors > 1e-4).sum() <= 1  # one value may lie on a boundary
+
+
 def test_each_norm_is_decided_on_its_own(tmp_path, nano_log):
     kinds = EVERY_KIND | {"0.mlp.up_proj": "float", "1.mlp.gate_proj": "int8"}
     with engine(encode(tiny_model(), kinds).save(tmp_path / "nano"), nano={"activations": "dynamic"}) as llm:

@@ -30,19 +30,12 @@ def test_the_compile_key_follows_the_options(tmp_path):
     assert keys[0] == keys[2] != keys[1]
 
 
-def test_an_untested_vllm_is_a_warning_and_a_missing_class_an_error(tmp_path, monkeypatch, nano_log):
+def test_an_untested_vllm_is_a_warning(tmp_path, monkeypatch, nano_log):
     import vllm
 
-    from vllm_nano_plugin.serving.config import MODEL_MODULES
-
     monkeypatch.setattr(vllm, "__version__", "0.99.0")
-    monkeypatch.setitem(MODEL_MODULES, "Qwen3ForCausalLM", "withdrawn")
-    with (
-        pytest.raises(ValueError, match=r"vLLM 0\.99\.0 lacks it"),
-        engine(encode(tiny_model()).save(tmp_path / "nano")),
-    ):
-        pass
-    assert "this is 0.99.0" in nano_log.text
+    with engine(encode(tiny_model()).save(tmp_path / "nano")):
+        assert "this is 0.99.0" in nano_log.text
 
 
 def test_a_missing_hook_stops_only_our_own_models(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from vllm_nano_plugin.checkpoint.files import locate
 from vllm_nano_plugin.cli import app
 
 from ..support.data import SMOL
-from ..support.engine import engine, generate, model_of, score, served_logprobs
+from ..support.engine import engine, generate, model_of, score, served_logprobs, shares_table
 from ..support.families import engine_settings, family_model, saved
 from ..support.models import IDS, Folder, assert_close, encode, logprobs, tiny_model, with_tokenizer
 
@@ -78,9 +78,7 @@ def test_whatever_quantize_writes_is_served(family, tied, tmp_path):
     quantize_checkpoint(saved(family_model(family, tied), tmp_path / "float"), tmp_path / "nano")
     with engine(tmp_path / "nano", **engine_settings(family)) as llm:
         model = getattr(model_of(llm), "language_model", model_of(llm))
-        assert (
-            model.model.embed_tokens.weight.dtype == torch.int8 and (model.lm_head is model.model.embed_tokens) == tied
-        )
+        assert model.model.embed_tokens.qweight.dtype == torch.int8 and shares_table(model) == tied
         # A router's near-tie can go the other way in bfloat16, so the worst case is not limited.
         assert_close(score(llm), logprobs(load_model(tmp_path / "nano")), torch.inf, 0.06)
 

@@ -57,3 +57,10 @@ def test_compiled_mode_never_reuses_the_graph_of_other_options(tmp_path):
     # These layers hold other tensors, so the first graph would fail on them.
     portable, _ = logprobs_in_new_process(folder, tmp_path, compiled=True, nano={"kernel": "portable"})
     assert_close(portable, logprobs(model))
+
+
+def test_a_compiled_engine(tmp_path):
+    model = tiny_model("mistral")
+    served, log = logprobs_in_new_process(encode(model, EVERY_KIND).save(tmp_path / "nano"), tmp_path, compiled=True)
+    assert_close(served, logprobs(model))
+    assert "2 of 4 norms are fused" in log and "compil" in log

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from vllm_nano_plugin.serving import config
+from vllm_nano_plugin.serving import config, placement
+from vllm_nano_plugin.serving.plan import make_plan
 
 from ..support.engine import engine, model_of, score, served_logprobs
 from ..support.faults import FAULTS, damaged
@@ -18,7 +19,8 @@ def test_damage_stops_the_load(fault, tmp_path):
 
 @pytest.mark.parametrize("fault", ["scale missing", "weight beside q", "float q"])
 def test_weights_that_are_not_in_a_local_folder_are_checked_as_they_load(fault, tmp_path, monkeypatch):
-    monkeypatch.setattr(config, "_check_local_files", lambda folder: None)
+    for module in (config, placement):
+        monkeypatch.setattr(module, "make_plan", lambda name, hf_config, folder: make_plan(name, hf_config, None))
     test_damage_stops_the_load(fault, tmp_path)
 
 
@@ -43,11 +45,11 @@ def test_a_misspelt_option_is_an_error(options, message, tmp_path):
         served_logprobs(encode(tiny_model()).save(tmp_path / "nano"), nano=options)
 
 
-def test_loading_weights_again_is_refused_and_leaves_the_model_whole(tmp_path):
+def test_writing_weights_in_place_is_refused_and_leaves_the_model_whole(tmp_path):
     folder = encode(tiny_model())
     with engine(folder.save(tmp_path / "nano")) as llm:
         before = score(llm)
-        with pytest.raises(ValueError, match="Restart the engine"):
+        with pytest.raises(ValueError, match="reload_weights"):
             model_of(llm).load_weights(folder.tensors.items())
         assert torch.equal(score(llm), before)
 

@@ -6,7 +6,7 @@ import torch
 from vllm_nano_plugin import quantize_checkpoint
 
 from ..support.data import GOLDEN_CASES, golden
-from ..support.engine import as_row, engine, generate, model_of, score, served_logprobs
+from ..support.engine import as_row, engine, generate, model_of, score, served_logprobs, shares_table
 from ..support.models import (
     EVERY_KIND,
     IDS,
@@ -70,7 +70,7 @@ def test_quantizing_on_load_equals_the_offline_checkpoint(family, tied, tmp_path
     source = folder.save(tmp_path / "float")
     quantize_checkpoint(source, tmp_path / "nano")
     with engine(source, quantization="nano_int8") as llm:
-        assert (model_of(llm).lm_head is model_of(llm).model.embed_tokens) == tied
+        assert shares_table(model_of(llm)) == tied
         on_load = score(llm)
     assert torch.equal(on_load, served_logprobs(tmp_path / "nano"))
     encode(model)

@@ -67,3 +67,16 @@ def served_logprobs(model, ids=IDS, **arguments):
 
 def model_of(llm):
     return llm.apply_model(lambda model: model)[0]
+
+
+def shares_table(model):
+    """Whether the head multiplies by the embedding's own rows, and holds none."""
+    head = model.lm_head
+    return head is model.model.embed_tokens or not any(parameter.numel() for parameter in head.parameters())
+
+
+def inspect_models_in_process():
+    """vLLM starts a new interpreter to look at each class that it has not seen, which takes half a minute."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()

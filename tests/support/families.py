@@ -1,8 +1,11 @@
 """Tiny models of the families that have more than dense layers, as transformers itself saves them."""
 
+import math
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from .engine import model_of
 from .models import randomize
 
 _TEXT = dict(
@@ -61,3 +64,25 @@ def saved(model, path):
 def engine_settings(family):
     settings = HYBRID_ENGINE if family.startswith(("qwen3_5", "qwen3_next")) else {"dtype": "bfloat16"}
     return settings | ({"language_model_only": True} if "vision_config" in CONFIGS[family] else {})
+
+
+def engine_settings_for(config):
+    kinds = getattr(config.get_text_config(), "layer_types", None) or ()
+    settings = {"kv_cache_memory_bytes": 64 << 20}
+    if hasattr(config.get_text_config(), "linear_key_head_dim") and "linear_attention" in kinds:
+        settings = HYBRID_ENGINE
+    return settings | ({"language_model_only": True} if getattr(config, "vision_config", None) else {})
+
+
+def float_share(llm):
+    """Of the bytes of the engine's weights, what is in float matrices other than position tables."""
+    model, sizes = model_of(llm), {}
+    for name, module in model.named_modules():
+        for part, parameter in module.named_parameters(recurse=False):
+            is_handed_over = part == "weight" and hasattr(module, "cpu_linear") and not parameter.numel()
+            shape = (module.output_size, module.input_size) if is_handed_over else parameter.shape
+            is_float = parameter.is_floating_point() and len(shape) == 2 and min(shape) > 1
+            if not ("pos" in name.rpartition(".")[2] or name.endswith("wpe")):
+                # Counted at the two bytes of a 16-bit model, though the tiny one runs in float32.
+                sizes[id(parameter)] = is_float, math.prod(shape) * min(2, parameter.element_size())
+    return sum(size for is_float, size in sizes.values() if is_float) / sum(size for _, size in sizes.values())

@@ -10,7 +10,7 @@ def prepared(kernel_class, q, scale, dtype=torch.float32, activations="weight_on
     if reason := kernel_class.why_not(config):
         pytest.skip(f"{kernel_class.name}: {reason}")
     kernel, layer = kernel_class(config), torch.nn.Module()
-    set_tensors(layer, weight=kernel.allocate().copy_(q), weight_scale=scale.float()[:, None])
+    set_tensors(layer, qweight=kernel.allocate().copy_(q), weight_scale=scale.float()[:, None])
     kernel.prepare(layer)
     return kernel, layer
 

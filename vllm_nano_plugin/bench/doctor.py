@@ -77,7 +77,7 @@ def diagnose(backend: Backend, device: torch.device) -> Diagnosis:
 
 def _loaded(kernel: Kernel, rows: Rows, device: torch.device) -> Layer:
     layer = torch.nn.Module()
-    set_tensors(layer, weight=rows.q.to(device, copy=True), weight_scale=rows.scale.float()[:, None].to(device))
+    set_tensors(layer, qweight=rows.q.to(device, copy=True), weight_scale=rows.scale.float()[:, None].to(device))
     kernel.prepare(layer)
     return layer
 

@@ -76,6 +76,7 @@ def weight_bytes(model: Any) -> int:
     """On a CPU, vLLM hands a float linear's weight to oneDNN and leaves an empty parameter behind."""
     linears = [module for module in model.modules() if hasattr(module, "output_size")]
     emptied = [layer for layer in linears if getattr(layer, "weight", None) is not None and not layer.weight.numel()]
+    emptied = [layer for layer in emptied if not hasattr(layer, "qweight")]
     handed_over = sum(linear.input_size * linear.output_size * linear.params_dtype.itemsize for linear in emptied)
     return handed_over + sum(parameter.nbytes for parameter in model.parameters())
 

@@ -1,13 +1,16 @@
-"""The tensors that a model's config implies. Checkpoints are checked against this, never against themselves."""
+"""The tensors that a model's config implies. Checkpoints are checked against this, never against themselves.
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, NamedTuple
+Names here are canonical: those of the transformers model. Files may spell them otherwise (see spelling.py).
+"""
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field
 
 from ..errors import CheckpointError
-from .validation import parse
 
 MAX_LAYERS = 1024
 MAX_DIMENSION = 1 << 22
@@ -15,201 +18,136 @@ MAX_DIMENSION = 1 << 22
 Size = Annotated[int, Field(strict=True, gt=0, le=MAX_DIMENSION)]
 Role = Literal["embedding", "head", "linear"]
 
-HEAD = "lm_head"
+# The linears that runtimes multiply as one, by convention. A vLLM class may declare more.
+FUSED_PARTS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
-# The linears of a decoder layer that read the same input.
-Group = tuple[str, ...]
-ATTENTION_IN = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-ATTENTION_OUT = ("self_attn.o_proj",)
-MLP_IN = ("mlp.gate_proj", "mlp.up_proj")
-MLP_OUT = ("mlp.down_proj",)
-GROUPS: tuple[Group, ...] = (ATTENTION_IN, ATTENTION_OUT, MLP_IN, MLP_OUT)
-
-
-class _Family(NamedTuple):
-    head_dim: int | None = None  # the default of the family's config class
-    has_qk_norm: bool = True
-    is_hybrid: bool = False  # has gated-delta-net layers, and a gate in q_proj
-    has_vision: bool = False
-
-
-_FAMILIES = {
-    "llama": _Family(has_qk_norm=False),
-    "qwen2": _Family(has_qk_norm=False),
-    "qwen3": _Family(128),
-    "qwen3_moe": _Family(),
-    "qwen3_vl": _Family(128, has_vision=True),
-    "qwen3_next": _Family(256, is_hybrid=True),
-    "qwen3_5_text": _Family(256, is_hybrid=True),
-    "qwen3_5": _Family(256, is_hybrid=True, has_vision=True),
-}
-# These have the fused layer, and can be calibrated, exported and given a draft head.
-DENSE_TYPES = ("llama", "qwen2", "qwen3")
+_NATIVE_DRAFT_HEAD = re.compile(r"(?:\w+\.)?mtp\w*(?=\.)")
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A module that can be quantized."""
+    """A module that can be quantized. Its rows are its outputs."""
 
     role: Role
     rows: int
     columns: int
-    has_bias: bool = False
+    has_bias: bool = False  # a head's bias is one of the other tensors, since a tied head has nothing else
+    transposed: bool = False  # its float weight is stored with a row for each input, as GPT-2's are
+
+    @property
+    def float_shape(self) -> tuple[int, int]:
+        return (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
+
+
+class AttentionSizes(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
 
 
 @dataclass
 class Architecture:
     model_type: str
     layers: int
-    ties_head: bool
-    decoder: str = "model"
+    layer_list: str = "model.layers"
+    embedding: str = "model.embed_tokens"
+    head: str | None = None  # a classifier has none, and an embedding model need not
     matrices: dict[str, Matrix] = field(default_factory=dict)
     other_tensors: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    # Modules whose tensors are carried over as they are: experts, routers, a vision tower, a native draft head.
-    carried: list[str] = field(default_factory=list)
+    # Carried modules are copied as they are, in whatever layout they have: experts, routers and towers.
+    # With each is the number of values that it must hold, or 0 if it may be absent.
+    carried: dict[str, int] = field(default_factory=dict)
+
+    ties_head: bool = field(default=False, compare=False)  # as the config says; `Manifest.tied` decides
+    can_untie: bool = field(default=True, compare=False)  # vLLM builds no head for families that always tie
+    buffers: frozenset[str] = field(default=frozenset(), compare=False)  # other tensors that are not weights
+    optional: frozenset[str] = field(default=frozenset(), compare=False)  # other tensors that a file may lack
+    ignored: tuple[str, ...] = field(default=(), compare=False)  # patterns of names that transformers skips
     positions: int | None = field(default=None, compare=False)
-    experts: int = 0  # in each sparse layer
+    attention: AttentionSizes | None = field(default=None, compare=False)
+    rename: Callable[[str], str] = field(default=str, compare=False, repr=False)  # from a stored name
 
     @property
-    def embedding(self) -> str:
-        return f"{self.decoder}.embed_tokens"
+    def vocabulary_size(self) -> int:
+        return self.matrices[self.head or self.embedding].rows
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether no decoder layer holds a carried module."""
+        return not any(self.layer_of(module) in range(self.layers) for module in self.carried)
 
     def layer_prefix(self, layer: int) -> str:
-        return f"{self.decoder}.layers.{layer}."
+        return f"{self.layer_list}.{layer}."
+
+    def layer_of(self, name: str) -> int | None:
+        number = name.removeprefix(f"{self.layer_list}.").partition(".")[0]
+        return int(number) if number.isdecimal() else None
 
     def fused_groups(self) -> Iterator[list[str]]:
-        """The full names of each set of linears that read one input, which vLLM multiplies together."""
-        for prefix in map(self.layer_prefix, range(self.layers)):
-            yield from ([prefix + name for name in group] for group in GROUPS if prefix + group[0] in self.matrices)
+        """Each linear, alone or with those that it is fused with."""
+        groups: dict[str, list[str]] = {}
+        for name, matrix in self.matrices.items():
+            parent, _, leaf = name.rpartition(".")
+            fused = next((fused for fused, parts in FUSED_PARTS.items() if leaf in parts), leaf)
+            if matrix.role == "linear":
+                groups.setdefault(f"{parent}.{fused}", []).append(name)
+        yield from groups.values()
+
+    def describes(self, name: str) -> bool:
+        return name in self.other_tensors or name.rpartition(".")[0] in self.matrices
+
+    def canonical(self, stored: str) -> str:
+        """A carried or unknown tensor keeps its name."""
+        if self.describes(stored):
+            return stored
+        if (renamed := self.rename(stored)) in self.other_tensors:
+            return renamed
+        module, _, part = stored.rpartition(".")
+        matrix = self.rename(f"{module}.weight").removesuffix(".weight")
+        return f"{matrix}.{part}" if matrix in self.matrices else stored
 
     def carrier_of(self, tensor: str) -> str | None:
-        return next((module for module in self.carried if tensor.startswith(f"{module}.")), None)
+        """The carried module, or the model's own draft head, that holds this tensor."""
+        if self.describes(tensor):
+            return None
+        for name in (self.rename(tensor), tensor):
+            parts = name.split(".")
+            owners = (".".join(parts[:end]) for end in range(1, len(parts) + 1))
+            if carrier := next((owner for owner in owners if owner in self.carried), None):
+                return carrier
+        if found := _NATIVE_DRAFT_HEAD.match(tensor):
+            return found[0]
+        return None
+
+    def holds_weights(self, tensor: str) -> bool:
+        """If not, it may be a mask or a bound, where infinity is meant. A head's bias can ban a token."""
+        if self.describes(tensor):
+            return tensor not in self.buffers and tensor != f"{self.head}.bias"
+        return tensor.endswith(("weight", "_proj"))
+
+    def module_of(self, tensor: str) -> str | None:
+        """The matrix that this tensor is a part of."""
+        module = tensor.rpartition(".")[0]
+        return module if module in self.matrices and tensor not in self.other_tensors else None
+
+    def without_head(self) -> "Architecture":
+        if self.head is None:
+            return self
+        matrices = {name: matrix for name, matrix in self.matrices.items() if name != self.head}
+        others = {name: shape for name, shape in self.other_tensors.items() if name != f"{self.head}.bias"}
+        return replace(self, head=None, matrices=matrices, other_tensors=others, carried=self.carried | {self.head: 0})
 
     def require_dense(self, where: object, purpose: str) -> None:
-        if self.model_type not in DENSE_TYPES:
+        if not self.is_dense:
             raise CheckpointError(
-                f"{where}: {purpose} is not available for model_type {self.model_type}. "
-                f"It needs one of: {', '.join(DENSE_TYPES)}."
+                f"{where}: {purpose} is not available for a model with experts, or with weights that transformers "
+                "rearranges as it loads them. Use plain `vllm-nano quantize`."
             )
 
-
-class _Sizes(BaseModel):
-    model_config = ConfigDict(defer_build=True)
-
-    vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Annotated[int, Field(strict=True, gt=0, le=MAX_LAYERS)]
-    num_attention_heads: Size
-    num_key_value_heads: Size | None = None
-    head_dim: Size | None = None
-    max_position_embeddings: Annotated[int, Field(strict=True, ge=8)] | None = None
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    tie_word_embeddings: bool = False
-
-    layer_types: list[str] | None = None
-    full_attention_interval: Size = 4
-    linear_num_key_heads: Size = 16
-    linear_num_value_heads: Size = 32
-    linear_key_head_dim: Size = 128
-    linear_value_head_dim: Size = 128
-    linear_conv_kernel_dim: Size = 4
-
-    num_experts: Size | None = Field(default=None, validation_alias=AliasChoices("num_experts", "num_local_experts"))
-    mlp_only_layers: list[int] | None = None
-    decoder_sparse_step: Size = 1
-    shared_expert_intermediate_size: Annotated[int, Field(ge=0, le=MAX_DIMENSION)] = 0
-
-
-_Parts = tuple[dict[str, Matrix], dict[str, tuple[int, ...]]]
-
-
-def read_architecture(config: Mapping[str, Any], where: str) -> Architecture:
-    model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in _FAMILIES:
-        raise CheckpointError(
-            f"{where}: model_type {model_type!r:.80} is not supported. "
-            f"Use a model of one of these types: {', '.join(_FAMILIES)}."
-        )
-    family = _FAMILIES[model_type]
-    sizes = parse(_Sizes, config.get("text_config") if family.has_vision else config, where, _RESTORE)
-    ties_head = sizes.tie_word_embeddings or config.get("tie_word_embeddings") is True
-    architecture = Architecture(model_type, sizes.num_hidden_layers, ties_head, positions=sizes.max_position_embeddings)
-    if family.has_vision:
-        architecture.decoder = "model.language_model"
-        architecture.carried.append("model.visual")
-    if family.is_hybrid:
-        architecture.carried.append("mtp")
-        if sizes.layer_types and len(sizes.layer_types) != sizes.num_hidden_layers:
-            raise CheckpointError(f"{where}: layer_types does not have num_hidden_layers entries. {_RESTORE}")
-    architecture.matrices[architecture.embedding] = Matrix("embedding", sizes.vocab_size, sizes.hidden_size)
-    for layer in range(sizes.num_hidden_layers):
-        _add_layer(architecture, sizes, layer)
-    if any(max(matrix.rows, 2 * matrix.columns) > MAX_DIMENSION for matrix in architecture.matrices.values()):
-        raise CheckpointError(f"{where}: hidden_size, intermediate_size or the heads' sizes are absurd. {_RESTORE}")
-    architecture.other_tensors[f"{architecture.decoder}.norm.weight"] = (sizes.hidden_size,)
-    architecture.matrices[HEAD] = Matrix("head", sizes.vocab_size, sizes.hidden_size)
-    return architecture
-
-
-_RESTORE = "Restore the model's own config.json."
-
-
-def _add_layer(architecture: Architecture, sizes: _Sizes, layer: int) -> None:
-    model_type, prefix = architecture.model_type, architecture.layer_prefix(layer)
-    if sizes.layer_types and _FAMILIES[model_type].is_hybrid:
-        is_recurrent = sizes.layer_types[layer] == "linear_attention"
-    else:
-        is_recurrent = _FAMILIES[model_type].is_hybrid and (layer + 1) % sizes.full_attention_interval > 0
-    matrices, others = (_gated_delta_net if is_recurrent else _attention)(model_type, sizes)
-    others = {f"{name}_layernorm.weight": (sizes.hidden_size,) for name in ("input", "post_attention")} | others
-
-    is_sparse = layer not in (sizes.mlp_only_layers or ()) and (layer + 1) % sizes.decoder_sparse_step == 0
-    if model_type in ("qwen3_moe", "qwen3_next") and is_sparse:
-        architecture.experts = sizes.num_experts or 0
-        architecture.carried += [f"{prefix}mlp.experts", f"{prefix}mlp.gate"]
-        if sizes.shared_expert_intermediate_size:
-            architecture.carried.append(f"{prefix}mlp.shared_expert_gate")
-            matrices |= _mlp("mlp.shared_expert", sizes.hidden_size, sizes.shared_expert_intermediate_size, False)
-    else:
-        matrices |= _mlp("mlp", sizes.hidden_size, sizes.intermediate_size, model_type == "llama" and sizes.mlp_bias)
-    architecture.matrices |= {prefix + name: matrix for name, matrix in matrices.items()}
-    architecture.other_tensors |= {prefix + name: shape for name, shape in others.items()}
-
-
-def _mlp(name: str, hidden: int, inner: int, bias: bool) -> dict[str, Matrix]:
-    widening, narrowing = Matrix("linear", inner, hidden, bias), Matrix("linear", hidden, inner, bias)
-    return {f"{name}.gate_proj": widening, f"{name}.up_proj": widening, f"{name}.down_proj": narrowing}
-
-
-def _attention(model_type: str, sizes: _Sizes) -> _Parts:
-    family, hidden = _FAMILIES[model_type], sizes.hidden_size
-    head_dim = sizes.head_dim or family.head_dim or hidden // sizes.num_attention_heads
-    queries = sizes.num_attention_heads * head_dim
-    keys = (sizes.num_key_value_heads or sizes.num_attention_heads) * head_dim
-    bias = model_type == "qwen2" or sizes.attention_bias
-    matrices = {
-        "self_attn.q_proj": Matrix("linear", queries * (2 if family.is_hybrid else 1), hidden, bias),
-        "self_attn.k_proj": Matrix("linear", keys, hidden, bias),
-        "self_attn.v_proj": Matrix("linear", keys, hidden, bias),
-        "self_attn.o_proj": Matrix("linear", hidden, queries, bias and model_type != "qwen2"),
-    }
-    return matrices, {f"self_attn.{name}_norm.weight": (head_dim,) for name in "qk" if family.has_qk_norm}
-
-
-def _gated_delta_net(model_type: str, sizes: _Sizes) -> _Parts:
-    heads = sizes.linear_num_value_heads
-    values = heads * sizes.linear_value_head_dim
-    convolved = 2 * sizes.linear_num_key_heads * sizes.linear_key_head_dim + values
-    rows = {"qkv": convolved, "z": values, "b": heads, "a": heads}
-    if model_type == "qwen3_next":
-        rows = {"qkvz": convolved + values, "ba": 2 * heads}
-    matrices = {f"linear_attn.in_proj_{name}": Matrix("linear", n, sizes.hidden_size) for name, n in rows.items()}
-    matrices["linear_attn.out_proj"] = Matrix("linear", sizes.hidden_size, values)
-    return matrices, {
-        "linear_attn.conv1d.weight": (convolved, 1, sizes.linear_conv_kernel_dim),
-        "linear_attn.A_log": (heads,),
-        "linear_attn.dt_bias": (heads,),
-        "linear_attn.norm.weight": (sizes.linear_value_head_dim,),
-    }
+    def require_head(self, where: object, purpose: str) -> str:
+        if self.head is None:
+            raise CheckpointError(
+                f"{where}: {purpose} needs an output head, and this model is saved without one. "
+                "Use it for embedding or classifying, or get the language model that it was made from."
+            )
+        return self.head

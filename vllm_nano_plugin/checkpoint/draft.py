@@ -1,7 +1,7 @@
 """The folder of an MTP draft head. docs/format.md describes it."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,7 +10,8 @@ from pydantic import Field
 
 from ..errors import CheckpointError, OptionError
 from . import files
-from .architecture import Architecture, Matrix, read_architecture
+from .architecture import Architecture, Matrix
+from .inventory import attention_sizes, read_architecture
 from .manifest import Manifest
 from .reader import Checkpoint
 from .schema import Count, int8_spec
@@ -21,11 +22,14 @@ from .validation import Strict, parse
 from .weight_files import weight_files
 
 DRAFT_MODEL_TYPE, DRAFT_ARCHITECTURE, DRAFT_KEY = "nano_mtp", "NanoMTP", "nano_draft"
-DRAFT_FORMAT_VERSION = 1
+DRAFT_FORMAT_VERSION = 2
 DRAFT_HEAD, TARGET_SAMPLE = "draft_head", "target_sample"
+# A head for one of these has a block of its target's own class. For any other target it has a Llama block.
+BLOCK_TYPES = ("llama", "qwen2", "qwen3")
 MAX_MTP_LAYERS = MAX_STREAMS = 8
 
 _RETRAIN = "Train the head again with `vllm-nano draft train`."
+_DEFAULT_POSITIONS = 1 << 16
 _SAMPLE_ROWS = 16
 _SAMPLE_TOLERANCE = 0.1  # rounding moves the sample by 0.01 to 0.04
 _GEOMETRY = (
@@ -37,8 +41,9 @@ _OTHER_METHODS = ("eagle-", "eagle3", "dflash", "dspark")
 
 
 class DraftInfo(Strict):
-    format_version: Literal[1] = 1
-    target_model_type: Literal["llama", "qwen2", "qwen3"]
+    format_version: Literal[1, 2] = 1
+    target_model_type: Literal["llama", "qwen2", "qwen3"]  # the class of the block
+    target_family: str | None = None  # from version 2: the target's model_type, where it is not the block's
     num_mtp_layers: Annotated[int, Field(strict=True, ge=1, le=MAX_MTP_LAYERS)] = 1
     hc_mult: Annotated[int, Field(strict=True, ge=1, le=MAX_STREAMS)] = 1
     int8: bool = Field(default=True, strict=True)
@@ -50,8 +55,34 @@ def check_draft_path(path: files.PathLike) -> None:
         raise OptionError(f"{path}: vLLM takes a draft whose path holds {word!r} for another method. Rename it.")
 
 
-def draft_config(target_config: Mapping[str, Any], info: DraftInfo) -> dict[str, Any]:
-    geometry = {key: target_config[key] for key in _GEOMETRY if target_config.get(key) is not None}
+def llama_geometry(text_config: Any, vocab_size: int, hidden_size: int) -> dict[str, Any]:
+    """A Llama block for a target of another family. Its keys and values have the target's size, to share its cache."""
+    sizes = attention_sizes(text_config)
+    if sizes is None:
+        raise CheckpointError(f"A draft head needs attention of one size, which this {text_config.model_type} lacks.")
+    return {
+        "vocab_size": vocab_size,
+        "hidden_size": hidden_size,
+        "intermediate_size": 3 * hidden_size,
+        "num_hidden_layers": text_config.num_hidden_layers,
+        "num_attention_heads": sizes.heads,
+        "num_key_value_heads": sizes.kv_heads,
+        "head_dim": sizes.head_dim,
+        "max_position_embeddings": getattr(text_config, "max_position_embeddings", _DEFAULT_POSITIONS),
+    }
+
+
+def llama_block_config(fields: Mapping[str, Any]) -> Any:
+    """The rest of its settings are part of the format."""
+    from transformers import LlamaConfig
+
+    geometry = {key: fields[key] for key in _GEOMETRY if key in fields}
+    rope = {"rope_type": "default", "rope_theta": 10000.0}
+    return LlamaConfig(**geometry, hidden_act="silu", rms_norm_eps=1e-6, rope_parameters=rope)
+
+
+def draft_config(block_config: Mapping[str, Any], info: DraftInfo) -> dict[str, Any]:
+    geometry = {key: block_config[key] for key in _GEOMETRY if block_config.get(key) is not None}
     # vLLM wants the draft length to be a multiple of `n_predict`.
     identity = {"model_type": DRAFT_MODEL_TYPE, "architectures": [DRAFT_ARCHITECTURE], "n_predict": 1}
     return identity | geometry | {DRAFT_KEY: info.model_dump(exclude_none=True)}
@@ -60,7 +91,7 @@ def draft_config(target_config: Mapping[str, Any], info: DraftInfo) -> dict[str,
 @dataclass(frozen=True)
 class DraftManifest:
     info: DraftInfo
-    target: Architecture
+    target: Architecture  # or, for a target of another family, a Llama of its size
     manifest: Manifest  # of the head's own tensors
     where: str
 
@@ -72,7 +103,8 @@ class DraftManifest:
         if isinstance(version := entry.get("format_version"), int) and version > DRAFT_FORMAT_VERSION:
             raise CheckpointError(f"{where}: format_version {version} is newer than this release. Upgrade the plugin.")
         info = parse(DraftInfo, entry, f"{where}: {DRAFT_KEY}", _RETRAIN)
-        target = read_architecture({**config, "model_type": info.target_model_type}, where)
+        geometry = {key: config[key] for key in _GEOMETRY if config.get(key) is not None}
+        target = read_architecture(geometry | {"model_type": info.target_model_type}, where)
         tokens = info.vocabulary or [0]
         if len(set(tokens)) < len(tokens) or max(tokens) >= target.matrices[target.embedding].rows:
             raise CheckpointError(f"{where}: vocabulary has a token twice, or one beyond vocab_size. {_RETRAIN}")
@@ -87,8 +119,13 @@ class DraftManifest:
 
     def check_geometry(self, target: Checkpoint) -> None:
         theirs = target.manifest.architecture
-        if replace(theirs, ties_head=False) != replace(self.target, ties_head=False):
-            raise self._misfit(target, _difference(self.target, theirs))
+        if self.info.target_family is None:
+            if theirs != self.target:
+                raise self._misfit(target, _difference(self.target, theirs))
+            return
+        ours = self.info.target_family, self.target.matrices[self.target.embedding], self.target.attention
+        if (theirs.model_type, theirs.matrices[theirs.embedding], theirs.attention) != ours:
+            raise self._misfit(target, "their family, or the size of their embedding or attention")
 
     def entries(self, tensors: Iterable[tuple[str, torch.Tensor]], target: Checkpoint) -> Iterator[Entry]:
         """The head's own tensors, each checked, and the head checked against `target`."""
@@ -119,17 +156,25 @@ def target_sample(target: Checkpoint) -> torch.Tensor:
             sample = read(f"{table}.q")[rows.cpu()] * read(f"{table}.scale")[rows.cpu(), None].float()
         else:
             sample = read(f"{table}.weight")[rows.cpu()].float()
-        return torch.cat([sample, read("model.norm.weight").float()[None]])
+        gains = [
+            name
+            for name, shape in architecture.other_tensors.items()
+            if name.endswith(".weight") and shape == sample.shape[1:] and architecture.layer_of(name) is None
+        ]
+        final_gain = read(gains[-1]).float() if gains else torch.ones_like(sample[0])
+        return torch.cat([sample, final_gain[None]])
 
 
 def _difference(ours: Architecture, theirs: Architecture) -> str:
     if (ours.model_type, ours.layers) != (theirs.model_type, theirs.layers):
         return f"kind ({ours.model_type} of {ours.layers} layers, and {theirs.model_type} of {theirs.layers})"
-    return next((f"the size of {n}" for n, m in ours.matrices.items() if theirs.matrices[n] != m), "the size of a head")
+    return next(
+        (f"the size of {n}" for n, m in ours.matrices.items() if theirs.matrices.get(n) != m), "the size of a head"
+    )
 
 
 def _architecture(info: DraftInfo, target: Architecture) -> Architecture:
-    own, first = Architecture(DRAFT_MODEL_TYPE, 0, ties_head=False), target.layer_prefix(0)
+    own, first = Architecture(DRAFT_MODEL_TYPE, 0), target.layer_prefix(0)
     hidden, streams = target.matrices[target.embedding].columns, info.hc_mult
     for prefix in map(target.layer_prefix, range(target.layers, target.layers + info.num_mtp_layers)):
         block = f"{prefix}mtp_block."

@@ -50,8 +50,6 @@ def check_modelslim(folder: Path) -> None:
     for name, scheme in description.items():
         if name.endswith(".weight") and scheme not in _MODELSLIM_SCHEMES:
             raise CheckpointError(f"{path}: {name} is {scheme!r:.40}. {_REMEDY}")
-        if name.endswith("norm.bias"):
-            raise CheckpointError(f"{path}: {name}: its smoothing gave the norms a bias, which Nano lacks. {_REMEDY}")
     if description.get("optional") or description.get("group_size"):
         raise CheckpointError(f"{path}: it has rotations (optional) or groups (group_size). {_REMEDY}")
 

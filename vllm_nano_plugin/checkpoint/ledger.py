@@ -1,19 +1,21 @@
 """Accounts for every tensor of a checkpoint: each arrives once, as the manifest describes it."""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
 
 from ..errors import CheckpointError
-from .architecture import HEAD
 from .manifest import NOT_UNDERSTOOD, REMAKE, Manifest
 from .schema import PACKED_BITS, TensorType, TrueQuantSpec
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_INDEX_DTYPES = (torch.bool, torch.int32, torch.int64)  # of masks and maps
 
 # Older transformers releases saved these buffers, which every loader computes again.
-_RECOMPUTED = re.compile(r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
+_RECOMPUTED = re.compile(r"\.(inv_freq|cos_cached|sin_cached|masked_bias|\w*mask|(attn|attention)\.bias)$")
 _DEGRADED_FORMS = {"deg_q", "deg_q_packed"}
 
 
@@ -26,13 +28,15 @@ class Ledger:
         self._architecture = manifest.architecture
         self._packed_bits = PACKED_BITS if manifest.info.format_version >= 2 else PACKED_BITS[:2]
         self._seen: set[str] = set()
+        self._carried_values: Counter[str] = Counter()
+        self.carried: list[str] = []
         self._expected = {name: TensorType(None, shape) for name, shape in manifest.architecture.other_tensors.items()}
         self._parts: dict[str, dict[str, TensorType]] = {}
         for module, matrix in manifest.architecture.matrices.items():
             if spec := self.specs.get(module):
                 parts = spec.tensors() | spec.tensors(packed=True)
             else:
-                parts = {"weight": TensorType(None, (matrix.rows, matrix.columns))}
+                parts = {"weight": TensorType(None, matrix.float_shape)}
                 if matrix.has_bias:
                     parts["bias"] = TensorType(None, (matrix.rows,))
             self._parts[module] = parts
@@ -45,14 +49,17 @@ class Ledger:
         """Record a tensor. Returns False for one that is legal but holds nothing to load."""
         if name in self._seen:
             raise self.fault(name, "the tensor is stored twice")
-        expected = self._expected.get(name)
-        if expected is None and self._architecture.carrier_of(name):
-            is_mask = dtype == torch.bool
-            expected = TensorType(dtype if is_mask else None, tuple(shape))
+        expected, architecture = self._expected.get(name), self._architecture
+        if expected is None and (carrier := architecture.carrier_of(name)):
+            expected = TensorType(None, tuple(shape))
+            self._carried_values[carrier] += math.prod(shape)
+            self.carried.append(name)
         if expected is None:
-            if _RECOMPUTED.search(name):
+            if _RECOMPUTED.search(name) or any(re.search(pattern, name) for pattern in architecture.ignored):
                 return False
             raise self.fault(name, "unexpected tensor, which config.json does not account for")
+        if not architecture.holds_weights(name) and dtype in _INDEX_DTYPES:
+            expected = expected._replace(dtype=dtype)
         module, _, part = name.rpartition(".")
         if dtype not in ((expected.dtype,) if expected.dtype else FLOAT_DTYPES):
             raise self.fault(name, f"its dtype is {dtype}, expected {expected.dtype or 'a 16- or 32-bit float'}")
@@ -76,19 +83,30 @@ class Ledger:
     def missing_parts(self, module: str) -> list[str]:
         missing = [part for part in self._parts[module] if f"{module}.{part}" not in self._seen]
         spec = self.specs.get(module)
-        if isinstance(spec, TrueQuantSpec):
-            needs_rows = spec.deg_rows and _DEGRADED_FORMS.issubset(missing)
-            usual_form = "deg_q_packed" if spec.bits in self._packed_bits else "deg_q"
-            missing = [part for part in missing if part not in _DEGRADED_FORMS] + [usual_form] * bool(needs_rows)
+        if not isinstance(spec, TrueQuantSpec):
+            return missing
+        needs_rows = spec.deg_rows and _DEGRADED_FORMS.issubset(missing)
+        missing = [part for part in missing if part not in _DEGRADED_FORMS]
+        if needs_rows:  # either form will do, so name the usual one
+            missing.append("deg_q_packed" if spec.bits in self._packed_bits else "deg_q")
         return missing
+
+    def forget(self, name: str) -> None:
+        """Let this tensor arrive again, as it does in each of a trainer's updates."""
+        self._seen.discard(name)
 
     def close(self) -> None:
         """Raise unless everything has arrived."""
-        missing = [name for name in self._expected.keys() - self._seen if name.rpartition(".")[0] not in self._parts]
+        architecture = self._architecture
+        missing = list(architecture.other_tensors.keys() - architecture.optional - self._seen)
         for module, parts in self._parts.items():
             absent = self.missing_parts(module)
-            if not (module == HEAD and self._head_is_optional and len(absent) == len(parts)):
+            if not (module == architecture.head and self._head_is_optional and len(absent) == len(parts)):
                 missing += [f"{module}.{part}" for part in absent]
         if missing:
             others = f", and so are {len(missing) - 1} more" if len(missing) > 1 else ""
             raise self.fault(min(missing), f"the tensor is missing{others}")
+        # vLLM stacks a layer's experts into one parameter, and does not notice a gap in it.
+        for module, count in architecture.carried.items():
+            if (held := self._carried_values[module]) < count:
+                raise self.fault(module, f"a tensor is missing, as the files hold {held:,} of its {count:,} values")

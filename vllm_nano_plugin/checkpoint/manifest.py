@@ -1,23 +1,25 @@
 """What a config.json says about a checkpoint, float or Nano, checked against the architecture."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from ..errors import CheckpointError
-from .architecture import HEAD, Architecture, read_architecture
+from .architecture import Architecture
 from .foreign import already_quantized, check_compressed_tensors
+from .inventory import read_architecture
 from .schema import (
     FORMAT_VERSION,
+    LEGACY_ALIAS,
     LEGACY_ARCHITECTURE,
     QUANT_METHOD,
     EmbeddingSpec,
     FormatInfo,
+    Int8LinearSpec,
     ModuleSpec,
     ModuleSpecs,
     TrueQuantSpec,
-    int8_spec,
 )
 from .validation import parse
 
@@ -42,13 +44,15 @@ class Manifest:
     @property
     def tied(self) -> bool:
         """Whether the head is the embedding, unless the files turn out to hold a different one."""
-        if HEAD in self.modules or self.info.float_head:
+        head = self.architecture.head
+        if head is None or head in self.modules or self.info.float_head:
             return False
         return self.architecture.embedding in self.modules or self.architecture.ties_head
 
     @property
-    def head_is_quantized(self) -> bool:
-        return (self.architecture.embedding if self.tied else HEAD) in self.modules
+    def head_table(self) -> str | None:
+        """The module whose rows the head multiplies by."""
+        return self.architecture.embedding if self.tied else self.architecture.head
 
     @cached_property
     def has_static_scales(self) -> bool:
@@ -58,7 +62,9 @@ class Manifest:
     def least_version(self) -> int:
         """The oldest format that can hold this, which is the one written, so that older releases read it."""
         specs = [spec.model_dump(exclude_none=True) for spec in self.modules.values()]
-        if any("bias_dtype" in spec or {"scale_dtype", "deg_rows"} <= spec.keys() for spec in specs):
+        if self.info.headless or any(
+            "bias_dtype" in spec or {"scale_dtype", "deg_rows"} <= spec.keys() for spec in specs
+        ):
             return 3
         has_new_specs = any(spec.get("bits") == 6 or {"input_scale", "scale_dtype"} & spec.keys() for spec in specs)
         has_new_fields = self.info.model_dump(exclude_defaults=True, exclude={"format_version"})
@@ -66,11 +72,20 @@ class Manifest:
 
     def untied(self) -> "Manifest":
         """The same model with a head of its own, stored as the embedding is."""
-        head = {HEAD: int8_spec(self.architecture.matrices[HEAD])} if self.head_is_quantized else {}
-        return replace(self, architecture=replace(self.architecture, ties_head=False), modules=head | self.modules)
+        modules, head = dict(self.modules), self.architecture.head
+        if head and self.tied and (table := modules.get(self.architecture.embedding)):
+            rows, columns = table.shape
+            modules[head] = Int8LinearSpec(out_features=rows, in_features=columns, scale_dtype=table.scale_dtype)
+        return replace(self, architecture=replace(self.architecture, ties_head=False), modules=modules)
 
-    def to_config(self, source_config: Mapping[str, Any]) -> dict[str, Any]:
-        """`source_config` as the config.json of this checkpoint."""
+    def headless(self) -> "Manifest":
+        if self.architecture.head is None:
+            return self
+        info = self.info.model_copy(update={"headless": True})
+        return replace(self, architecture=self.architecture.without_head(), info=info)
+
+    def to_config(self, source_config: Mapping[str, Any], spell: Callable[[str], str] = str) -> dict[str, Any]:
+        """`source_config` as the config.json of this checkpoint. `spell` gives a module's name in its files."""
         config = float_config(source_config, self.tied)
         config["quantization_config"] = {
             "quant_method": QUANT_METHOD,
@@ -78,20 +93,22 @@ class Manifest:
             "format_version": self.least_version,
         }
         config["nanollm_modules"] = {
-            name: self.modules[name].model_dump(exclude_none=True)
+            spell(name): self.modules[name].model_dump(exclude_none=True)
             for name in self.architecture.matrices
             if name in self.modules
         }
         return config
 
 
-def float_config(config: Mapping[str, Any], tied: bool) -> dict[str, Any]:
+def float_config(config: Mapping[str, Any], tied: bool | None = None) -> dict[str, Any]:
     """The config.json of the float model that has this checkpoint's geometry."""
     ours = ("nanollm_modules", "quantization_config", SMOOTHED_KEY)
     about_source_files = ("auto_map", "_name_or_path", "transformers_weights")
     plain = {key: value for key, value in config.items() if key not in ours + about_source_files}
     if plain.get("architectures") == [LEGACY_ARCHITECTURE]:
-        plain["architectures"] = ["Qwen2ForCausalLM"]
+        plain["architectures"] = [LEGACY_ALIAS]
+    if tied is None:
+        return plain
     if isinstance(plain.get("text_config"), dict):
         plain["text_config"] = plain["text_config"] | {"tie_word_embeddings": tied}
     return plain | {"tie_word_embeddings": tied}
@@ -99,16 +116,20 @@ def float_config(config: Mapping[str, Any], tied: bool) -> dict[str, Any]:
 
 def read_manifest(config: Mapping[str, Any], where: str) -> Manifest:
     info = _read_format_info(config.get("quantization_config"), where)
-    architecture = read_architecture(config, where)
+    architecture = read_architecture(float_config(config), where)
     entries = config.get("nanollm_modules")
     if not entries:
         if info is not None or config.get("architectures") == [LEGACY_ARCHITECTURE]:
             raise CheckpointError(f"{where}: a Nano checkpoint needs nanollm_modules, which is missing. {REMAKE}")
         return Manifest(architecture, info=FormatInfo(smoothed=config.get(SMOOTHED_KEY) is True))
-    modules: dict[str, ModuleSpec] = parse(ModuleSpecs, entries, f"{where}: nanollm_modules", REMAKE)
-    for name, spec in modules.items():
+    if info and info.headless:
+        architecture = architecture.without_head()
+    modules: dict[str, ModuleSpec] = {}
+    for stored, spec in parse(ModuleSpecs, entries, f"{where}: nanollm_modules", REMAKE).items():
+        name = architecture.canonical(f"{stored}.weight").removesuffix(".weight")
         if fault := find_misfit(architecture, name, spec):
-            raise CheckpointError(f"{where}: nanollm_modules: {name}: {fault}. {REMAKE}")
+            raise CheckpointError(f"{where}: nanollm_modules: {stored}: {fault}. {REMAKE}")
+        modules[name] = spec
     manifest = Manifest(architecture, modules, info or FormatInfo())
     check_static_scales(manifest, where)
     return manifest

@@ -1,23 +1,24 @@
 """Which modules are quantized, and how. The command, the server and `policies` all decide here, from names alone."""
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal, get_args
 
 from ..errors import OptionError
-from .architecture import HEAD
+from .architecture import Architecture
 from .manifest import Manifest
-from .schema import int8_spec
+from .tying import with_int8
 
 Policy = Literal["all", "full", "state_safe"]
 Mode = Literal["exact", "int8", "fp8"]
 POLICIES, MODES = get_args(Policy), get_args(Mode)
 FP8_CAPABILITY = (8, 9)
 
-_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)(?:\.|$)")
-_DENSE_MLP = re.compile(r"(?:^|\.)layers\.\d+\.mlp\.(shared_expert\.)?(gate|up|gate_up|down)_proj$")
+_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks|block)\.(\d+)(?:\.|$)")
+_MLP = re.compile(r"\.\d+\.(?:(?:\w*mlp\w*|ffn|feed_forward)\.|fc[12]$)")
+_EXPERT_OR_ROUTER = re.compile(r"\.(?:experts|router)(?:\.|$)|[._]gate$")
 _OUTSIDE_DECODER = re.compile(r"(?:^|\.)(visual|vision\w*|audio\w*|mtp\w*)\.")
 
 
@@ -32,11 +33,12 @@ def layer_of(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def is_target(policy: str, name: str, last_layer: int | None) -> bool:
-    if policy == "all" or (name.rpartition(".")[2] == HEAD and not _OUTSIDE_DECODER.search(name)):
+def is_target(policy: str, name: str, last_layer: int | None, head: str | None) -> bool:
+    if policy == "all" or name == head:
         return True
     layer = layer_of(name)
-    return layer is not None and bool(_DENSE_MLP.search(name)) and (policy == "full" or layer == last_layer)
+    is_dense_mlp = layer is not None and bool(_MLP.search(name)) and not _EXPERT_OR_ROUTER.search(name)
+    return is_dense_mlp and (policy == "full" or layer == last_layer)
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,11 @@ class Selection:
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()  # wins over `include`
 
-    def choose(self, names: Iterable[str], layers: int) -> set[str]:
+    def choose(self, architecture: Architecture) -> set[str]:
         if self.policy not in POLICIES:
             raise OptionError(f"policy: {self.policy!r} is unknown. Use one of: {', '.join(POLICIES)}.")
-        names = list(names)
-        chosen = {name for name in names if is_target(self.policy, name, layers - 1)}
+        names = list(architecture.matrices)
+        chosen = {name for name in names if is_target(self.policy, name, architecture.layers - 1, architecture.head)}
         chosen = (chosen | _matching("include", self.include, names)) - _matching("exclude", self.exclude, names)
         if not chosen:
             raise OptionError("exclude: the patterns leave nothing to quantize. Remove one.")
@@ -71,15 +73,4 @@ def _matching(option: str, patterns: Sequence[str], names: list[str]) -> set[str
 
 def plan(source: Manifest, selection: Selection | None = None) -> Manifest:
     """`source` with the selected modules as int8."""
-    architecture = source.architecture
-    return with_int8(source, (selection or Selection()).choose(architecture.matrices, architecture.layers))
-
-
-def with_int8(source: Manifest, names: set[str]) -> Manifest:
-    """A tied head stays tied only if it and the embedding fare alike."""
-    architecture = source.architecture
-    has_table, has_head = architecture.embedding in names, HEAD in names
-    if source.tied and has_table and has_head:
-        names = names - {HEAD}
-    modules = {name: int8_spec(architecture.matrices[name]) for name in sorted(names)} | source.modules
-    return replace(source, modules=modules, info=source.info.model_copy(update={"float_head": has_table > has_head}))
+    return with_int8(source, (selection or Selection()).choose(source.architecture))

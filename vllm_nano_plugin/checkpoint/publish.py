@@ -14,6 +14,7 @@ from .companions import Companions, find_companions
 from .origin import HeldOutScore, Origin, Record, Step, digest, read_record
 from .overwrite import files_to_keep, output_path
 from .snapshot import Snapshot
+from .spelling import Spelling
 from .staging import staged_folder
 from .tensor_files import TensorFiles
 from .weight_files import tensor_names
@@ -25,8 +26,8 @@ Install vllm-nano-plugin beside vLLM. Then, with this model's name or folder as 
 
     vllm serve MODEL --quantization nano_int8
 
-**Do not open it with transformers alone**, which only warns and then answers with random weights.
-Use `vllm_nano_plugin.load_model(MODEL)`.
+In transformers, **`import vllm_nano_plugin` before `from_pretrained`**. Without that, transformers only warns and then
+answers with random weights.
 """
 
 
@@ -36,6 +37,7 @@ class Source(Protocol):
     folder: Path
     config: dict[str, Any]
     tensors: TensorFiles
+    spelling: Spelling
 
 
 @dataclass(frozen=True)

@@ -2,21 +2,21 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from . import files, hub
-from .architecture import HEAD
 from .foreign import already_quantized, check_modelslim, is_modelslim
 from .ledger import Ledger
 from .manifest import Manifest, read_manifest
 from .snapshot import Snapshot
+from .spelling import Spelling
 from .stored import Entry, StoredModule
 from .stream import assemble, require_finite
 from .tensor_files import TensorFiles
+from .tying import settled_by_files
 from .weight_files import refuse_adapter, refuse_redirection, weight_files
 
 
@@ -46,31 +46,18 @@ class Checkpoint:
             raise already_quantized(model, "msModelSlim", lambda: check_modelslim(self.folder))
         self.snapshot = Snapshot([self.folder / files.CONFIG, self.folder / files.INDEX])
         self.config, self.manifest = _read_config(self.folder, str(self.folder / files.CONFIG))
-        self.tensors = TensorFiles(weight_files(self.folder), self.snapshot)
+        self.spelling = Spelling(self.manifest.architecture)
+        self.tensors = TensorFiles(weight_files(self.folder), self.snapshot, self.spelling.learn)
+        if not self.manifest.tied:  # a tied model's tables are compared once their shapes are checked
+            self.manifest = settled_by_files(self.manifest, self.tensors)
         ledger = Ledger(self.manifest, str(self.folder))
         headers = self.tensors.headers.items()
         self._names = [name for name, header in headers if ledger.admit(name, header.dtype, header.shape)]
         ledger.close()
-        self.carried = [name for name in self._names if self.manifest.architecture.carrier_of(name)]
-        self._check_experts(ledger)
+        self.carried = ledger.carried
         if (expected := self.manifest.info.carried_tensors) not in (0, len(self.carried)):
             raise ledger.fault("carried_tensors", f"the config counts {expected}, the files hold {len(self.carried)}")
-        if self.manifest.tied and self._stores_another_head():
-            self.manifest = self.manifest.untied()
-
-    def _check_experts(self, ledger: Ledger) -> None:
-        """vLLM stacks a layer's experts into one parameter, and does not notice a gap in it."""
-        architecture, names = self.manifest.architecture, self.tensors.headers
-        for module in (name for name in architecture.carried if name.endswith(".experts")):
-            if f"{module}.gate_up_proj" not in names:  # else they are stored stacked
-                for expert, part in product(range(architecture.experts), ("gate", "up", "down")):
-                    if (name := f"{module}.{expert}.{part}_proj.weight") not in names:
-                        raise ledger.fault(name, "the tensor is missing")
-
-    def _stores_another_head(self) -> bool:
-        embedding = self.manifest.architecture.embedding
-        parts = [name.removeprefix(HEAD) for name in self._names if name.startswith(f"{HEAD}.")]
-        return not all(self.tensors.equal(HEAD + part, embedding + part) for part in parts)
+        self.manifest = settled_by_files(self.manifest, self.tensors)
 
     @property
     def input_files(self) -> list[Path]:
@@ -80,17 +67,26 @@ class Checkpoint:
     @property
     def float_dtype(self) -> torch.dtype:
         """The dtype of the model's own float tensors."""
-        return self.tensors.headers[next(iter(self.manifest.architecture.other_tensors))].dtype
+        weights = [name for name in self.names if name.endswith(".weight")]
+        return self.tensors.headers[weights[0]].dtype if weights else torch.float32
 
     @cached_property
     def names(self) -> list[str]:
         """The tensors to load, those of a module together, and a tied head left out."""
-        return sorted(name for name in self._names if not (self.manifest.tied and name.startswith(f"{HEAD}.")))
+        architecture = self.manifest.architecture
+        left_out = architecture.head if self.manifest.tied else ""
+        return sorted(name for name in self._names if architecture.module_of(name) != left_out)
 
     def stored_name(self, name: str) -> str:
         """Where a float tensor is: a tied head's weight is the embedding's."""
-        is_tied_head = self.manifest.tied and name == f"{HEAD}.weight"
-        return f"{self.manifest.architecture.embedding}.weight" if is_tied_head else name
+        architecture = self.manifest.architecture
+        is_tied_head = self.manifest.tied and name == f"{architecture.head}.weight"
+        return f"{architecture.embedding}.weight" if is_tied_head else name
+
+    def weight_blocks(self, module: str) -> Iterator[tuple[slice, torch.Tensor]]:
+        """A float matrix, by blocks of its outputs."""
+        transposed = self.manifest.architecture.matrices[module].transposed
+        return self.tensors.read_blocks(self.stored_name(f"{module}.weight"), transposed)
 
     def read_float(self, name: str) -> torch.Tensor:
         """A float tensor, with its values checked."""
@@ -102,7 +98,9 @@ class Checkpoint:
         """A quantized module. A tied head is the embedding."""
         module = self.stored_name(f"{module}.weight").removesuffix(".weight")
         spec = self.manifest.modules[module]
-        parts = [part for part in spec.tensors() | spec.tensors(packed=True) if f"{module}.{part}" in self.names]
+        parts = [
+            part for part in spec.tensors() | spec.tensors(packed=True) if f"{module}.{part}" in self.tensors.headers
+        ]
         return StoredModule(spec, {part: self.tensors.read(f"{module}.{part}") for part in parts})
 
     def entries(self) -> Iterator[Entry]:

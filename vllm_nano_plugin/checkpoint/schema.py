@@ -12,7 +12,7 @@ from .validation import Strict
 
 QUANT_METHOD = "nano_int8"
 FORMAT_VERSION = 3
-LEGACY_ARCHITECTURE = "NanoQwenForCausalLM"
+LEGACY_ARCHITECTURE, LEGACY_ALIAS = "NanoQwenForCausalLM", "Qwen2ForCausalLM"
 PACKED_BITS = (2, 4, 6)  # 6 from version 2
 
 Count = Annotated[int, Field(strict=True, ge=0, le=MAX_DIMENSION)]
@@ -126,6 +126,7 @@ class FormatInfo(Strict):
     format_version: int = Field(default=1, strict=True, ge=1)
     smoothed: bool = Field(default=False, strict=True)  # inner activations differ in scale from the source model's
     float_head: bool = Field(default=False, strict=True)  # an int8 embedding is not the head; `lm_head.weight` is
+    headless: bool = Field(default=False, strict=True)  # there is no head, tied or not; from version 3
     carried_tensors: Count = 0  # how many the architecture does not describe, so that the loss of one shows
 
 

@@ -8,32 +8,43 @@ import torch
 
 from ..errors import CheckpointError
 from ..numerics.rows import quantize_rows
-from .architecture import HEAD
 from .ledger import Ledger
 from .manifest import DAMAGED, Manifest
 from .schema import EmbeddingSpec, Int8LinearSpec
 from .stored import Entry, StoredModule
 
 
+class Assembler:
+    """Checks tensors that come in any order, and gathers those of each quantized module."""
+
+    def __init__(self, manifest: Manifest, where: str) -> None:
+        self.ledger, self._manifest, self._where = Ledger(manifest, where), manifest, where
+        self._waiting: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+
+    def add(self, name: str, tensor: torch.Tensor) -> Entry | None:
+        """The entry that this tensor completes, if any."""
+        if not self.ledger.admit(name, tensor.dtype, tensor.shape):
+            return None
+        module = self._manifest.architecture.module_of(name)
+        if module is None or module not in self.ledger.specs:
+            require_finite(self._manifest, name, tensor, self._where)
+            return name, tensor
+        self._waiting[module][name.rpartition(".")[2]] = tensor
+        if self.ledger.missing_parts(module):
+            return None
+        stored = StoredModule(self.ledger.specs[module], self._waiting.pop(module))
+        if fault := stored.find_fault():
+            raise self.ledger.fault(module, fault, DAMAGED)
+        return module, stored
+
+
 def assemble(manifest: Manifest, tensors: Iterable[tuple[str, torch.Tensor]], where: str) -> Iterator[Entry]:
-    """Check tensors that come in any order, and gather those of each quantized module."""
-    ledger = Ledger(manifest, where)
-    waiting: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    """The entries of a whole model."""
+    assembler = Assembler(manifest, where)
     for name, tensor in tensors:
-        if not ledger.admit(name, tensor.dtype, tensor.shape):
-            continue
-        module, _, part = name.rpartition(".")
-        if module not in ledger.specs:
-            require_finite(manifest, name, tensor, where)
-            yield name, tensor
-            continue
-        waiting[module][part] = tensor
-        if not ledger.missing_parts(module):
-            stored = StoredModule(ledger.specs[module], waiting.pop(module))
-            if fault := stored.find_fault():
-                raise ledger.fault(module, fault, DAMAGED)
-            yield module, stored
-    ledger.close()
+        if entry := assembler.add(name, tensor):
+            yield entry
+    assembler.ledger.close()
 
 
 def require_finite(manifest: Manifest, name: str, tensor: torch.Tensor, where: str) -> None:
@@ -41,7 +52,7 @@ def require_finite(manifest: Manifest, name: str, tensor: torch.Tensor, where: s
     if not tensor.is_floating_point() or not tensor.numel():
         return
     extremes = torch.stack(tensor.aminmax())  # NaN spreads to these, and they take no memory
-    is_weight = not manifest.architecture.carrier_of(name) or name.endswith(("weight", "_proj"))
+    is_weight = manifest.architecture.holds_weights(name)
     if extremes.isnan().any() or (is_weight and extremes.isinf().any()):
         raise CheckpointError(
             f"{where}: {name} holds {'NaN' if extremes.isnan().any() else 'infinity'}, so the model cannot work. "
@@ -49,27 +60,27 @@ def require_finite(manifest: Manifest, name: str, tensor: torch.Tensor, where: s
         )
 
 
-def settle_head(manifest: Manifest, entries: Iterable[Entry], needs_head: bool) -> Iterator[Entry]:
-    """A tied model's head comes last, and only if it differs from the embedding or `needs_head` asks for a copy."""
+def without_tied_head(manifest: Manifest, entries: Iterable[Entry], where: str) -> Iterator[Entry]:
+    """Drops a second copy of a tied table. One that differs can no longer be given a head of its own."""
     if not manifest.tied:
         yield from entries
         return
-    embedding = head = None
+    head, embedding = manifest.architecture.head, manifest.architecture.embedding
+    tables = {}
     for name, value in entries:
         module = name.removesuffix(".weight")
-        if module == HEAD:
-            head = name, value
-            continue
-        if module == manifest.architecture.embedding:
-            embedding = value
-        yield name, value
-    if head is not None and not _same(head[1], embedding):
-        yield head
-    elif needs_head and embedding is not None:
-        yield f"{HEAD}.weight", embedding
+        if module in (head, embedding):
+            tables[module] = value
+        if module != head:
+            yield name, value
+    if len(tables) == 2 and not _same(*tables.values()):
+        raise CheckpointError(
+            f"{where}: {head} is tied to the embedding, but holds other values. "
+            "Set tie_word_embeddings to false in config.json, or load the model from safetensors files in a folder."
+        )
 
 
-def _same(first: torch.Tensor | StoredModule, second: torch.Tensor | StoredModule | None) -> bool:
+def _same(first: torch.Tensor | StoredModule, second: torch.Tensor | StoredModule) -> bool:
     if isinstance(first, StoredModule):
         return isinstance(second, StoredModule) and first.rows().equals(second.rows())
     return isinstance(second, torch.Tensor) and torch.equal(first, second)
@@ -80,13 +91,14 @@ def quantize_entries(target: Manifest, entries: Iterable[Entry]) -> Iterator[Ent
     wanted = target.untied().modules
     waiting: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     for name, value in entries:
-        module, _, part = name.rpartition(".")
-        if isinstance(value, StoredModule) or module not in wanted:
+        module, part = target.architecture.module_of(name), name.rpartition(".")[2]
+        if isinstance(value, StoredModule) or module is None or module not in wanted:
             yield name, value
             continue
         waiting[module][part] = value
         if len(waiting[module]) == 1 + wanted[module].has_bias:
             parts = waiting.pop(module)
-            rows = quantize_rows(parts.pop("weight"))
+            weight = parts.pop("weight")
+            rows = quantize_rows(weight.T if target.architecture.matrices[module].transposed else weight)
             spec = cast(EmbeddingSpec | Int8LinearSpec, wanted[module])  # row groups never come from floats here
             yield module, StoredModule.from_rows(module, spec, rows, parts.get("bias"))

@@ -30,6 +30,7 @@ class CheckpointSummary:
     bits_per_weight: float
     kinds: dict[str, KindSummary]
     float_modules: list[str]
+    has_head: bool = True
     origin: Origin | None = None  # None for a checkpoint that has no record of it
 
 
@@ -74,5 +75,6 @@ def inspect_checkpoint(model: PathLike, *, revision: str | None = None) -> Check
             for kind in sorted(modules)
         },
         float_modules=list(float_modules),
+        has_head=manifest.architecture.head is not None,
         origin=record.origin if record else None,
     )

@@ -1,7 +1,7 @@
 """Writes a model folder: shards, their index, the config and the side files."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 from . import files
 from .manifest import Manifest
+from .spelling import Spelling
 from .stored import Entry, StoredModule
 
 # safetensors writes a file in one call, so a shard has to fit in memory.
@@ -33,7 +34,11 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def write_weights(
-    folder: Path, entries: Iterable[Entry], shard_bytes: int = DEFAULT_SHARD_BYTES, stem: str = "model"
+    folder: Path,
+    entries: Iterable[Entry],
+    shard_bytes: int = DEFAULT_SHARD_BYTES,
+    stem: str = "model",
+    spell: Callable[[str], str] = str,
 ) -> None:
     shards: list[list[str]] = []
     held: dict[str, torch.Tensor] = {}
@@ -51,7 +56,7 @@ def write_weights(
     for name, tensor in flatten(entries):
         if held and held_bytes + tensor.nbytes > shard_bytes:
             flush()
-        held[name] = tensor.contiguous()
+        held[spell(name)] = tensor.contiguous()
         held_bytes += tensor.nbytes
         total_bytes += tensor.nbytes
     flush()
@@ -77,6 +82,7 @@ def write_checkpoint(
     entries: Iterable[Entry],
     plan: Manifest,
     config: Mapping[str, Any],
+    spelling: Spelling,
     shard_bytes: int = DEFAULT_SHARD_BYTES,
 ) -> None:
     """A Nano checkpoint whose config lists the modules as they were written. `config` is the source's."""
@@ -88,5 +94,5 @@ def write_checkpoint(
                 specs[name] = value.spec
             yield name, value
 
-    write_weights(folder, recorded(), shard_bytes)
-    write_json(folder / files.CONFIG, replace(plan, modules=specs).to_config(config))
+    write_weights(folder, recorded(), shard_bytes, spell=spelling.of_tensor)
+    write_json(folder / files.CONFIG, replace(plan, modules=specs).to_config(config, spelling.of_module))

@@ -24,7 +24,7 @@ def inspect(
 def print_summary(summary: "CheckpointSummary") -> None:
     from rich.filesize import decimal
 
-    head = "tied" if summary.tied_head else "separate"
+    head = "tied" if summary.tied_head else "separate" if summary.has_head else "no"
     print(f"{summary.path}: valid {summary.model_type} checkpoint, format {summary.format_version}, {head} head")
     print_table(
         ["kind", "modules", "weights", "bits per weight", "size"],

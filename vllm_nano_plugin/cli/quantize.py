@@ -62,6 +62,7 @@ def quantize(
     for line in describe_left_out(result.left_out):
         print(line)
     print_held_out(result.output)
-    print(f"Serve it with: vllm serve {shlex.quote(str(out))} --quantization nano_int8")
+    runner = "" if result.output.has_head else " --runner pooling"
+    print(f"Serve it with: vllm serve {shlex.quote(str(out))} --quantization nano_int8{runner}")
     if activations == "dynamic":
         print("""For W8A8 in every linear, add: --hf-overrides '{"nano": {"activations": "dynamic"}}'""")

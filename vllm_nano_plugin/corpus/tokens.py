@@ -10,7 +10,6 @@ import torch
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
-from ..checkpoint.architecture import HEAD
 from ..checkpoint.reader import Checkpoint
 from ..errors import CheckpointError, TextError
 from .records import Chat, Sample
@@ -97,5 +96,5 @@ def _positions(model: Checkpoint) -> int:
 
 
 def check_vocabulary(model: Checkpoint, token: int) -> None:
-    if token >= model.manifest.architecture.matrices[HEAD].rows:
+    if token >= model.manifest.architecture.vocabulary_size:
         raise CheckpointError(f"{model.folder}: the tokenizer has more tokens than the model. Use the model's own.")

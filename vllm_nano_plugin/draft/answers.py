@@ -5,7 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
+from transformers import AttentionInterface, GenerationConfig
+
+from ..checkpoint.draft import BLOCK_TYPES
+
+_LEAST_TOKENS = 16  # of an answer that is cut short by the clock
 
 
 class Answer(NamedTuple):
@@ -51,6 +55,38 @@ AttentionInterface.register("nano_grouped", _attend)
 def answer(
     model: Any, prompts: list[list[int]], stop_tokens: Collection[int], max_tokens: int, out_of_time: Callable[[], bool]
 ) -> list[Answer]:
+    write = _answer_with_own_cache if model.config.model_type in BLOCK_TYPES else _answer_with_generate
+    return write(model, prompts, stop_tokens, max_tokens, out_of_time)
+
+
+def _answer_with_generate(
+    model: Any, prompts: list[list[int]], stop_tokens: Collection[int], max_tokens: int, out_of_time: Callable[[], bool]
+) -> list[Answer]:
+    """For any family."""
+    longest, stops = max(map(len, prompts)), [token for token in stop_tokens if token is not None]
+    padded = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts], device=model.device)
+    starts = torch.tensor([longest - len(prompt) for prompt in prompts], device=model.device)
+    mask = torch.arange(longest, device=model.device) >= starts[:, None]
+
+    def is_late(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return torch.full((len(ids),), ids.shape[1] >= longest + _LEAST_TOKENS and out_of_time(), device=ids.device)
+
+    # Not the model's own settings, which may sample or penalise repeats.
+    model.generation_config = GenerationConfig(max_new_tokens=max_tokens, eos_token_id=stops or None, pad_token_id=0)
+    written = model.generate(input_ids=padded, attention_mask=mask.long(), stopping_criteria=[is_late])
+    answers = []
+    for prompt, tokens in zip(prompts, written[:, longest:].tolist(), strict=True):
+        length = next((place + 1 for place, token in enumerate(tokens) if token in stops), len(tokens))
+        ids = torch.tensor(prompt + tokens[:length])
+        states = model.get_decoder()(input_ids=ids[None].to(model.device), use_cache=False).last_hidden_state[0]
+        answers.append(Answer(ids, states.to("cpu", torch.float16), len(prompt)))
+    return answers
+
+
+def _answer_with_own_cache(
+    model: Any, prompts: list[list[int]], stop_tokens: Collection[int], max_tokens: int, out_of_time: Callable[[], bool]
+) -> list[Answer]:
+    """Faster, for a model that is built as Llama is."""
     decoder, device = model.model, model.device
     longest = max(map(len, prompts))
     cache, room = _Cache(len(prompts), longest + max_tokens), torch.arange(longest + max_tokens, device=device)
@@ -81,7 +117,7 @@ def answer(
                     ids[row].append(token)
                     states[row].append(state[None])
                     going -= {row} if token in stop_tokens else set()
-            if not going or (out_of_time() and cache.end >= longest + 16):
+            if not going or (out_of_time() and cache.end >= longest + _LEAST_TOKENS):
                 break
             if len(going) < 0.85 * len(rows):  # dropping finished rows copies the cache, so it waits for several
                 kept = torch.tensor([index for index, row in enumerate(rows) if row in going], device=device)

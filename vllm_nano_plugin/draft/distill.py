@@ -21,7 +21,7 @@ _FITTED_ANSWERS, _RIDGE = 128, 0.02
 class Distiller:
     def __init__(self, wrapper: MtpWrapper, answers: Sequence[Answer], unroll: int) -> None:
         self.wrapper, self._answers, self._unroll = wrapper, answers, unroll
-        gain = wrapper.model.model.norm.weight.float()
+        gain = self._final_gain()
         self._peak_rate = _PEAK_RATE * min(1, 576 / len(gain))
         projection = self._fit_projection(gain)
         for layer in wrapper.predictor.layers.values():
@@ -33,14 +33,21 @@ class Distiller:
         ]
         self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
 
+    def _final_gain(self) -> torch.Tensor:
+        """That of the target's last norm. Where that is of another kind, the size of each of its outputs."""
+        if self.wrapper.has_own_block_type:
+            return self.wrapper.model.model.norm.weight.float()
+        states = torch.cat([self._on_device(answer)[1][0] for answer in self._answers[:_FITTED_ANSWERS]])
+        return states.square().mean(0).sqrt()
+
     @torch.no_grad()
     def _fit_projection(self, final_gain: torch.Tensor) -> torch.Tensor:
         """The best linear guess at the next state, by ridge regression. Gradient descent is slow to find it."""
-        size, decoder = len(final_gain), self.wrapper.model.model
+        size, embed = len(final_gain), self.wrapper.model.get_input_embeddings()
         moments, rows = final_gain.new_zeros(2 * size, 3 * size), 0
         for answer in self._answers[:_FITTED_ANSWERS]:
             ids, states = (tensor[0, answer.prompt_length - 1 :] for tensor in self._on_device(answer))
-            parts = decoder.embed_tokens(ids[1:]).float(), states[:-1]
+            parts = embed(ids[1:]).float(), states[:-1]
             x = torch.cat([nn.functional.rms_norm(part, (size,)) for part in parts], dim=1)
             wanted = (states[1:] / final_gain).nan_to_num(0, 0, 0)
             moments += x.T @ torch.cat([x, wanted], dim=1)

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import DynamicCache
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
 
+from ..checkpoint.draft import BLOCK_TYPES, llama_block_config, llama_geometry
 from ..numerics.streams import HyperConnections
 
 
 class MultiTokenPredictorLayer(nn.Module):
-    """One draft step, around a decoder block of the target's own class."""
+    """One draft step, around a decoder block."""
 
     def __init__(self, mtp_block: Any, hidden_size: int, epsilon: float, hc_mult: int = 1) -> None:
         super().__init__()
@@ -64,7 +66,7 @@ class MultiTokenPredictor(nn.Module):
 
 
 class MtpWrapper(nn.Module):
-    """A transformers Llama, Qwen2 or Qwen3 with a predictor that shares its embedding, head and rotary embedding.
+    """A dense transformers language model with a predictor that shares its embedding and head.
 
     With `vocabulary`, drafts come from those tokens alone.
     """
@@ -76,20 +78,30 @@ class MtpWrapper(nn.Module):
         self, model: Any, num_mtp_layers: int = 1, hc_mult: int = 1, vocabulary: Sequence[int] | None = None
     ) -> None:
         super().__init__()
-        self.model, gain = model, model.model.norm.weight
-        self.predictor = MultiTokenPredictor(model.config, type(model.model.layers[-1]), num_mtp_layers, hc_mult)
-        self.predictor.to(gain.device, torch.float32)
-        self.register_buffer("vocabulary", None if vocabulary is None else torch.tensor(vocabulary, device=gain.device))
-        with torch.no_grad():  # the head may be int8, so its rows are read by multiplying
-            identity = torch.eye(len(gain), dtype=gain.dtype, device=gain.device)
-            rows = None if vocabulary is None else model.lm_head(identity).T[self.vocabulary].float().contiguous()
+        self.model = model
+        table = model.get_input_embeddings()
+        self.has_own_block_type = model.config.model_type in BLOCK_TYPES
+        if self.has_own_block_type:
+            self.block_config, block_class = model.config, type(model.model.layers[-1])
+            self.rotary_emb = model.model.rotary_emb
+        else:
+            geometry = llama_geometry(model.config.get_text_config(), table.num_embeddings, table.embedding_dim)
+            self.block_config, block_class = llama_block_config(geometry), LlamaDecoderLayer
+            self.rotary_emb = LlamaRotaryEmbedding(self.block_config).to(model.device)
+        self.predictor = MultiTokenPredictor(self.block_config, block_class, num_mtp_layers, hc_mult)
+        self.predictor.to(model.device, torch.float32)
+        tokens = None if vocabulary is None else torch.tensor(vocabulary, device=model.device)
+        self.register_buffer("vocabulary", tokens)
+        rows = None if tokens is None else model.get_output_embeddings().weight.detach()[tokens].float()
         self.register_buffer("draft_head", rows)
+
+    def target_logits(self, states: torch.Tensor) -> torch.Tensor:
+        """Before any scale or cap, which would not change their order."""
+        return self.model.get_output_embeddings()(states.to(self.model.dtype)).float()
 
     def draft_logits(self, states: torch.Tensor) -> torch.Tensor:
         """Over `vocabulary`, if there is one."""
-        if self.draft_head is None:
-            return self.model.lm_head(states.to(self.model.model.norm.weight.dtype)).float()
-        return states @ self.draft_head.T
+        return self.target_logits(states) if self.draft_head is None else states @ self.draft_head.T
 
     def draft_tokens(self, states: torch.Tensor) -> torch.Tensor:
         best = self.draft_logits(states).argmax(-1)
@@ -104,13 +116,13 @@ class MtpWrapper(nn.Module):
         mask: torch.Tensor,
         cache: Any,
     ) -> torch.Tensor:
-        decoder, states = self.model.model, states.float()
+        states = states.float()
         return self.predictor(
-            decoder.embed_tokens(ids).float(),
+            self.model.get_input_embeddings()(ids).float(),
             states,
             step,
             attention_mask=mask[None, None].to(ids.device),
-            position_embeddings=decoder.rotary_emb(states, positions[None].to(ids.device)),
+            position_embeddings=self.rotary_emb(states, positions[None].to(ids.device)),
             past_key_values=cache,
         )
 
@@ -145,8 +157,8 @@ class MtpWrapper(nn.Module):
         return torch.stack([self._continue(row[None], count) for row in rows])
 
     def _continue(self, ids: torch.Tensor, num_drafts: int) -> torch.Tensor:
-        states = self.model.model(input_ids=ids, use_cache=False).last_hidden_state
-        tokens, cache = [self.model.lm_head(states[:, -1:]).argmax(-1)], DynamicCache()
+        states = self.model.get_decoder()(input_ids=ids, use_cache=False).last_hidden_state
+        tokens, cache = [self.target_logits(states[:, -1:]).argmax(-1)], DynamicCache()
         ids, positions = torch.cat([ids[:, 1:], tokens[0]], dim=1), torch.arange(ids.shape[1])
         for step in range(num_drafts):
             mask = positions[:, None] >= torch.arange(int(positions[-1]) + 1)

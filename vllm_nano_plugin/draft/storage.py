@@ -25,13 +25,15 @@ from .module import MtpWrapper
 
 def write_draft(folder: Path, wrapper: MtpWrapper, target: Checkpoint, int8: bool = True) -> None:
     info = DraftInfo(
-        target_model_type=target.config["model_type"],
+        format_version=1 if wrapper.has_own_block_type else 2,
+        target_model_type=wrapper.block_config.model_type,
+        target_family=None if wrapper.has_own_block_type else target.manifest.architecture.model_type,
         num_mtp_layers=wrapper.predictor.num_mtp_layers,
         hc_mult=wrapper.predictor.hc_mult,
         int8=int8,
         vocabulary=None if wrapper.vocabulary is None else wrapper.vocabulary.tolist(),
     )
-    config = draft_config(target.config, info)
+    config = draft_config(target.config if wrapper.has_own_block_type else wrapper.block_config.to_dict(), info)
     tensors = {f"model.{name}": tensor.cpu() for name, tensor in wrapper.predictor.state_dict().items()}
     if wrapper.draft_head is not None:
         tensors[f"{DRAFT_HEAD}.weight"] = wrapper.draft_head.cpu()

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ..checkpoint.architecture import HEAD
 from ..checkpoint.draft import MAX_MTP_LAYERS, MAX_STREAMS, check_draft_path
 from ..checkpoint.files import PathLike
+from ..checkpoint.inventory import attention_sizes
 from ..checkpoint.overwrite import check_target
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.staging import locked_folder, staged_folder
@@ -81,7 +81,11 @@ def train_draft(
     text = TextFile(prompts, text_field)
     text.check()
     target, reporter = Checkpoint(model, revision), Progress(progress)
-    target.manifest.architecture.require_dense(model, "training a draft head")
+    architecture = target.manifest.architecture
+    architecture.require_dense(model, "training a draft head")
+    architecture.require_head(model, "training a draft head")
+    if architecture.attention is None:
+        raise OptionError(f"{model}: a draft head shares its target's KV cache, and needs attention of one size.")
     destination = check_target(out, overwrite, [target.folder, *target.input_files, prompts])
     check_draft_path(destination)
     tokenizer = load_tokenizer(target.folder)
@@ -90,7 +94,7 @@ def train_draft(
         raise TextError(f"{prompts}: there is only one distinct prompt, and one is held out. Give a few thousand.")
     random.Random(0).shuffle(rows)
     settings = _Settings(num_mtp_layers, hc_mult, draft_vocab, unroll, max_answer_tokens, steps)
-    first_layer = (target.tensors.read(name) for name in target.names if ".layers.0." in name)
+    first_layer = (target.tensors.read(name) for name in target.names if architecture.layer_of(name) == 0)
     inputs = hashlib.sha256(repr((rows, [float(tensor.double().sum()) for tensor in first_layer])).encode()).hexdigest()
 
     with locked_folder(destination.with_name(f".{destination.name}.training")) as folder:
@@ -121,7 +125,7 @@ def _as_list(tokens: int | list[int] | None) -> list[Any]:
 
 
 def _likeliest_tokens(answers: list[Answer], target: Checkpoint, count: int | None) -> list[int] | None:
-    size = target.manifest.architecture.matrices[HEAD].rows
+    size = target.manifest.architecture.vocabulary_size
     if not count or count >= size:
         return None
     # Among tokens never seen, tokenizers number the commoner first.
@@ -167,8 +171,13 @@ class _Run:
 
     def _batch(self, prompts: list[list[int]]) -> list[list[int]]:
         """As many of these as the cache has room for, and fewer on a short budget."""
-        config, tokens = self._network.config, max(map(len, prompts)) + self._settings.max_answer_tokens
-        width = self._network.model.layers[0].self_attn.k_proj.out_features
+        config, tokens = (
+            self._network.config.get_text_config(),
+            max(map(len, prompts)) + self._settings.max_answer_tokens,
+        )
+        sizes = attention_sizes(config)
+        assert sizes
+        width = sizes.kv_heads * sizes.head_dim
         size = _CACHE_BYTES // (2 * config.num_hidden_layers * width * tokens * self._network.dtype.itemsize)
         return prompts[: max(2, min(size, _BATCH if self._seconds > 240 else _BATCH // 4))]
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from ..checkpoint import hub
-from ..checkpoint.architecture import HEAD
 from ..checkpoint.files import PathLike, user_path
 from ..checkpoint.origin import read_record
 from ..checkpoint.overwrite import protect_inputs
@@ -94,7 +93,9 @@ def evaluate_checkpoint(
     source = _open_reference(reference, revision, other, reporter)
     for output in outputs:
         protect_inputs(output, [text, *source.input_files, *other.input_files])
-    sizes = [checkpoint.manifest.architecture.matrices[HEAD].rows for checkpoint in (source, other)]
+    for checkpoint in (source, other):
+        checkpoint.manifest.architecture.require_head(checkpoint.folder, "comparing predictions")
+    sizes = [checkpoint.manifest.architecture.vocabulary_size for checkpoint in (source, other)]
     if sizes[0] != sizes[1]:
         raise CheckpointError(
             f"{candidate} has a vocab_size of {sizes[1]}, and {reference} of {sizes[0]}. "

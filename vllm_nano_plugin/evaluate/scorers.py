@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
+from ..checkpoint.inventory import decoder_layers
 from ..checkpoint.reader import Checkpoint
 from ..reference.loader import build_model
 from .agreement import greedy_token_trace
@@ -39,17 +40,23 @@ class TransformersScorer:
         pass
 
 
+def _language_model(network: Any) -> Any:
+    """A multimodal model's decoder, as transformers or vLLM offers it."""
+    finders = (getattr(network, name, None) for name in ("get_decoder", "get_language_model"))
+    return next((find() for find in finders if find), network)
+
+
 def layer_outputs(scorer: Scorer, ids: torch.Tensor) -> list[torch.Tensor]:
     """The residual stream after each decoder layer."""
     states = []
 
     def keep(module: Any, inputs: Any, output: Any) -> None:
-        parts = output if isinstance(output, tuple) else (output,)  # vLLM leaves the last addition to the next norm
+        outputs = output if isinstance(output, tuple) else (output,)  # vLLM leaves the last addition to the next norm
+        parts = [part for part in outputs if isinstance(part, torch.Tensor) and part.shape == outputs[0].shape]
         states.append(torch.stack(parts).float().sum(0).flatten(0, -2)[: len(ids)].cpu())
 
     with ExitStack() as hooks:
-        for module in scorer.network.modules():
-            if type(module).__name__.endswith("DecoderLayer"):
-                hooks.enter_context(module.register_forward_hook(keep))
+        for layer in decoder_layers(_language_model(scorer.network)):
+            hooks.enter_context(layer.register_forward_hook(keep))
         scorer.logits(ids)
     return states

@@ -46,7 +46,9 @@ def export_checkpoint(
     if source.manifest.info.smoothed:
         config[SMOOTHED_KEY] = True
     with publishing(out, overwrite, source) as output:
-        write_weights(output.folder, _tensors(source, layout, reporter), stem=layout.weights_stem)
+        write_weights(
+            output.folder, _tensors(source, layout, reporter), stem=layout.weights_stem, spell=source.spelling.of_tensor
+        )
         layout.write_description(output.folder)
         write_json(output.folder / CONFIG, config)
         usage = f"## Serving\n\nWith this model's name or folder as `MODEL`:\n\n    {layout.serve_command}\n"
@@ -58,6 +60,6 @@ def export_checkpoint(
 
 def _tensors(source: Checkpoint, layout: Layout, progress: Progress) -> Iterator[tuple[str, torch.Tensor]]:
     modules = source.manifest.modules
-    count = len(modules) + sum(name.rpartition(".")[0] not in modules for name in source.names)
+    count = len(modules) + sum(source.manifest.architecture.module_of(name) not in modules for name in source.names)
     for name, value in progress.track(source.entries(), "Exporting", count):
         yield from layout.module(name, value).items() if isinstance(value, StoredModule) else [(name, value)]

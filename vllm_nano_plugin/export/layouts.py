@@ -1,12 +1,11 @@
 """What each target format calls a module's tensors, and what it cannot hold."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..checkpoint.architecture import HEAD
 from ..checkpoint.files import MODELSLIM_DESCRIPTION, MODELSLIM_STEM
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.schema import TrueQuantSpec
@@ -36,6 +35,8 @@ class Layout:
     def module(self, name: str, stored: StoredModule) -> dict[str, torch.Tensor]:
         rows = stored.rows()
         parts = self.int8_parts(rows, stored.spec.static) if name in self.int8 else {"weight": self._widened(rows)}
+        if self.manifest.architecture.matrices[name].transposed:
+            parts["weight"] = parts["weight"].T
         if stored.bias is not None:
             parts["bias"] = stored.bias.float()
         return {f"{name}.{part}": tensor for part, tensor in parts.items()}
@@ -63,20 +64,21 @@ class _W8A8Layout(Layout):
         super().__init__(source)
         architecture, modules = self.manifest.architecture, self.manifest.modules
         self.float_dtype = source.float_dtype
-        self.int8 = set(modules) - {architecture.embedding}
+        self.tables = {name for name, matrix in architecture.matrices.items() if matrix.role == "embedding"}
+        self.int8 = set(modules) - self.tables
         for group in architecture.fused_groups():
             if not self.int8.issuperset(group):
                 self.int8 -= set(group)
 
     def losses(self) -> Iterator[str]:
         yield from super().losses()
-        modules, embedding = self.manifest.modules, self.manifest.architecture.embedding
+        modules, head = self.manifest.modules, self.manifest.architecture.head
         dtype = str(self.float_dtype).removeprefix("torch.")
-        if embedding in modules:
+        if self.tables & modules.keys():
             yield f"the int8 embedding{' and its tied head' * self.manifest.tied} will be written as {dtype}."
-        if HEAD in modules and HEAD not in self.int8:
+        if head in modules and head not in self.int8:
             yield f"the int8 head will be written as {dtype}."
-        if beside_float := sorted(set(modules) - self.int8 - {embedding, HEAD}):
+        if beside_float := sorted(set(modules) - self.int8 - self.tables - {head}):
             yield f"these will be written as {dtype}, like the float parts fused with them: {', '.join(beside_float)}."
         if any(isinstance(spec, TrueQuantSpec) and spec.deg_rows for spec in modules.values()):
             yield "rows of fewer bits keep their values but take a byte a weight."
@@ -107,7 +109,11 @@ class CompressedTensorsLayout(_W8A8Layout):
         groups: dict[str, Any] = {}
         for is_static, rule in inputs.items():
             if names := sorted(name for name in self.int8 if bool(self.manifest.modules[name].static) == is_static):
-                groups[f"group_{len(groups)}"] = {"targets": names, "weights": weights, "input_activations": rule}
+                groups[f"group_{len(groups)}"] = {
+                    "targets": self._names(names),
+                    "weights": weights,
+                    "input_activations": rule,
+                }
         architecture = self.manifest.architecture
         return {
             "quantization_config": {
@@ -115,9 +121,13 @@ class CompressedTensorsLayout(_W8A8Layout):
                 "format": "int-quantized",
                 "quantization_status": "compressed",
                 "config_groups": groups,
-                "ignore": sorted(architecture.matrices.keys() - self.int8 - {architecture.embedding}),
+                "ignore": self._names(architecture.matrices.keys() - self.int8 - self.tables),
             }
         }
+
+    def _names(self, modules: Iterable[str]) -> list[str]:
+        """vLLM matches its layers against the stored names, and transformers against its own."""
+        return sorted({name for module in modules for name in (module, self.source.spelling.of_module(module))})
 
 
 class AscendLayout(_W8A8Layout):
@@ -128,7 +138,8 @@ class AscendLayout(_W8A8Layout):
 
     def __init__(self, source: Checkpoint) -> None:
         super().__init__(source)
-        self.int8.discard(HEAD)  # vllm-ascend does not slice a head that is too wide for the int8 matmul
+        # vllm-ascend does not slice a head that is too wide for the int8 matmul.
+        self.int8 -= {self.manifest.architecture.head}
         self._written: dict[str, str] = {}
 
     def losses(self) -> Iterator[str]:
@@ -163,10 +174,13 @@ class AscendLayout(_W8A8Layout):
 
     def write_description(self, folder: Path) -> None:
         architecture = self.manifest.architecture
-        floats = [*architecture.other_tensors, *(f"{name}.weight" for name in architecture.matrices)]
+        floats = [*self.source.carried, *architecture.other_tensors]
+        floats += [f"{name}.weight" for name in architecture.matrices]
         floats += [f"{name}.bias" for name, matrix in architecture.matrices.items() if matrix.has_bias]
+        schemes = dict.fromkeys(floats, "FLOAT") | self._written
+        spelled = {self.source.spelling.of_tensor(name): scheme for name, scheme in schemes.items()}
         header = {"version": "1.0.0", "model_quant_type": "W8A8" if self.manifest.has_static_scales else "W8A8_DYNAMIC"}
-        write_json(folder / MODELSLIM_DESCRIPTION, header | dict.fromkeys(floats, "FLOAT") | self._written)
+        write_json(folder / MODELSLIM_DESCRIPTION, header | spelled)
 
 
 LAYOUTS: dict[str, type[Layout]] = {

@@ -17,7 +17,7 @@ from ..numerics.rows import Rows, with_half_scales
 #   static       int8 with a calibrated scale and offset
 Activations = Literal["weight_only", "outliers", "dynamic", "static"]
 
-# Any module. Before `prepare` it has `weight`, int8 [N, K], and `weight_scale`, float32 [N, 1].
+# Any module. Before `prepare` it has `qweight`, int8 [N, K], and `weight_scale`, float32 [N, 1].
 Layer = Any
 
 
@@ -30,6 +30,7 @@ class LayerConfig:
     activations: Activations
     is_table: bool = False  # an embedding, whose rows are looked up, and perhaps the head as well
     static: StaticScale | None = None  # given exactly when `activations` is static
+    may_narrow: bool = True  # whether rows whose values fit in fewer bits may be kept in fewer
 
 
 class Gated(NamedTuple):
@@ -68,12 +69,15 @@ class Kernel(ABC):
         """The reason why this kernel cannot serve the layer on this machine, or None if it can."""
 
     def allocate(self) -> torch.Tensor:
-        """The buffer that `weight` is loaded into."""
+        """The buffer that the int8 rows are loaded into."""
         return torch.empty(self.config.rows, self.config.columns, dtype=torch.int8)
 
     @abstractmethod
     def prepare(self, layer: Layer) -> None:
-        """Replace the layer's tensors by this kernel's layout. One named `weight` must remain, for LoRA."""
+        """Replace the layer's tensors by this kernel's layout. It is called again for each reload.
+
+        vLLM copies the new tensors into the first ones, so they must keep their sizes, and all be in the layer.
+        """
 
     @abstractmethod
     def linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -97,7 +101,7 @@ class Kernel(ABC):
 
     def lookup(self, layer: Layer, ids: torch.Tensor) -> torch.Tensor:
         """Rows of a table that `prepare` left row-major."""
-        rows = layer.weight[ids].float() * layer.weight_scale.view(-1, 1)[ids]
+        rows = layer.qweight[ids].float() * layer.weight_scale.view(-1, 1)[ids]
         return rows.to(self.config.dtype)
 
 

@@ -21,6 +21,7 @@ class NativeKernel(Kernel):
     isa: ClassVar[int]
     # Values of ATEN_CPU_CAPABILITY, torch's cap on the instruction set, that rule this kernel out.
     excluded_by: ClassVar[tuple[str, ...]] = ("default", "avx2")
+    _packed_bytes: int | None = None  # of the first load, which a reload must fit into
 
     @classmethod
     def why_not(cls, config: LayerConfig) -> str | None:
@@ -42,15 +43,17 @@ class NativeKernel(Kernel):
 
     def prepare(self, layer: Layer) -> None:
         matrix = native.pack(
-            layer.weight.data,
+            layer.qweight.data,
             layer.weight_scale.data,
-            may_narrow=not self.config.is_table,
+            may_narrow=self.config.may_narrow and not self.config.is_table,
             isa=self.isa,
             wide_quads=self._wide_quads(),
             static=self.config.static or (0.0, 0),
+            size=self._packed_bytes,
         )
+        self._packed_bytes = len(matrix)
         self._token_bytes = native.library().nano_token_bytes(self.config.columns)
-        set_tensors(layer, weight=matrix, weight_scale=None)
+        set_tensors(layer, qweight=matrix, weight_scale=None)
 
     def _wide_quads(self) -> int:
         if self.config.activations == "outliers" and self.config.columns >= MIN_OUTLIER_COLUMNS:
@@ -58,22 +61,22 @@ class NativeKernel(Kernel):
         return MAX_COLUMNS if self.config.activations in ("weight_only", "outliers") else 0
 
     def linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        return native.cpu_linear(x, layer.weight, bias, self.config.rows, False)
+        return native.cpu_linear(x, layer.qweight, bias, self.config.rows, False)
 
     def gated_linear(self, layer: Layer, x: Gated, bias: torch.Tensor | None) -> torch.Tensor:
-        return native.cpu_linear(x.gate_up, layer.weight, bias, self.config.rows, True)
+        return native.cpu_linear(x.gate_up, layer.qweight, bias, self.config.rows, True)
 
     def norm_quantize(
         self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float
     ) -> tuple[Quantized, torch.Tensor]:
-        tokens, residual = native.cpu_norm_encode(x, residual, gain, epsilon, layer.weight, self._token_bytes)
+        tokens, residual = native.cpu_norm_encode(x, residual, gain, epsilon, layer.qweight, self._token_bytes)
         return Quantized(tokens), residual
 
     def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
-        return native.cpu_multiply(x.codes, layer.weight, bias, self.config.rows, self.config.dtype)
+        return native.cpu_multiply(x.codes, layer.qweight, bias, self.config.rows, self.config.dtype)
 
     def lookup(self, layer: Layer, ids: torch.Tensor) -> torch.Tensor:
-        return native.cpu_lookup(ids, layer.weight, self.config.columns).to(self.config.dtype)
+        return native.cpu_lookup(ids, layer.qweight, self.config.columns).to(self.config.dtype)
 
 
 class Avx2Kernel(NativeKernel):

@@ -23,11 +23,11 @@ _SIGNATURES = {
     "nano_supports": "i",
     "nano_packed_bytes": "iiii",
     "nano_pack": "iiiiiiiddi",
-    "nano_lookup": "iiiii",
+    "nano_lookup": "iiiiii",
     "nano_token_bytes": "i",
-    "nano_linear": "iiiiiiiii",
-    "nano_norm_encode": "iiiiiidiiii",
-    "nano_multiply": "iiiiiiii",
+    "nano_linear": "iiiiiiiiii",
+    "nano_norm_encode": "iiiiiiidiiii",
+    "nano_multiply": "iiiiiiiii",
 }
 
 
@@ -68,13 +68,17 @@ def pack(
     isa: int,
     wide_quads: int,
     static: tuple[float, int],
+    size: int | None = None,
 ) -> torch.Tensor:
-    """The matrix in the library's layout, with the way that its inputs are rounded."""
+    """The matrix in the library's layout, with the way that its inputs are rounded, padded to `size`."""
     q, scale = q.contiguous(), scale.float().contiguous()
-    _require(q.dtype == torch.int8 and scale.numel() == len(q))
-    source = (q.data_ptr(), *q.shape, may_narrow)
-    matrix = mapped_bytes(library().nano_packed_bytes(*source))
-    library().nano_pack(*source, scale.data_ptr(), isa, wide_quads, *static, matrix.data_ptr())
+    _require(q.dtype == torch.int8 and q.ndim == 2 and q.numel() and scale.numel() == len(q))
+    source = (_address(q), *q.shape, may_narrow)
+    needed = library().nano_packed_bytes(*source)
+    if needed > (size or needed):
+        raise ValueError("nano_int8: the new rows have more bits than those that they replace. Restart the engine.")
+    matrix = mapped_bytes(size or needed)
+    library().nano_pack(*source, _address(scale), isa, wide_quads, *static, matrix.data_ptr())
     return matrix
 
 
@@ -83,11 +87,21 @@ def _require(holds: object) -> None:
         raise ValueError("nano_int8: an input's shape, dtype or range does not match the packed weight")
 
 
+def _address(tensor: torch.Tensor) -> int:
+    _require(tensor.is_cpu and tensor.is_contiguous())
+    return tensor.data_ptr()
+
+
+def _packed(matrix: torch.Tensor) -> tuple[int, int]:
+    """The library checks that these bytes are a matrix that it packed."""
+    return _address(matrix), matrix.nbytes
+
+
 def _vector_address(vector: torch.Tensor | None, size: int, dtype: torch.dtype) -> int:
     if vector is None:
         return 0
-    _require(vector.dtype is dtype and vector.numel() == size and vector.is_contiguous())
-    return vector.data_ptr()
+    _require(vector.dtype is dtype and vector.numel() == size)
+    return _address(vector)
 
 
 @opaque(lambda x, matrix, bias, rows, gated: x.new_empty((x.shape[0], rows)))
@@ -100,9 +114,9 @@ def cpu_linear(
     bias_address = _vector_address(bias, rows, dtype)
     _require(
         library().nano_linear(
-            matrix.data_ptr(),
+            *_packed(matrix),
             _DTYPES[dtype],
-            x.data_ptr(),
+            _address(x),
             count,
             width,
             gated,
@@ -126,8 +140,8 @@ def cpu_norm_encode(
     """Each row of the first result is a token as csrc/nano.h lays it out."""
     x, residual = x.contiguous(), residual.contiguous()
     (count, width), dtype = x.shape, x.dtype
-    tokens, total = torch.empty(count, token_bytes, dtype=torch.int8), torch.empty_like(x)
-    source = (matrix.data_ptr(), _DTYPES[dtype], x.data_ptr(), count, width)
+    tokens, total = x.new_empty((count, token_bytes), dtype=torch.int8), torch.empty_like(x)
+    source = (*_packed(matrix), _DTYPES[dtype], _address(x), count, width)
     norm = (_vector_address(gain, width, dtype), epsilon, _vector_address(residual, count * width, dtype))
     _require(library().nano_norm_encode(*source, *norm, total.data_ptr(), tokens.data_ptr(), token_bytes))
     return tokens, total
@@ -138,8 +152,8 @@ def cpu_multiply(
     tokens: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, rows: int, dtype: torch.dtype
 ) -> torch.Tensor:
     count, width = tokens.shape
-    out = torch.empty(count, rows, dtype=dtype)
-    source = (matrix.data_ptr(), _DTYPES[dtype], _vector_address(tokens, count * width, torch.int8), count, width)
+    out = tokens.new_empty((count, rows), dtype=dtype)
+    source = (*_packed(matrix), _DTYPES[dtype], _vector_address(tokens, count * width, torch.int8), count, width)
     _require(library().nano_multiply(*source, _vector_address(bias, rows, dtype), out.data_ptr(), rows))
     return out
 
@@ -148,5 +162,5 @@ def cpu_multiply(
 def cpu_lookup(ids: torch.Tensor, matrix: torch.Tensor, columns: int) -> torch.Tensor:
     ids = ids.long().contiguous()
     out = ids.new_empty((*ids.shape, columns), dtype=torch.float32)
-    _require(library().nano_lookup(matrix.data_ptr(), ids.data_ptr(), ids.numel(), columns, out.data_ptr()))
+    _require(library().nano_lookup(*_packed(matrix), _address(ids), ids.numel(), columns, out.data_ptr()))
     return out

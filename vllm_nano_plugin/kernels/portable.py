@@ -53,5 +53,5 @@ class PortableKernel(Kernel):
         return Quantized(quantize_static(x, rule)) if rule else Quantized(*quantize_per_token(x))
 
     def _product(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        out = portable_multiply(x, layer.weight, layer.weight_scale)
+        out = portable_multiply(x, layer.qweight, layer.weight_scale)
         return (out if bias is None else out + bias).to(self.config.dtype)

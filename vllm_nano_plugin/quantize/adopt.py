@@ -8,12 +8,14 @@ from pathlib import Path
 import torch
 
 from ..checkpoint import files
+from ..checkpoint.architecture import Architecture
 from ..checkpoint.foreign import check_compressed_tensors, check_modelslim, is_modelslim
 from ..checkpoint.manifest import Manifest, read_manifest
-from ..checkpoint.policy import with_int8
 from ..checkpoint.schema import ModuleSpec, ModuleSpecs, with_dtypes, with_static
 from ..checkpoint.snapshot import Snapshot
+from ..checkpoint.spelling import Spelling
 from ..checkpoint.tensor_files import TensorFiles
+from ..checkpoint.tying import settled_by_files, with_int8
 from ..checkpoint.validation import parse
 from ..checkpoint.weight_files import refuse_adapter, refuse_redirection, weight_files
 from ..errors import CheckpointError
@@ -35,11 +37,18 @@ class ForeignCheckpoint:
         refuse_redirection(self.config, str(folder / files.CONFIG))
         if is_modelslim(folder):
             check_modelslim(folder)
-            self.tensors = TensorFiles(sorted(folder.glob(files.MODELSLIM_FILES)), snapshot)
+            paths = sorted(folder.glob(files.MODELSLIM_FILES))
         else:
             check_compressed_tensors(self.config.get("quantization_config"), str(folder / files.CONFIG))
-            self.tensors = TensorFiles(weight_files(folder), snapshot)
+            paths = weight_files(folder)
         plain = read_manifest(self.config | {"quantization_config": None}, str(folder / files.CONFIG))
+        self.spelling = Spelling(plain.architecture)
+        if is_modelslim(folder):
+            self._refuse_added_norm_biases(plain.architecture)
+        self.tensors = TensorFiles(paths, snapshot, self.spelling.learn)
+        head = plain.architecture.head
+        if f"{head}.weight_packed" not in self.tensors.headers:
+            plain = settled_by_files(plain, self.tensors)
         self._matrices = plain.architecture.matrices
         self._parts: dict[str, set[str]] = defaultdict(set)
         for name in self.tensors.headers:
@@ -48,8 +57,8 @@ class ForeignCheckpoint:
         names = {name for name in self._matrices if self._parts.get(name, set()) & {"weight_scale", "deq_scale"}}
         if not names:
             raise self._fault("weight_scale", "no linear has one")
-        if plain.tied and plain.architecture.embedding in names:
-            names.add("lm_head")
+        if head and plain.tied and plain.architecture.embedding in names:
+            names.add(head)
         manifest = with_int8(plain, names)
         rules = {name: self._static_scale(name) for name in manifest.modules}
         for group in plain.architecture.fused_groups():
@@ -59,6 +68,12 @@ class ForeignCheckpoint:
         specs = {name: self._spec(name, spec, rules[name]) for name, spec in manifest.modules.items()}
         self.manifest: Manifest = replace(manifest, modules=specs)
         self.modules = sorted(self._parts)
+
+    def _refuse_added_norm_biases(self, architecture: Architecture) -> None:
+        for name in files.read_json(self.folder / files.MODELSLIM_DESCRIPTION):
+            is_known = architecture.describes(architecture.canonical(name)) or architecture.carrier_of(name)
+            if name.endswith("norm.bias") and not is_known:
+                raise self._fault(name, "its smoothing gave the norms a bias, which this model has no place for")
 
     def _fault(self, name: str, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.folder}: {name}: {cause}. Convert cannot take it; start from the float model.")
@@ -110,7 +125,9 @@ class ForeignCheckpoint:
             return
         yield f"{module}.q", self._codes(module)
         yield f"{module}.scale", self._row_scales(module)
-        if (bias := self._bias(module)) is not None:
+        if self._matrices[module].role == "head" and "bias" in self._parts[module]:
+            yield f"{module}.bias", self.tensors.read(f"{module}.bias")
+        elif (bias := self._bias(module)) is not None:
             yield f"{module}.bias", bias
 
     def _codes(self, module: str) -> torch.Tensor:
@@ -119,7 +136,7 @@ class ForeignCheckpoint:
             raise self._fault(f"{module}.weight", "the tensor is missing")
         if q.dtype == torch.int32 and q.ndim == 2:  # four values a word, each plus 128
             return (q.view(torch.uint8) ^ 128).view(torch.int8)[:, : self._matrices[module].columns]
-        return q
+        return q.T if self._matrices[module].transposed else q
 
     def _bias(self, module: str) -> torch.Tensor | None:
         matrix, scale = self._matrices[module], self._row_scales(module)
@@ -128,6 +145,6 @@ class ForeignCheckpoint:
         if bias is None and matrix.has_bias and steps is not None and (rule := self._static_scale(module)):
             correction = self._codes(module).sum(dim=1, dtype=torch.int32) * rule.offset
             bias = (steps + correction) * scale.float() * rule.scale
-        if bias is None or not (matrix.has_bias or bias.any()):
+        if bias is None or matrix.role == "head" or not (matrix.has_bias or bias.any()):
             return None
         return storable_bias(bias, scale)

@@ -26,15 +26,16 @@ class Budget:
         self.linears = {name: matrices[name] for name in target.modules if matrices[name].role != "embedding"}
         weights = fixed = headers = 0
         for name in names_to_write(source, target):
-            header, (module, _, part) = source.tensors.headers[source.stored_name(name)], name.rpartition(".")
+            header = source.tensors.headers[source.stored_name(name)]
+            module, part = target.architecture.module_of(name), name.rpartition(".")[2]
             count = math.prod(header.shape)
             weights += count
-            if module not in target.modules:
+            if module is None or module not in target.modules:
                 fixed, headers = fixed + header.nbytes, headers + 1
             elif part == "bias":
                 fixed, headers = fixed + 2 * count, headers + 1
             else:
-                fixed += 2 * header.shape[0] + count * (module not in self.linears)
+                fixed += 2 * matrices[module].rows + count * (module not in self.linears)
                 headers += 6 if module in self.linears else 2
         if size is not None:
             fixed += headers * _HEADER_BYTES
@@ -69,16 +70,18 @@ class Budget:
 
     def allocate(self, costs: Costs) -> dict[str, torch.Tensor]:
         """Each row's width. A module has one width besides 8."""
+        unmeasured = sum(self._bytes(name, 8, 0) for name in self.linears if name not in costs)  # these keep 8 bits
+        row_bytes = self.row_bytes - unmeasured
         low, high = -80.0, 40.0  # logarithms of the price
         for _ in range(26):
             middle = (low + high) / 2
             size = sum(self._best_width(name, cost, math.exp(middle))[1] for name, cost in costs.items())
-            low, high = (middle, high) if size > self.row_bytes else (low, middle)
+            low, high = (middle, high) if size > row_bytes else (low, middle)
         widths = {name: self._best_width(name, cost, math.exp(high))[0] for name, cost in costs.items()}
         bits = {name: torch.full((self.linears[name].rows,), width) for name, width in widths.items()}
         # A module's change of width is a coarse step, so single rows take up what is left.
         if names := [name for name in costs if widths[name] < 8]:
-            spare = self.row_bytes - sum(self._bytes(name, width, 0) for name, width in widths.items())
+            spare = row_bytes - sum(self._bytes(name, width, 0) for name, width in widths.items())
             prices = torch.cat([torch.full_like(bits[name], self._saving(name, widths[name])) for name in names])
             gains = torch.cat([costs[name][WIDTHS.index(widths[name])] - costs[name][-1] for name in names])
             order = (gains / prices).argsort(descending=True, stable=True)

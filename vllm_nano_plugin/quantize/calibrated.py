@@ -5,19 +5,20 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..checkpoint.architecture import GROUPS, HEAD
 from ..checkpoint.manifest import Manifest
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.schema import int8_spec, with_static
 from ..checkpoint.stored import Entry, StoredModule
 from ..checkpoint.tensor_files import READ_BLOCK_VALUES
 from ..numerics.activations import StaticScale
-from ..numerics.compensated import Compensator
+from ..numerics.gptq import Gptq
 from ..numerics.rows import Rows, quantize_rows, row_blocks
 from ..progress import Progress
-from .layerwise import LayerRunner, ObservedLayer
+from .folds import FoldFinder, GainFold, Group
+from .observe import ObservedLayer, observe_head, observe_layer
+from .replay import Replay
 from .rounding import names_to_write, round_entries
-from .smoothing import NORM_OF, smooth_layer, static_scale
+from .smoothing import smooth_group, static_scale
 
 
 @dataclass(frozen=True)
@@ -26,51 +27,68 @@ class Calibration:
     target: Manifest
     text: list[torch.Tensor]
     activations: str | None  # what to smooth for, if anything
-    compensates: bool
+    uses_gptq: bool
     widths: dict[str, torch.Tensor] = field(default_factory=dict)  # of each row, where a size was fitted
 
     def entries(self, progress: Progress) -> Iterator[Entry]:
-        runner, architecture = LayerRunner(self.source, self.text), self.target.architecture
+        replay, layers = Replay(self.source, self.text), self.target.architecture.layers
+        finder = FoldFinder() if self.activations else None
         done: set[str] = set()
-        for number in progress.track(range(architecture.layers), "Calibrating", architecture.layers):
-            layer = runner.observe(number, self.compensates)
+        for number in progress.track(range(layers), "Calibrating", layers):
+            layer = observe_layer(replay, number, self.uses_gptq, finder)
             done.update(layer.prefix + name for name in layer.tensors)
-            yield from self._layer_entries(layer, runner.decoder.layers[number].self_attn.head_dim)
+            yield from self._layer_entries(layer)
             del layer  # before the next one is loaded
-        head = architecture.embedding if self.target.tied else HEAD
-        if self.compensates and head in self.target.modules:
+        head = self.target.head_table
+        if self.uses_gptq and head and head in self.target.modules:
             done.add(f"{head}.weight")
-            yield head, self._round_head(head, runner, progress)
+            yield head, self._round_head(head, replay, progress)
         rest = [name for name in names_to_write(self.source, self.target) if name not in done]
         yield from round_entries(self.source, self.target, rest)
 
-    def _layer_entries(self, layer: ObservedLayer, head_dim: int) -> Iterator[Entry]:
-        static = self.activations == "static"
-        # A float linear would have its scaled weights rounded to 16 bits again.
-        whole = [group for group in GROUPS if all(layer.prefix + name in self.target.modules for name in group)]
-        if self.activations:
-            groups = whole if len(whole) == len(GROUPS) else [group for group in whole if group in NORM_OF]
-            smooth_layer(layer, groups, static, head_dim, self.source.float_dtype)
+    def _layer_entries(self, layer: ObservedLayer) -> Iterator[Entry]:
+        is_static = self.activations == "static"
+        smoothed = [group for group in layer.folds if self._can_smooth(layer, group)]
+        for group in smoothed:
+            smooth_group(layer, group, is_static, self.source.float_dtype)
         for group, seen in layer.inputs.items():
             names = [name for name in group if layer.prefix + name in self.target.modules]
-            compensator = Compensator(seen.take_hessian()) if self.compensates and names else None
-            # The inputs of o_proj and down_proj vary too much from token to token for one scale.
-            rule = static_scale(seen) if static and group in NORM_OF and group in whole else None
+            gptq = Gptq(seen.take_hessian()) if self.uses_gptq and names else None
+            # Inputs that no norm makes vary too much from token to token for one scale.
+            follows_norm = group in smoothed and isinstance(layer.folds[group], GainFold)
+            rule = static_scale(seen) if is_static and follows_norm else None
             for name in names:
-                module, weight = layer.prefix + name, layer.tensors.pop(f"{name}.weight")
-                rows = compensator.round(weight, self._bits(module)) if compensator else quantize_rows(weight.cpu())
-                yield module, self._stored(module, rows, layer.tensors.pop(f"{name}.bias", None), rule)
+                yield self._round_linear(layer, name, gptq, rule)
+        for name in [name.removesuffix(".weight") for name in layer.tensors]:
+            if layer.prefix + name in self.target.modules:  # the layer reads its weight, and never calls it
+                yield self._round_linear(layer, name, None, None)
         for name, tensor in layer.tensors.items():
-            yield layer.prefix + name, tensor.to("cpu", self.source.tensors.headers[layer.prefix + name].dtype)
+            yield layer.prefix + name, self._as_stored(layer.prefix + name, tensor)
 
-    def _round_head(self, module: str, runner: LayerRunner, progress: Progress) -> StoredModule:
-        compensator, bits = Compensator(runner.observe_head().take_hessian()), self._bits(module)
-        blocks = self.source.tensors.read_blocks(self.source.stored_name(f"{module}.weight"))
+    def _can_smooth(self, layer: ObservedLayer, group: Group) -> bool:
+        """A float linear would have its scaled weights rounded to 16 bits again."""
+        fold = layer.folds[group]
+        scaled = group if isinstance(fold, GainFold) else (*group, fold.module)
+        return all(layer.prefix + name in self.target.modules for name in scaled)
+
+    def _round_linear(self, layer: ObservedLayer, name: str, gptq: Gptq | None, rule: StaticScale | None) -> Entry:
+        module = layer.prefix + name
+        weight, bias = layer.tensors.pop(f"{name}.weight"), layer.tensors.pop(f"{name}.bias", None)
+        if gptq is None:
+            return module, self._stored(module, quantize_rows(weight.cpu()), bias, rule)
+        return module, self._stored(module, gptq.round(weight, self._bits(module)), bias, rule)
+
+    def _as_stored(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        matrix = self.target.architecture.matrices.get(name.removesuffix(".weight"))
+        tensor = tensor.T if matrix and matrix.transposed else tensor
+        return tensor.to("cpu", self.source.tensors.headers[name].dtype)
+
+    def _round_head(self, module: str, replay: Replay, progress: Progress) -> StoredModule:
+        gptq, bits = Gptq(observe_head(replay).take_hessian()), self._bits(module)
         table = self.target.architecture.matrices[module]
-        blocks = progress.track(
-            blocks, "Rounding the head", len(list(row_blocks(table.rows, table.columns, READ_BLOCK_VALUES)))
-        )
-        parts = [compensator.round(weight.to(runner.device, torch.float32), bits[block]) for block, weight in blocks]
+        count = len(list(row_blocks(table.rows, table.columns, READ_BLOCK_VALUES)))
+        blocks = progress.track(self.source.weight_blocks(module), "Rounding the head", count)
+        parts = [gptq.round(weight.to(replay.device, torch.float32), bits[block]) for block, weight in blocks]
         return self._stored(module, Rows(*map(torch.cat, zip(*parts, strict=True))), None, None)
 
     def _bits(self, module: str) -> torch.Tensor:

@@ -18,7 +18,7 @@ from ..checkpoint.publish import Source, describe_left_out, publishing
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.schema import with_static
 from ..checkpoint.snapshot import Snapshot
-from ..checkpoint.stream import assemble, quantize_entries, settle_head
+from ..checkpoint.stream import assemble, quantize_entries, without_tied_head
 from ..checkpoint.summary import CheckpointSummary, inspect_checkpoint
 from ..checkpoint.writer import write_checkpoint
 from ..errors import CheckpointError, OptionError
@@ -51,10 +51,10 @@ def convert_checkpoint(
         held: Manifest, tensors: Iterable[tuple[str, torch.Tensor]], model: Source, where: str
     ) -> CheckpointSummary:
         target = _sharing_static_scales(plan(held)) if quantize_rest else held
-        entries = quantize_entries(target, settle_head(held, assemble(held, tensors, where), needs_head=False))
+        entries = quantize_entries(target, without_tied_head(held, assemble(held, tensors, where), where))
         protect_inputs(out, [path, *overlay_files.paths])
         with publishing(out, overwrite, model) as output:
-            write_checkpoint(output.folder, entries, target, model.config)
+            write_checkpoint(output.folder, entries, target, model.config, model.spelling)
             output.describe(Step("convert", used_options(quantize_rest=quantize_rest)))
             summary = inspect_checkpoint(output.folder)
             overlay_files.require_unchanged()
@@ -99,11 +99,9 @@ def _open_base(
     if base is None:
         raise CheckpointError(f"{source}: {files.OVERLAY_SPEC} has no base_model_id. Name the model with --base.")
     try:
-        model = open_float_model(base, revision)
-        model.manifest.architecture.require_dense(base, "an overlay")
+        return open_float_model(base, revision)
     except CheckpointError as error:
         raise CheckpointError(f"The base model cannot be used; --base names another. {error}") from error
-    return model
 
 
 def _require_foreign(path: Path, source: files.PathLike, base: files.PathLike | None) -> None:

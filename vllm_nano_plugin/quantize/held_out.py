@@ -61,11 +61,13 @@ def _built_in_samples() -> list[Sample]:
 @torch.no_grad()
 def score_held_out(source: Checkpoint, output: Checkpoint, text: CalibrationText, progress: Progress) -> HeldOutScore:
     device = best_device()
-    exact, rounded = streamed_model(source, device), streamed_model(output, device)
+    exact, rounded = streamed_model(source), streamed_model(output)
     total, tokens = 0.0, 0
     for window in progress.track(text.held_out, "Scoring held-out text", len(text.held_out)):
         ids = window[None, :SCORED_WINDOW_TOKENS].to(device)
-        total += _summed_kl(exact(ids, use_cache=False).logits[0], rounded(ids, use_cache=False).logits[0])
+        total += _summed_kl(
+            exact(input_ids=ids, use_cache=False).logits[0], rounded(input_ids=ids, use_cache=False).logits[0]
+        )
         tokens += ids.shape[1]
     if not total < torch.inf:
         raise CheckpointError(f"{source.folder}: it, or its quantized copy, gives NaN logits. Check the source model.")

@@ -88,7 +88,7 @@ def quantize_checkpoint(
             activations=activations,
             calibration=text_paths and digest(text_paths[0]),
             text_field=text_field,
-            calibration_tokens=held_out and calibration_tokens,
+            calibration_tokens=(activations or text) and calibration_tokens,
             bits=bits,
             size=size,
         )
@@ -111,7 +111,7 @@ class _Job:
 
     def calibrate(
         self, file: TextFile | None, max_tokens: int, activations: str | None, budget: Budget | None, held_shard: int
-    ) -> HeldOutScore:
+    ) -> HeldOutScore | None:
         # Imported here, so that plain rounding does not wait for transformers.
         from .calibrated import Calibration
         from .held_out import score_held_out, split_text
@@ -130,10 +130,13 @@ class _Job:
             source.read_float(name)
         widths = budget.allocate(measure_costs(source, target, text.windows, progress)) if budget else {}
         self._write(Calibration(source, target, text.windows, activations, bool(file), widths).entries(progress))
+        if target.architecture.head is None:
+            progress.warn("the model has no output head, so there is no KL to report. Judge it on your own task.")
+            return None
         return score_held_out(source, Checkpoint(self.folder), text, progress)
 
     def _write(self, entries: Iterable[Entry]) -> None:
-        write_checkpoint(self.folder, entries, self.target, self.source.config, self.shard_bytes)
+        write_checkpoint(self.folder, entries, self.target, self.source.config, self.source.spelling, self.shard_bytes)
 
 
 def _check_options(

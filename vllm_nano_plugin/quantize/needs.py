@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 from rich.filesize import decimal
 
-from ..checkpoint.architecture import HEAD, Architecture
+from ..checkpoint.architecture import Architecture
 from ..checkpoint.manifest import Manifest
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.tensor_files import READ_BLOCK_VALUES
@@ -23,7 +23,7 @@ def output_sizes(source: Checkpoint, target: Manifest) -> list[int]:
     sizes = []
     for name in names_to_write(source, target):
         header = source.tensors.headers[source.stored_name(name)]
-        is_quantized = name.rpartition(".")[0] in target.modules
+        is_quantized = target.architecture.module_of(name) in target.modules
         sizes.append(math.prod(header.shape) if is_quantized else header.nbytes)
     return sizes
 
@@ -45,7 +45,7 @@ def calibration_memory(
     `windows` are the lengths of the text's windows, and `held_shard` is the output that waits to be written.
     """
     groups = [[architecture.matrices[name] for name in group] for group in architecture.fused_groups()]
-    head, window = architecture.matrices[HEAD], max(windows)
+    head, window = architecture.matrices[architecture.embedding], max(windows)
     layer = sum(matrix.rows * matrix.columns for group in groups for matrix in group) // architecture.layers
     largest = max(matrix.rows * matrix.columns for group in groups for matrix in group)
     widths = [group[0].columns for group in groups]
@@ -59,9 +59,9 @@ def calibration_memory(
     factoring = (layer if fits else largest) + 3 * max(widths) ** 2 if uses_gptq else 0
     within_layer = max(layer + hessians + max(running, rounding), factoring)
     written = min(held_shard, layer * (architecture.layers - 1)) // _FLOAT32
-    steps = [written + states + within_layer, logits + table // 2]  # the second scores held-out text
+    steps = [written + states + within_layer, 3 * logits // 2 + table // 2]  # the second scores held-out text
     if uses_gptq:
         steps.append(written + states + table // 2 + 4 * min(table, READ_BLOCK_VALUES))
     if fits:
-        steps.append(states + table * 3 // 2 + 3 * logits)
+        steps.append(states + table * 3 // 2 + 4 * logits)
     return psutil.Process().memory_info().rss + _LIBRARY_BYTES + _FLOAT32 * max(steps)

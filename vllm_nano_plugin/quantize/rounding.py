@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from ..checkpoint.architecture import HEAD
 from ..checkpoint.manifest import Manifest
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.schema import int8_spec
@@ -14,16 +13,17 @@ from ..numerics.rows import Rows, narrowest, quantize_rows
 
 def names_to_write(source: Checkpoint, target: Manifest) -> list[str]:
     """The source's float tensors, and a head if `target` unties it."""
-    return source.names + [f"{HEAD}.weight"] * (source.manifest.tied and not target.tied)
+    gains_head = source.manifest.tied and not target.tied
+    return [*source.names, f"{target.architecture.head}.weight"] if gains_head else source.names
 
 
 def round_entries(source: Checkpoint, target: Manifest, names: Iterable[str]) -> Iterator[Entry]:
     """The named float tensors of `source`, those of the modules in `target` as int8."""
     for name in names:
-        module, _, part = name.rpartition(".")
-        if module not in target.modules:
+        module = target.architecture.module_of(name)
+        if module is None or module not in target.modules:
             yield name, source.read_float(name)
-        elif part == "weight":
+        elif name.endswith(".weight"):
             yield module, _round_module(source, module)
 
 
@@ -31,7 +31,7 @@ def _round_module(source: Checkpoint, module: str) -> StoredModule:
     matrix = source.manifest.architecture.matrices[module]
     q = torch.empty(matrix.rows, matrix.columns, dtype=torch.int8)
     scale = torch.empty(matrix.rows, dtype=torch.float32)
-    for block, weight in source.tensors.read_blocks(source.stored_name(f"{module}.weight")):
+    for block, weight in source.weight_blocks(module):
         q[block], scale[block] = quantize_rows(weight)
     bias = source.tensors.read(f"{module}.bias") if matrix.has_bias else None
     return StoredModule.from_rows(module, int8_spec(matrix), Rows(q, narrowest(scale)), bias)

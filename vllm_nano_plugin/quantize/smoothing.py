@@ -1,18 +1,15 @@
-"""Moves the range of large input columns into the weights, and finds static activation scales.
+"""SmoothQuant: moves the range of large input columns into the weights, and finds static activation scales.
 
 Dividing an input column by a factor and multiplying the weight's column by it changes nothing in float.
-The division is folded into whatever makes the input: a norm's gain, or the rows of `v_proj` or `up_proj`.
+The division is folded into whatever makes the input: a norm's gain, or an earlier linear's rows (folds.py).
 The embedding, the final norm and the head are left alone, so a tied head and a draft head still fit.
 """
 
 import torch
 
-from ..checkpoint.architecture import ATTENTION_IN, ATTENTION_OUT, MLP_IN, MLP_OUT, Group
 from ..numerics.activations import StaticScale
-from .layerwise import InputStatistics, ObservedLayer
-
-NORM_OF: dict[Group, str] = {ATTENTION_IN: "input_layernorm.weight", MLP_IN: "post_attention_layernorm.weight"}
-PRODUCER_OF: dict[Group, str] = {ATTENTION_OUT: "self_attn.v_proj", MLP_OUT: "mlp.up_proj"}
+from .folds import GainFold, Group, RowFold
+from .observe import InputStatistics, ObservedLayer
 
 _STRENGTHS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _MAX_FACTOR = 64.0  # keeps the folded gains within float16
@@ -21,30 +18,39 @@ _STATIC_HEADROOM = 1.1
 _LEAST_STATIC_SCALE = 2e-12  # the format's limit, with room for rounding
 
 
-def smooth_layer(layer: ObservedLayer, groups: list[Group], static: bool, head_dim: int, dtype: torch.dtype) -> None:
-    """Smooth the input of each group in place. Norm gains stay exact in `dtype`."""
-    for group in groups:
-        weights = [layer.tensors[f"{name}.weight"] for name in group]
-        seen = layer.inputs[group]
-        if group in NORM_OF:
-            gain = layer.tensors[NORM_OF[group]]
-            factors = _best_factors(torch.cat(weights), seen, static, (-1, 1, 1))
-            folded = (gain / factors).to(dtype).float()
-            exact = folded.isfinite() & (folded != 0)
-            factors = torch.where(exact, gain / folded, 1.0)
-            gain.copy_(torch.where(exact, folded, gain))
-        else:
-            producer = layer.tensors[f"{PRODUCER_OF[group]}.weight"]
-            # Query heads that share a value head must share its factors.
-            sharing = (-1, weights[0].shape[1] // len(producer), head_dim if group is ATTENTION_OUT else 1)
-            factors = _best_factors(weights[0], seen, False, sharing)
-            row_factors = factors.view(sharing)[:, 0].flatten()
-            producer /= row_factors[:, None]
-            if (bias := layer.tensors.get(f"{PRODUCER_OF[group]}.bias")) is not None:
-                bias /= row_factors
-        for weight in weights:
-            weight *= factors
-        seen.divide(factors)
+def smooth_group(layer: ObservedLayer, group: Group, static: bool, dtype: torch.dtype) -> None:
+    """Smooth the input of `group` in place. A norm's gain stays exact in `dtype`."""
+    fold, seen = layer.folds[group], layer.inputs[group]
+    weights = [layer.tensors[f"{name}.weight"] for name in group]
+    factors = _best_factors(torch.cat(weights), seen, static and isinstance(fold, GainFold), fold.sharing)
+    if isinstance(fold, GainFold):
+        factors = _fold_into_gain(layer, fold, factors, dtype)
+    else:
+        _fold_into_rows(layer, fold, factors)
+    for weight in weights:
+        weight *= factors
+    seen.divide(factors)
+
+
+def _fold_into_gain(layer: ObservedLayer, fold: GainFold, factors: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Returns the factors that the rounded gain really divides by."""
+    stored = layer.tensors[f"{fold.module}.weight"]
+    gain = stored + fold.offset
+    new_stored = (gain / factors - fold.offset).to(dtype).float()
+    new_gain = new_stored + fold.offset
+    is_usable = new_gain.isfinite() & (new_gain != 0)
+    factors = torch.where(is_usable, gain / new_gain, 1.0)
+    stored.copy_(torch.where(is_usable, new_stored, stored))
+    if (bias := layer.tensors.get(f"{fold.module}.bias")) is not None:
+        bias /= factors
+    return factors
+
+
+def _fold_into_rows(layer: ObservedLayer, fold: RowFold, factors: torch.Tensor) -> None:
+    rows, row_factors = fold.row_factors(factors)
+    layer.tensors[f"{fold.module}.weight"][rows] /= row_factors[:, None]
+    if (bias := layer.tensors.get(f"{fold.module}.bias")) is not None:
+        bias[rows] /= row_factors
 
 
 def _best_factors(

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import GenerationConfig, PreTrainedModel
 
-from ..checkpoint.architecture import HEAD
-from ..checkpoint.files import PathLike
-from ..checkpoint.manifest import float_config
+from ..checkpoint.files import CONFIG, PathLike
+from ..checkpoint.manifest import SMOOTHED_KEY, float_config
+from ..checkpoint.model_class import blaming_config, model_class_and_config
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.stored import StoredModule
-from ..errors import CheckpointError
-from .modules import NanoEmbedding, NanoTiedLMHead, build_module
+from .swap import saved_settings, swap_modules
 
 
 def load_model(
@@ -25,7 +25,7 @@ def load_model(
     dtype: torch.dtype = torch.float32,
     device: str | torch.device = "cpu",
 ) -> PreTrainedModel:
-    """A Nano checkpoint, or a float one, as a causal language model in evaluation mode."""
+    """A Nano or float checkpoint as a transformers model in evaluation mode. With no head, it is the bare decoder."""
     return build_model(Checkpoint(model, revision), dtype, device)
 
 
@@ -36,48 +36,34 @@ def build_model(
     modules = {name: value for name, value in entries.items() if isinstance(value, StoredModule)}
     floats = {name: value for name, value in entries.items() if isinstance(value, torch.Tensor)}
     # transformers loads the float tensors, since it renames and fuses some. The rest take no memory meanwhile.
-    for name in [*modules, HEAD] if manifest.tied else modules:
-        matrix, zero = manifest.architecture.matrices[name], torch.zeros((), dtype=dtype)
-        floats[f"{name}.weight"] = zero.expand(matrix.rows, matrix.columns)
-        floats |= {f"{name}.bias": zero.expand(matrix.rows)} if matrix.has_bias else {}
-    has_vision = "vision_config" in checkpoint.config
-    classes = (
-        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if has_vision else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    )
-    with _no_progress_bar(), _blaming_config(checkpoint):
-        config = _config(checkpoint)
-        network = classes[type(config)].from_pretrained(None, config=config, state_dict=floats, dtype=dtype)
+    zero, matrices = torch.zeros((), dtype=dtype), manifest.architecture.matrices
+    for name in modules:
+        floats[f"{name}.weight"] = zero.expand(matrices[name].float_shape)
+        if matrices[name].has_bias:
+            floats[f"{name}.bias"] = zero.expand(matrices[name].rows)
+    state = {checkpoint.spelling.of_tensor(name): tensor for name, tensor in floats.items()}
+    model_class, config = _class_and_config(checkpoint)
+    if manifest.info.headless:
+        model_class = transformers.MODEL_MAPPING[type(config)]
+    with _no_progress_bar(), blaming_config(checkpoint.folder / CONFIG):
+        network = model_class.from_pretrained(None, config=config, state_dict=state, dtype=dtype)
 
-    for name, stored in modules.items():
-        network.set_submodule(name, build_module(stored, dtype))
-    if manifest.tied:
-        embedding = network.get_input_embeddings()
-        if isinstance(embedding, NanoEmbedding):
-            network.set_submodule(HEAD, NanoTiedLMHead(embedding))
-        else:
-            network.get_submodule(HEAD).weight = embedding.weight
-    if (checkpoint.folder / "generation_config.json").is_file():
-        with _blaming_config(checkpoint):
+    if modules:
+        swap_modules(network, checkpoint, modules, dtype)
+        network.config.update(saved_settings(network, checkpoint))
+    elif manifest.info.smoothed:
+        network.config.update({SMOOTHED_KEY: True})
+    generation_file = checkpoint.folder / "generation_config.json"
+    if generation_file.is_file():
+        with blaming_config(generation_file):
             network.generation_config = GenerationConfig.from_pretrained(checkpoint.folder)
     checkpoint.snapshot.require_unchanged()
     return network.requires_grad_(False).to(device)
 
 
-def _config(checkpoint: Checkpoint) -> Any:
-    """Under sdpa, whatever the file asks for: only that is causal without a mask, and runs on every device."""
-    fields = {k: v for k, v in float_config(checkpoint.config, tied=False).items() if "attn_implementation" not in k}
-    return AutoConfig.for_model(**fields, attn_implementation="sdpa")
-
-
-@contextmanager
-def _blaming_config(checkpoint: Checkpoint) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # transformers raises whatever an odd setting leads to
-        raise CheckpointError(
-            f"{checkpoint.folder}: transformers cannot use its config.json or generation_config.json ({error!r:.300}). "
-            "Restore the model's own files."
-        ) from error
+def _class_and_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
+    fields = float_config(checkpoint.config, checkpoint.manifest.tied)
+    return model_class_and_config(fields, str(checkpoint.folder / CONFIG))
 
 
 @contextmanager
@@ -91,15 +77,12 @@ def _no_progress_bar() -> Iterator[None]:
             transformers.logging.enable_progress_bar()
 
 
-def empty_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
-    """A dense architecture with its parameters on the meta device, where they take no memory."""
-    with torch.device("meta"), _blaming_config(checkpoint):
-        network = AutoModelForCausalLM.from_config(_config(checkpoint), dtype=dtype)
-    rotary = network.model.rotary_emb  # its tables are computed, not stored
-    network.model.rotary_emb = type(rotary)(rotary.config)
-    return network.eval()
+def empty_model(checkpoint: Checkpoint) -> Any:
+    """In float32, with its parameters on the meta device. Its buffers, which are computed, are real."""
+    model_class, config = _class_and_config(checkpoint)
 
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
 
-def set_parameter(network: nn.Module, name: str, value: torch.Tensor) -> None:
-    owner, _, attribute = name.rpartition(".")
-    setattr(network.get_submodule(owner), attribute, nn.Parameter(value, requires_grad=False))
+    with register_module_parameter_registration_hook(to_meta), blaming_config(checkpoint.folder / CONFIG):
+        return model_class._from_config(config, dtype=torch.float32).eval()

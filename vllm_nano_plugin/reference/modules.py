@@ -1,5 +1,6 @@
 """Nano modules in plain torch. Their buffers are the checkpoint's tensors, and they compute in float32."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -8,13 +9,16 @@ from torch import nn
 
 from ..checkpoint.schema import EmbeddingSpec, TrueQuantSpec
 from ..checkpoint.stored import StoredModule
+from ..errors import CheckpointError
 from ..numerics.rows import Rows, multiply_rows
 
 
 class _NanoModule(nn.Module):
+    transposed = False
+
     def __init__(self, stored: StoredModule) -> None:
         super().__init__()
-        self.spec = stored.spec
+        self.spec, self.dtype = stored.spec, torch.float32
         for part, tensor in stored.tensors.items():
             self.register_buffer(part, tensor)
 
@@ -25,7 +29,14 @@ class _NanoModule(nn.Module):
     def rows(self) -> Rows:
         return self.stored.rows()
 
+    @property
+    def weight(self) -> torch.Tensor:
+        """A float copy, for model code that reads a module's weight or its dtype directly."""
+        weight = self.rows().dequantize().to(self.dtype)
+        return weight.T if self.transposed else weight
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        self.dtype = fn(torch.empty(0, dtype=self.dtype)).dtype
         # `model.to(torch.bfloat16)` must move the float16 scales, not round them.
         return super()._apply(lambda tensor: tensor.to(fn(tensor[:0]).device), recurse)
 
@@ -34,9 +45,14 @@ class _NanoModule(nn.Module):
 
 
 class _NanoLinear(_NanoModule):
-    def __init__(self, stored: StoredModule) -> None:
+    bias: torch.Tensor | None
+
+    def __init__(self, stored: StoredModule, transposed: bool = False) -> None:
         super().__init__(stored)
         self.out_features, self.in_features = stored.spec.shape
+        self.transposed = transposed
+        if stored.bias is None:
+            self.register_buffer("bias", None)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return multiply_rows(x, *self.rows(), self.stored.bias).to(x.dtype)
@@ -51,49 +67,75 @@ class NanoTrueQuantLinear(_NanoLinear):
 
 
 class NanoEmbedding(_NanoModule):
-    """An int8 embedding table whose rows come out in `dtype`."""
+    """An int8 embedding table whose rows come out in `dtype`, times `multiplier`, as Gemma's do."""
 
     def __init__(self, stored: StoredModule, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(stored)
         self.num_embeddings, self.embedding_dim = stored.spec.shape
-        self.dtype = dtype
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        self.dtype = fn(torch.empty(0, dtype=self.dtype)).dtype
-        return super()._apply(fn, recurse)
+        self.dtype, self.multiplier = dtype, 1.0
 
     def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
         q, scale = self.rows()
-        return (q[input_ids].float() * scale[input_ids].float()[..., None]).to(self.dtype)
+        return (q[input_ids].float() * scale[input_ids].float()[..., None]).to(self.dtype) * self.multiplier
 
 
 class NanoTiedLMHead(nn.Module):
     """An output head that multiplies by the table of a `NanoEmbedding`, with no copy of its own."""
 
+    bias: torch.Tensor | None
+
     def __init__(self, embedding: NanoEmbedding) -> None:
         super().__init__()
         self.rows = embedding.rows  # not a submodule, so that the table is saved and counted once
+        self._table = [embedding]
+        self.register_buffer("bias", None)
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return self._table[0].weight
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return multiply_rows(x, *self.rows()).to(x.dtype)
+        return multiply_rows(x, *self.rows(), self.bias).to(x.dtype)
 
 
-def build_module(stored: StoredModule, dtype: torch.dtype) -> nn.Module:
+def embedding_multiplier(table: Any) -> float:
+    """What a subclass of `nn.Embedding` multiplies its rows by, found by trying it on two rows."""
+    if type(table) is nn.Embedding:
+        return 1.0
+    trial = copy.copy(table)
+    trial._parameters, trial.padding_idx = {"weight": torch.tensor([[1.0], [2.0]], device="cpu")}, None
+    if any(buffer.is_meta for buffer in table.buffers()):  # transformers computes them only after loading
+        trial._buffers = {"embed_scale": torch.tensor(table.scalar_embed_scale, device="cpu")}
+    once, twice = trial(torch.arange(2, device="cpu")).flatten().tolist()
+    if twice != 2 * once:
+        raise CheckpointError(f"{type(table).__name__} does more than scale its rows. Quantize with it excluded.")
+    return once
+
+
+def build_module(stored: StoredModule, original: Any, dtype: torch.dtype) -> nn.Module:
+    """What stands in for the float module `original`."""
     if isinstance(stored.spec, EmbeddingSpec):
-        return NanoEmbedding(stored, dtype)
-    return NanoTrueQuantLinear(stored) if isinstance(stored.spec, TrueQuantSpec) else NanoInt8Linear(stored)
+        table = NanoEmbedding(stored, dtype)
+        table.multiplier = embedding_multiplier(original)
+        return table
+    kind = NanoTrueQuantLinear if isinstance(stored.spec, TrueQuantSpec) else NanoInt8Linear
+    linear = kind(stored, transposed=not isinstance(original, nn.Linear))
+    linear.dtype = dtype
+    return linear
+
+
+def float_linear(weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Linear:
+    linear = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    linear.weight = nn.Parameter(weight, requires_grad=False)
+    linear.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
+    return linear
 
 
 def widen(model: Any) -> Any:
     """Give every Nano linear a float weight, which is much faster to multiply by."""
-    dtype = model.model.norm.weight.dtype
+    dtype = model.config.dtype
     for name, module in list(model.named_modules()):
         if isinstance(module, _NanoLinear | NanoTiedLMHead):
-            rows, bias = module.rows(), getattr(module, "bias", None)
-            linear = nn.Linear(rows.q.shape[1], len(rows.q), bias=False, device="meta")
-            linear.weight = nn.Parameter(rows.dequantize().to(dtype), requires_grad=False)
-            linear.register_parameter(
-                "bias", None if bias is None else nn.Parameter(bias.to(dtype), requires_grad=False)
-            )
-            model.set_submodule(name, linear)
+            bias = None if module.bias is None else module.bias.to(dtype)
+            model.set_submodule(name, float_linear(module.rows().dequantize().to(dtype), bias))
     return model

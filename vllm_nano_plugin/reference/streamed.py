@@ -7,13 +7,16 @@ import torch
 from torch import nn
 
 from ..checkpoint.reader import Checkpoint
+from ..errors import CheckpointError
 from ..numerics.activations import quantize_static
+from ..numerics.devices import best_device
 from ..numerics.rows import Rows, row_blocks
-from .loader import empty_model, set_parameter
+from .loader import empty_model
+from .modules import embedding_multiplier
 
 
 class _StreamedMatrix(nn.Module):
-    def __init__(self, checkpoint: Checkpoint, name: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, name: str, original: Any) -> None:
         super().__init__()
         self._checkpoint = checkpoint
         self._name = checkpoint.stored_name(f"{name}.weight").removesuffix(".weight")
@@ -24,40 +27,60 @@ class _StreamedMatrix(nn.Module):
         if self._spec:
             return self._checkpoint.entry(self._name).rows()
         weight = self._checkpoint.tensors.read(f"{self._name}.weight")
+        weight = weight.T if self._matrix.transposed else weight
         return Rows(weight, torch.ones(len(weight)))
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """For model code that reads it directly."""
+        return self._rows().dequantize().to(best_device())
 
 
 class StreamedEmbedding(_StreamedMatrix):
+    def __init__(self, checkpoint: Checkpoint, name: str, original: Any) -> None:
+        super().__init__(checkpoint, name, original)
+        self._multiplier = embedding_multiplier(original)
+
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         values, scale = self._rows()
-        return (values[ids.cpu()].float() * scale[ids.cpu(), None]).to(ids.device)
+        return (values[ids.cpu()].float() * scale[ids.cpu(), None] * self._multiplier).to(ids.device)
 
 
 class StreamedLinear(_StreamedMatrix):
     """Rounds its input if the checkpoint stores a rule for that, as the server would."""
 
+    bias: torch.Tensor | None
+
+    def __init__(self, checkpoint: Checkpoint, name: str, original: Any) -> None:
+        super().__init__(checkpoint, name, original)
+        bias = None if original.bias is None else checkpoint.tensors.read(f"{name}.bias").to(torch.float32, copy=True)
+        self.register_buffer("bias", bias)
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if rule := self._spec and self._spec.static:
             x = (quantize_static(x, rule).float() - rule.offset) * rule.scale
-        out = x.new_empty((*x.shape[:-1], self._matrix.rows))
-        for block, weight in self._blocks():
-            out[..., block] = x @ weight.to(x.device).T
-        if self._matrix.has_bias:
-            out += self._checkpoint.tensors.read(f"{self._name}.bias").to(x.device)
-        return out
+        out = torch.cat([x @ weight.to(x.device).T for weight in self._blocks()], dim=-1)
+        return out if self.bias is None else out.add_(self.bias)
 
-    def _blocks(self) -> Iterator[tuple[slice, torch.Tensor]]:
+    def _blocks(self) -> Iterator[torch.Tensor]:
         values, scale = self._rows()
         for block in row_blocks(*values.shape):
-            yield block, Rows(values[block], scale[block]).dequantize()
+            yield Rows(values[block], scale[block]).dequantize()
 
 
-def streamed_model(checkpoint: Checkpoint, device: torch.device) -> Any:
-    """In float32."""
-    network, architecture = empty_model(checkpoint, torch.float32), checkpoint.manifest.architecture
+def streamed_model(checkpoint: Checkpoint) -> Any:
+    """A dense model in float32, on the best device. It reads only text, so its towers are left empty."""
+    network, architecture = empty_model(checkpoint), checkpoint.manifest.architecture
     for name, matrix in architecture.matrices.items():
         streamed = StreamedEmbedding if matrix.role == "embedding" else StreamedLinear
-        network.set_submodule(name, streamed(checkpoint, name))
-    for name in architecture.other_tensors:
-        set_parameter(network, name, checkpoint.tensors.read(name).to(torch.float32, copy=True))
-    return network.to(device)
+        network.set_submodule(name, streamed(checkpoint, name, network.get_submodule(name)))
+    state = {}
+    for name, empty in network.state_dict().items():
+        if name in architecture.other_tensors and name in checkpoint.tensors.headers:
+            state[name] = checkpoint.tensors.read(name).to(empty.dtype, copy=True)
+        elif empty.is_meta and architecture.carrier_of(name):
+            state[name] = torch.zeros((), dtype=empty.dtype).expand(empty.shape)
+    network.load_state_dict(state, strict=False, assign=True)
+    if shared := next((name for name, tensor in network.named_parameters() if tensor.is_meta), None):
+        raise CheckpointError(f"{checkpoint.folder}: its layers share {shared}. Quantize it without calibration.")
+    return network.requires_grad_(False).to(best_device())

@@ -1,24 +1,21 @@
 """Every difference between vLLM versions, and every use of a table that vLLM does not promise to keep."""
 
-import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import vllm
 from packaging.version import InvalidVersion, Version
 from vllm.logger import init_logger
 
-from ..errors import NanoError
+from ..errors import OptionError
 
 # Under `vllm`, so that vLLM's log settings apply.
 logger = init_logger("vllm.nano_int8")
 
-OLDEST_TESTED, NEWEST_TESTED = (0, 23), (0, 32)
+OLDEST_TESTED, NEWEST_TESTED = (0, 23), (0, 35)
 TESTED_RANGE = "{}.{} to {}.{}".format(*OLDEST_TESTED, *NEWEST_TESTED)
 
 # The first functions to read a model's config.json: from the engine's arguments, and from `ModelConfig`.
@@ -26,6 +23,10 @@ CONFIG_READERS = (
     ("vllm.engine.arg_utils", "maybe_override_with_speculators"),
     ("vllm.config.model", "get_config"),
 )
+MODEL_BUILDER = "vllm.model_executor.model_loader.base_loader", "initialize_model"
+
+# These build a model without the loader that we wrap, or fill it without calling its `load_weights`.
+_UNSUPPORTED_LOADERS = ("tensorizer", "gguf", "ipc_cache", "sharded_state", "runai_streamer_sharded", "modelexpress")
 
 
 def warn_if_untested() -> None:
@@ -52,12 +53,52 @@ def on_model_config(architecture: str, callback: Callable[[Any], None]) -> None:
     MODELS_CONFIG_MAP[architecture] = Hook
 
 
-def require_module(name: str, purpose: str) -> None:
-    """0.35 hands Qwen2 to its transformers back end, and has no class of its own left to build on."""
-    if not Path(vllm.__file__).parent.joinpath(*name.split(".")).with_suffix(".py").is_file():
-        raise NanoError(
-            f"nano_int8 needs vllm.{name} for {purpose}, and vLLM {vllm.__version__} lacks it. Use vLLM {TESTED_RANGE}."
+def require_supported_loader(vllm_config: Any) -> None:
+    load_format = vllm_config.load_config.load_format
+    if load_format in _UNSUPPORTED_LOADERS:
+        raise OptionError(f"nano_int8 cannot be loaded with --load-format {load_format}. Leave that flag out.")
+    if _reloads_in_place(vllm_config):
+        raise OptionError(
+            "nano_int8 repacks its weights, so vLLM cannot write updates straight into them. "
+            "Set VLLM_RELOAD_MODE=layerwise."
         )
+
+
+def _reloads_in_place(vllm_config: Any) -> bool:
+    """0.35 does so by default once a weight transfer is configured."""
+    from vllm.config import set_current_vllm_config
+
+    module = "vllm.model_executor.model_loader.reload.direct"
+    if not find_spec(module):
+        return False
+    with set_current_vllm_config(vllm_config):
+        return import_module(module).direct_reload_enabled()
+
+
+def wanted_engine_config(error: BaseException) -> bool:
+    """Before 0.35, a transformers class that the Transformers back end has served can be built only in an engine."""
+    return "vLLM config is not set" in str(error.__cause__)
+
+
+def keep_earlier_instances_working(model: Any) -> None:
+    """That back end also makes every instance of such a class ask whether it is compiled."""
+    for module in model.modules():
+        if "do_not_compile" in vars(module) and type(module).__module__.startswith("transformers."):
+            type(module).do_not_compile = True
+
+
+def is_reloading(model: Any) -> bool:
+    """Whether vLLM has put some layer back into its loading form, and waits for its weights."""
+    from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+
+    return get_layerwise_info(model).can_load()
+
+
+def abandon_reload(model: Any, model_config: Any) -> None:
+    """Layers that got nothing have their tensors put back."""
+    from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
+
+    finalize_layerwise_reload(model, model_config)
 
 
 def marlin_config(shape: Sequence[int], dtype: Any) -> Any:
@@ -96,24 +137,13 @@ def splits_residual(vllm_config: Any) -> bool:
     return bool(getattr(vllm_config.compilation_config.pass_config, "enable_sp", False))
 
 
-@contextmanager
-def standing_in(stock: type, ours: Callable[..., Any], within: type | None = None) -> Iterator[None]:
-    """Have vLLM build `ours` where the module of `within`, or that of `stock` itself, names `stock` outright."""
-    module = sys.modules[(within or stock).__module__]
-    setattr(module, stock.__name__, ours)
-    try:
-        yield
-    finally:
-        setattr(module, stock.__name__, stock)
-
-
 def add_to_compile_key(vllm_config: Any, digest: str) -> None:
     """Keep a graph that was compiled for other options, kernels or modules from being reused."""
     hf_config = vllm_config.model_config.hf_config
     hf_config.nano_digest = None
     compile_key = getattr(vllm_config, "compile_factors", None) or vllm_config.compute_hash  # renamed in 0.35
     before = compile_key()
-    hf_config.nano_digest = digest
+    hf_config.nano_digest = hf_config.get_text_config().nano_digest = digest  # a wrapper's decoder sees only the second
     # 0.23 hashes only the declared fields of a model's config. Later releases get nothing in
     # `additional_config`, where vllm-ascend refuses keys that it does not know.
     if compile_key() == before:

@@ -1,45 +1,35 @@
-"""The quantization config: decides, before any weight is read, what each of vLLM's layers will hold."""
+"""The quantization config, which vLLM asks for each layer's method."""
 
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from ..checkpoint import files
-from ..checkpoint.manifest import Manifest, read_manifest
-from ..checkpoint.policy import FP8_CAPABILITY, Selection, with_int8
-from ..checkpoint.reader import Checkpoint
-from ..checkpoint.schema import LEGACY_ARCHITECTURE, QUANT_METHOD
-from ..errors import CheckpointError, OptionError
+from ..checkpoint.schema import QUANT_METHOD
+from ..errors import CheckpointError
 from . import compat
 from .options import Options, read_options
+from .plan import BUILDING_DRAFT_HEAD, make_plan
 
-# For each architecture, its module: in vLLM's models/, and in ours, which has `Custom` + its name.
-MODEL_MODULES = {
-    "LlamaForCausalLM": "llama",
-    "Qwen2ForCausalLM": "qwen2",
-    "Qwen3ForCausalLM": "qwen3",
-    "Qwen3MoeForCausalLM": "qwen3_moe",
-    "Qwen3NextForCausalLM": "qwen3_next",
-    "Qwen3VLForConditionalGeneration": "qwen3_vl",
-    "Qwen3_5ForCausalLM": "qwen3_5",
-    "Qwen3_5ForConditionalGeneration": "qwen3_5",
-    LEGACY_ARCHITECTURE: "qwen2",
-}
+if TYPE_CHECKING:
+    from .placement import Placement
 
 
 class NanoConfig(QuantizationConfig):
-    # Set by `maybe_update_config`, because `from_config` is shown too little of config.json.
-    model_name: str
     options: Options
-    stored: Manifest  # what the files hold
-    served: Manifest  # what the model holds: more modules than `stored` when it is quantized as it loads
-    fp8_modules: frozenset[str] = frozenset()
+    placement: "Placement | None" = None  # made in the worker, as the model is built
 
     # vllm-ascend reads these from every quantization config.
     quant_description: ClassVar[dict[str, str]] = {}
     enable_fa_quant = enable_c8_quant = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.name_mappers: list[Any] = []
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "NanoConfig":
+        return self  # some models copy the engine's config for their parts, whose layers we must still hear of
 
     def get_name(self) -> str:
         return QUANT_METHOD
@@ -60,67 +50,29 @@ class NanoConfig(QuantizationConfig):
         return cls()
 
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
+        """Fail before any worker starts or any weight is downloaded."""
         compat.warn_if_untested()
-        self.model_name = model_name
         self.options = read_options(hf_config)
-        self.served = self.stored = read_manifest(hf_config.to_dict(), f"{model_name}/{files.CONFIG}")
-        if self.stored.modules:
-            self._refuse_load_time_options()
-        else:
-            self._plan()
-        _check_local_files(Path(model_name))
-        hf_config.architectures = [_model_class(model_name, hf_config.architectures or [])]
-
-    def _refuse_load_time_options(self) -> None:
-        for name in ("mode", "policy", "include", "exclude"):
-            if getattr(self.options, name) != Options.model_fields[name].default:
-                raise OptionError(
-                    f"nano: {name} is for a float model, and {self.model_name} is already quantized. "
-                    "Leave the option out, or serve the float model."
-                )
-
-    def _plan(self) -> None:
-        options, architecture = self.options, self.stored.architecture
-        selection = Selection(options.policy, options.include, options.exclude)
-        chosen = selection.choose(architecture.matrices, architecture.layers)
-        if options.mode == "exact":
+        if BUILDING_DRAFT_HEAD.get():
             return
-        if options.mode == "fp8":
-            _require_fp8()
-            # vLLM's fp8 has no embedding or head, so those get int8 rows.
-            self.fp8_modules = frozenset(name for name in chosen if architecture.matrices[name].role == "linear")
-        self.served = with_int8(self.stored, chosen - self.fp8_modules)
+        try:
+            make_plan(model_name, hf_config, Path(model_name))
+        except CheckpointError as error:
+            if not compat.wanted_engine_config(error):  # the worker makes the same checks
+                raise
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        self.name_mappers.append(hf_to_vllm_mapper)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str, **_: Any) -> Any:
         """vllm-ascend passes more arguments for experts."""
-        from .methods import method_for  # imports vLLM's layers, which registering must not
+        # These import vLLM's layers, which registering must not.
+        from vllm.config import get_current_vllm_config
 
-        return method_for(self, layer, prefix)
+        from .placement import Placement, float_method
 
-
-def _require_fp8() -> None:
-    from vllm.platforms import current_platform
-
-    if not (current_platform.is_cuda() and current_platform.has_device_capability(FP8_CAPABILITY)):
-        raise OptionError(
-            "nano: mode: fp8 needs a CUDA device of compute capability {}.{} or later. Use int8.".format(
-                *FP8_CAPABILITY
-            )
-        )
-
-
-def _check_local_files(folder: Path) -> None:
-    """Fail before any worker starts. Weights from elsewhere get the same checks as they load."""
-    if (folder / files.CONFIG).is_file() and any((folder / name).is_file() for name in (files.WEIGHTS, files.INDEX)):
-        Checkpoint(folder)
-
-
-def _model_class(model_name: str, architectures: list[str]) -> str:
-    for stock, module in MODEL_MODULES.items():
-        if stock in architectures or f"Custom{stock}" in architectures:
-            compat.require_module(f"model_executor.models.{module}", stock)
-            return f"Custom{stock}"
-    raise CheckpointError(
-        f"{model_name}/{files.CONFIG}: architectures is {architectures}, which {QUANT_METHOD} does not serve. "
-        f"Use one of: {', '.join(MODEL_MODULES)}."
-    )
+        if self.placement is None:
+            if BUILDING_DRAFT_HEAD.get():
+                return float_method(layer)
+            self.placement = Placement.for_engine(get_current_vllm_config())  # a layer that is built on its own
+        return self.placement.method_for(layer, prefix, self.name_mappers, self.packed_modules_mapping)

@@ -6,6 +6,10 @@ from typing import Any
 
 import torch
 
+from ..checkpoint import files
+from ..checkpoint.inventory import attention_sizes
+from ..checkpoint.manifest import float_config
+from ..checkpoint.model_class import model_class_and_config
 from ..errors import NanoError
 
 # Read when vLLM is imported or starts. The user's own settings win.
@@ -29,19 +33,20 @@ def _platform_for_measuring() -> Any:
 def start_engine(model: str, *, tokens: int, sequences: int = 1, **arguments: Any) -> Any:
     """An `LLM` for requests given as ids, with room for one of `tokens` tokens, or `sequences` short ones."""
     platform = _platform_for_measuring()
-    from transformers import PreTrainedConfig
     from vllm import LLM
 
-    config = PreTrainedConfig.get_config_dict(model)[0]
+    where = files.locate(model, patterns=[files.CONFIG]) / files.CONFIG
+    fields = files.read_json(where)
+    _, config = model_class_and_config(float_config(fields), str(where))
     defaults: dict[str, Any] = {
         "skip_tokenizer_init": True,
         "use_tqdm_on_load": False,
         "enable_prefix_caching": False,
-        "language_model_only": "vision_config" in config,
+        "language_model_only": "vision_config" in fields,
         "max_model_len": tokens,
         "max_num_seqs": sequences,
         "max_num_batched_tokens": max(tokens, sequences),
-        "kv_cache_memory_bytes": max(_cache_bytes(config.get("text_config", config), tokens, sequences), 64 << 20),
+        "kv_cache_memory_bytes": max(_cache_bytes(config.get_text_config(), tokens, sequences), 64 << 20),
         # vLLM wants this share to be free even when the cache's size is given.
         "gpu_memory_utilization": 0.01,
     }
@@ -53,14 +58,16 @@ def start_engine(model: str, *, tokens: int, sequences: int = 1, **arguments: An
         raise NanoError(f"vLLM could not start {model}: {error}") from None
 
 
-def _cache_bytes(sizes: dict[str, Any], tokens: int, sequences: int) -> int:
-    head_dim = sizes.get("head_dim") or sizes["hidden_size"] // sizes["num_attention_heads"]
-    kv_heads = sizes.get("num_key_value_heads") or sizes["num_attention_heads"]
+def _cache_bytes(config: Any, tokens: int, sequences: int) -> int:
+    sizes = attention_sizes(config)
+    width = sizes.kv_heads * sizes.head_dim if sizes else config.hidden_size
     # Keys and values in up to four bytes, and whole blocks of 128 tokens.
-    attention = 8 * kv_heads * head_dim * (max(tokens, 128 * sequences) + 256)
+    attention = 8 * width * (max(tokens, 128 * sequences) + 256)
     # A hybrid keeps a recurrent state for each sequence, and vLLM pads every page to more than its size.
-    state = math.prod(sizes.get(f"linear_{name}", 0) for name in ("num_value_heads", "key_head_dim", "value_head_dim"))
-    return (attention + 6 * state * (sequences + 1)) * (sizes["num_hidden_layers"] + 1)  # one is a draft layer
+    delta_net = [getattr(config, f"linear_{name}", 0) for name in ("num_value_heads", "key_head_dim", "value_head_dim")]
+    mamba = max(getattr(config, name, 0) for name in ("state_size", "ssm_state_size", "mamba_d_state"))
+    state = math.prod(delta_net) + 3 * config.hidden_size * mamba
+    return (attention + 6 * state * (sequences + 1)) * (config.num_hidden_layers + 1)  # one is a draft layer
 
 
 def sampling(max_tokens: int, **parameters: Any) -> Any:
@@ -88,6 +95,9 @@ class EngineScorer:
         dtype = dtype or ("float32" if _platform_for_measuring().is_cpu() else "auto")
         self._llm = start_engine(model, tokens=tokens + 1, dtype=dtype, enforce_eager=True, **arguments)
         self.network = served_model(self._llm)
+        from .compat import keep_earlier_instances_working  # imports vLLM, whose environment is only now set
+
+        keep_earlier_instances_working(self.network)  # the reference is one
         self.description = "vLLM, " + ", ".join(kernel_names(self._llm) or ["float"])
 
     def logits(self, ids: torch.Tensor) -> torch.Tensor:

@@ -1,20 +1,20 @@
 """The fused add + RMSNorm + quantize, and where a decoder layer can use it."""
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
-from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.config import VllmConfig
+from vllm.model_executor.custom_op import op_registry_oot
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import RowParallelLinear
 
 from ..kernels.base import Gated, Layer, Quantized
 from . import compat
-from .methods import READER_OF_NORM, NanoLinearMethod, NanoMixedLinearMethod
-
-if TYPE_CHECKING:
-    from vllm.model_executor.models.llama import LlamaDecoderLayer as _StockLayer
-else:
-    _StockLayer = object
+from .dataflow import sole_readers
+from .methods import NanoLinearMethod, NanoMixedLinearMethod
 
 
 class AddRMSNormW8A8Quant(nn.Module):
@@ -36,8 +36,13 @@ class AddRMSNormW8A8Quant(nn.Module):
         # The first layer has no residual, and no back end has a fused per-token operator without one.
         addend = torch.zeros_like(x) if residual is None else residual
         kernel = self.reader.quant_method.kernel
-        result = kernel.norm_quantize(self.reader, x, addend, self.weight, self.variance_epsilon)
-        return result[0] if residual is None else result
+        if x.ndim == 2:
+            rounded, total = kernel.norm_quantize(self.reader, x, addend, self.weight, self.variance_epsilon)
+        else:
+            rows = x.flatten(0, -2), addend.flatten(0, -2)
+            rounded, total = kernel.norm_quantize(self.reader, *rows, self.weight, self.variance_epsilon)
+            rounded, total = Quantized(rounded.codes.unflatten(0, x.shape[:-1]), rounded.scales), total.view(x.shape)
+        return rounded if residual is None else (rounded, total)
 
 
 class DeferredSiluAndMul(nn.Module):
@@ -47,30 +52,61 @@ class DeferredSiluAndMul(nn.Module):
         return Gated(gate_up)
 
 
-class FusedLayerMixin(_StockLayer):
-    """Goes before one of vLLM's decoder layers. Each of its two norms is fused, or not, on its own."""
+def fuse_layers(model: nn.Module, config: VllmConfig) -> None:
+    """Within every numbered layer of `model`."""
+    for name, module in list(model.named_modules()):
+        if any(part.isdecimal() for part in name.split(".")):
+            _fuse_children(module, config)
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        config, down = get_current_vllm_config(), self.mlp.down_proj.quant_method
-        if isinstance(down, NanoLinearMethod) and down.kernel.takes_gated and not config.lora_config:
-            self.mlp.act_fn = DeferredSiluAndMul()
-        self.reasons_not_fused: list[str] = []
-        for norm, name in READER_OF_NORM.items():
-            reader = self.get_submodule(name)
-            if reason := _why_not_fused(reader, config):
-                self.reasons_not_fused.append(reason)
-            else:
-                setattr(self, norm, AddRMSNormW8A8Quant(getattr(self, norm), reader))
+
+def fuse_layer(layer: nn.Module, config: VllmConfig) -> None:
+    for module in list(layer.modules()):
+        _fuse_children(module, config)
+
+
+def _fuse_children(module: Any, config: VllmConfig) -> None:
+    """Each norm and activation is fused, or not, on its own."""
+    norms = [name for name, child in module.named_children() if _is_plain_norm(child)]
+    activations = [name for name, child in module.named_children() if _is_exactly(child, SiluAndMul)]
+    if not norms and not activations:
+        return
+    module.reasons_not_fused = []
+    for name, reader in sole_readers(module, norms + activations).items():
+        if not type(reader).__module__.endswith(".linear"):  # a model's own subclass may do more with its input
+            continue
+        if name in activations:
+            if _takes_gated(reader, config):
+                setattr(module, name, DeferredSiluAndMul())
+        elif reason := _why_not_fused(reader, config):
+            module.reasons_not_fused.append(reason)
+        else:
+            setattr(module, name, AddRMSNormW8A8Quant(getattr(module, name), reader))
+
+
+def _is_exactly(module: nn.Module, operator: type) -> bool:
+    """It, or the class that a platform puts in its place. Any other subclass computes something else."""
+    return type(module) in (operator, op_registry_oot.get(operator.__name__))
+
+
+def _is_plain_norm(norm: Any) -> bool:
+    if not _is_exactly(norm, RMSNorm):
+        return False
+    has_only_a_gain = [name for name, _ in norm.named_parameters()] == ["weight"]
+    return has_only_a_gain and norm.variance_size_override is None and norm.weight.dtype == torch.get_default_dtype()
+
+
+def _takes_gated(linear: Layer, config: VllmConfig) -> bool:
+    method = linear.quant_method
+    can_take = type(method) is NanoLinearMethod and method.kernel.takes_gated
+    return can_take and getattr(linear, "input_is_parallel", True) and not config.lora_config
 
 
 def describe_fusion(model: nn.Module) -> str:
-    layers = [module for module in model.modules() if isinstance(module, FusedLayerMixin)]
-    if not layers:
-        return "this family has no fused layer"
-    reasons = Counter(reason for layer in layers for reason in layer.reasons_not_fused)
-    total = len(layers) * len(READER_OF_NORM)
-    summary = f"{total - reasons.total()} of {total} norms are fused with add and quantize"
+    reasons = Counter(reason for module in model.modules() for reason in vars(module).get("reasons_not_fused", ()))
+    fused = sum(isinstance(module, AddRMSNormW8A8Quant) for module in model.modules())
+    if not fused and not reasons:
+        return "no norm is fused, since no plain RMSNorm is read by one linear alone"
+    summary = f"{fused} of {fused + reasons.total()} norms are fused with add and quantize"
     return summary + "".join(f"; {count} are not, since {reason}" for reason, count in reasons.items())
 
 
@@ -78,6 +114,8 @@ def _why_not_fused(linear: Layer, config: VllmConfig) -> str | None:
     method = linear.quant_method
     if not isinstance(method, NanoLinearMethod) or isinstance(method, NanoMixedLinearMethod):
         return "a float linear reads them"
+    if isinstance(linear, RowParallelLinear) or getattr(linear, "requires_unquantized_input", False):
+        return "the linear splits or needs its float input"
     if reason := method.kernel.why_not_fused():
         return reason
     if not linear.quant_config.options.fuse_norms:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +10,14 @@ from transformers import AutoConfig, PreTrainedConfig
 from vllm import ModelRegistry
 from vllm.model_executor.layers.quantization import register_quantization_config
 
+from ..after_import import after_import
 from ..checkpoint import files, hub
 from ..checkpoint.draft import DRAFT_ARCHITECTURE, DRAFT_MODEL_TYPE, DraftManifest, check_draft_path
-from ..checkpoint.schema import LEGACY_ARCHITECTURE, QUANT_METHOD
+from ..checkpoint.schema import LEGACY_ALIAS, LEGACY_ARCHITECTURE, QUANT_METHOD
 from ..errors import OptionError
 from . import compat
-from .config import MODEL_MODULES, NanoConfig
+from .config import NanoConfig
 from .options import OPTIONS_KEY
-
-_NATIVE_DRAFTERS = {"Qwen3_5MTP": "qwen3_5_mtp", "Qwen3NextMTP": "qwen3_next_mtp"}
 
 
 class DraftConfig(PreTrainedConfig):
@@ -31,37 +30,22 @@ class DraftConfig(PreTrainedConfig):
 
 def install() -> None:
     register_quantization_config(QUANT_METHOD)(NanoConfig)
-    ModelRegistry.register_model(LEGACY_ARCHITECTURE, f"{__package__}.models.qwen2:{LEGACY_ARCHITECTURE}")
-    for architecture, module in MODEL_MODULES.items():
-        ModelRegistry.register_model(f"Custom{architecture}", f"{__package__}.models.{module}:Custom{architecture}")
-        compat.on_model_config(architecture, _select_method)
+    ModelRegistry.register_model("CustomQwen3ForCausalLM", f"{__package__}.models.qwen3:CustomQwen3ForCausalLM")
     AutoConfig.register(DRAFT_MODEL_TYPE, DraftConfig, exist_ok=True)
     ModelRegistry.register_model(DRAFT_ARCHITECTURE, f"{__package__}.models.mtp:{DRAFT_ARCHITECTURE}")
     compat.on_model_config(DRAFT_ARCHITECTURE, _check_draft)
-    for architecture, module in _NATIVE_DRAFTERS.items():
-        ModelRegistry.register_model(f"Custom{architecture}", f"{__package__}.models.{module}:Custom{architecture}")
-        compat.on_model_config(architecture, _select_native_drafter)
-    # An overlay has no config.json, so vLLM gives up in these functions, before it reaches any hook.
     for module, name in compat.CONFIG_READERS:
-        if reader := getattr(sys.modules.get(module), name, None):
-            setattr(sys.modules[module], name, _explaining_overlays(reader))
+        after_import(module, partial(_wrap, module, name, _reading_nano_configs))
+    module, name = compat.MODEL_BUILDER
+    after_import(module, partial(_wrap, module, name, _building_nano_models))
 
 
-def _select_method(model_config: Any) -> None:
-    """Make `--quantization` optional for a checkpoint that has no `quantization_config`."""
-    config = model_config.hf_config
-    if getattr(config, "nanollm_modules", None) or model_config.architecture == LEGACY_ARCHITECTURE:
-        if model_config.quantization not in (None, QUANT_METHOD):
-            raise OptionError(
-                f"{model_config.model} is a Nano checkpoint, which {model_config.quantization} cannot serve. "
-                "Leave --quantization out."
-            )
-        model_config.quantization = QUANT_METHOD
-    elif hasattr(config, OPTIONS_KEY) and model_config.quantization != QUANT_METHOD:
-        raise OptionError(
-            f"The {OPTIONS_KEY!r} options have no effect on {model_config.model}, a float model, "
-            f"without --quantization {QUANT_METHOD}. Add that flag."
-        )
+def _wrap(module: str, name: str, wrapper: Callable[[Any], Any]) -> None:
+    function = getattr(sys.modules[module], name, None)
+    if function is not None and not hasattr(function, "serves_nano"):
+        wrapped = wraps(function)(wrapper(function))
+        wrapped.serves_nano = True  # type: ignore[attr-defined]
+        setattr(sys.modules[module], name, wrapped)
 
 
 def _check_draft(model_config: Any) -> None:
@@ -73,25 +57,57 @@ def _check_draft(model_config: Any) -> None:
     DraftManifest.read(model_config.hf_config.to_dict(), model_config.model)
 
 
-def _select_native_drafter(model_config: Any) -> None:
-    if model_config.quantization == QUANT_METHOD:
-        model_config.hf_config.architectures = [f"Custom{model_config.architecture}"]
-
-
-def _explaining_overlays(read_config: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(read_config)
-    def wrapper(model: str, *args: Any, **kwargs: Any) -> Any:
+def _reading_nano_configs(read_config: Callable[..., Any]) -> Callable[..., Any]:
+    def read(model: str, *args: Any, **kwargs: Any) -> Any:
         try:
-            return read_config(model, *args, **kwargs)
+            config = read_config(model, *args, **kwargs)
         except Exception:
-            if _is_overlay(model, kwargs.get("revision")):
+            if _is_overlay(model, kwargs.get("revision")):  # it has no config.json, so vLLM gives up here
                 raise files.overlay_error(model) from None
             raise
+        if isinstance(config, PreTrainedConfig):
+            _modernize(config)
+        return config
 
-    return wrapper
+    return read
 
 
 def _is_overlay(model: str, revision: str | None) -> bool:
     if Path(model).exists():
         return files.is_overlay(Path(model))
     return files.holds_only_an_overlay(hub.list_files(model, revision))
+
+
+def _modernize(config: Any) -> None:
+    """The original Nano checkpoints have no `quantization_config`, and name Qwen2 and their own code otherwise."""
+    is_legacy = config.architectures == [LEGACY_ARCHITECTURE]
+    if is_legacy:
+        config.architectures = [LEGACY_ALIAS]
+        vars(config).pop("auto_map", None)
+    if (is_legacy or vars(config).get("nanollm_modules")) and not vars(config).get("quantization_config"):
+        config.quantization_config = {"quant_method": QUANT_METHOD}
+
+
+def _building_nano_models(initialize_model: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrapped where the loader calls it, which leaves a multimodal model's own inner calls alone."""
+
+    def initialize(vllm_config: Any, *, prefix: str = "", model_config: Any = None, **kwargs: Any) -> Any:
+        construct = partial(
+            initialize_model, vllm_config=vllm_config, prefix=prefix, model_config=model_config, **kwargs
+        )
+        model_config, drafting = model_config or vllm_config.model_config, vllm_config.speculative_config
+        is_nano = isinstance(vllm_config.quant_config, NanoConfig)
+        draft_config = getattr(drafting, "draft_model_config", None)
+        has_our_head = draft_config is not None and draft_config.architectures == [DRAFT_ARCHITECTURE]
+        if is_nano or has_our_head:
+            from .dispatch import build  # imports vLLM's layers, which registering must not
+
+            return build(vllm_config, model_config, prefix, construct, has_our_head)
+        if hasattr(model_config.hf_config, OPTIONS_KEY):
+            raise OptionError(
+                f"The {OPTIONS_KEY!r} options have no effect on {model_config.model}, a float model, "
+                f"without --quantization {QUANT_METHOD}. Add that flag."
+            )
+        return construct()
+
+    return initialize

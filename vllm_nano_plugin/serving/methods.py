@@ -1,93 +1,72 @@
-"""vLLM's linear, embedding and head methods for int8 rows."""
+"""vLLM's linear, embedding and head methods for int8 rows.
 
-import re
-from dataclasses import replace
-from itertools import groupby
-from typing import TYPE_CHECKING, Any
+A layer loads `weight` and `weight_scale`, which vLLM fuses and shards. Its kernel then repacks them as `qweight`.
+What is left as `weight` has the float weight's dtype, device and width, which vLLM reads in many places, but no rows,
+so that code which wants the values fails.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import wraps
+from types import MethodType
+from typing import Any
 
 import torch
-from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.model_executor.utils import set_weight_attrs
 
-from ..checkpoint.stored import StoredModule
-from ..errors import OptionError
+from ..errors import CheckpointError
 from ..kernels.base import Activations, Gated, Layer, LayerConfig, Quantized, set_tensors
 from ..kernels.selection import choose_kernel
 from ..numerics.activations import StaticScale
-from .backends import Backend, current_backend
-
-if TYPE_CHECKING:
-    from .config import NanoConfig
-
-READER_OF_NORM = {"input_layernorm": "self_attn.qkv_proj", "post_attention_layernorm": "mlp.gate_up_proj"}
-# Not the model's `packed_modules_mapping`, which Qwen3-MoE completes only after building its layers.
-FUSED_PARTS = {
-    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
-    "gate_up_proj": ("gate_proj", "up_proj"),
-    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
-    "in_proj_ba": ("in_proj_b", "in_proj_a"),
-}
+from ..numerics.rows import Rows
+from .backends import Backend
 
 
-def method_for(config: "NanoConfig", layer: torch.nn.Module, prefix: str) -> Any:
-    served, backend, wanted = config.served, current_backend(), config.options.kernel
-    scheme = backend.scheme(config.options.activations, served.has_static_scales)
-    # By type, because Llama gives its embedding no prefix.
-    if isinstance(layer, ParallelLMHead):
-        return NanoHeadMethod(backend, wanted, scheme.head) if served.head_is_quantized else None
-    if isinstance(layer, VocabParallelEmbedding):
-        quantized = served.architecture.embedding in served.modules
-        return NanoEmbeddingMethod(backend, wanted, scheme.head) if quantized else None
-    if not isinstance(layer, LinearBase):
-        return backend.float_experts_method(layer) if hasattr(layer, "moe_config") else None
-    parts = fused_parts(config, prefix)
-    specs = [served.modules[part] for part in parts if part in served.modules]
-    if config.fp8_modules.intersection(parts):
-        return _fp8_method(config, parts)
-    if not specs:
-        return backend.float_linear_method()
-    method = NanoLinearMethod if len(specs) == len(parts) else NanoMixedLinearMethod
-    if scheme.uses_stored_scales and specs[0].static:
-        return method(backend, wanted, "static", specs[0].static)
-    follows_norm = any(prefix.endswith(reader.partition(".")[2]) for reader in READER_OF_NORM.values())
-    return method(backend, wanted, scheme.after_norm if follows_norm else scheme.other)
+@dataclass(frozen=True)
+class MethodSettings:
+    backend: Backend
+    kernel: str
+    activations: Activations
+    static: StaticScale | None = None
+    may_narrow: bool = False
+    has_random_weights: bool = False  # so nothing arrives at first
 
 
-def fused_parts(config: "NanoConfig", prefix: str) -> list[str]:
-    """The checkpoint's modules that make up one of vLLM's layers."""
-    prefix = re.sub(r"^language_model\.model\.", "model.language_model.", prefix)  # vLLM renames a wrapped model
-    parent, dot, name = prefix.rpartition(".")
-    parts = [parent + dot + part for part in FUSED_PARTS.get(name, ())]
-    return parts if parts and parts[0] in config.served.architecture.matrices else [prefix]
-
-
-def _fp8_method(config: "NanoConfig", parts: list[str]) -> Any:
-    from vllm.model_executor.layers.quantization.online.fp8 import Fp8PerTensorOnlineLinearMethod
-
-    if not config.fp8_modules.issuperset(parts):
-        raise OptionError(f"nano: under fp8, {', '.join(parts)} share one scale. Select all of them or none.")
-    return Fp8PerTensorOnlineLinearMethod()
-
-
-def parameters_of(module: StoredModule) -> dict[str, torch.Tensor]:
-    """A stored module as the parameters that the methods below create."""
-    q, scale = module.rows()
+def parameters_of(rows: Rows) -> dict[str, torch.Tensor]:
     # Scales widen to float32: bfloat16 would move them by up to 0.4%.
-    parameters = {"weight": q, "weight_scale": scale.float()[:, None]}
-    return parameters if module.bias is None else parameters | {"bias": module.bias}
+    return {"weight": rows.q, "weight_scale": rows.scale.float()[:, None]}
+
+
+def leave_empty_weight(layer: Layer, columns: int, dtype: torch.dtype, device: torch.device) -> None:
+    set_tensors(layer, weight=torch.empty(0, columns, dtype=dtype, device=device))
+
+
+def _marking_absent_rows(loader: MethodType) -> Callable[..., Any]:
+    """A scale starts as NaN once the first of its parts arrives. A reload's fresh memory could hold anything."""
+    # It stays a method of the layer, which vLLM unbinds so as not to keep the layer alive.
+    unbound = loader.__func__
+
+    @wraps(unbound)
+    def load(layer: Layer, param: Any, *args: Any, **kwargs: Any) -> Any:
+        _mark(param)
+        return unbound(layer, param, *args, **kwargs)
+
+    return MethodType(load, loader.__self__)
+
+
+def _mark(scale: Any) -> None:
+    if not (scale.is_meta or hasattr(scale, "has_arrivals")):
+        scale.data.fill_(torch.nan)
+        scale.has_arrivals = True
 
 
 class NanoLinearMethod(LinearMethodBase):
     is_table = False
 
-    def __init__(
-        self, backend: Backend, wanted_kernel: str, activations: Activations, static: StaticScale | None = None
-    ) -> None:
-        backend.check_settings()
-        self._backend, self._wanted_kernel = backend, wanted_kernel
-        self._activations, self._static = activations, static
-        self.prepared = False
+    def __init__(self, settings: MethodSettings) -> None:
+        settings.backend.check_settings()
+        self.settings = settings
 
     def create_weights(
         self,
@@ -99,75 +78,120 @@ class NanoLinearMethod(LinearMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        rows, columns, device = sum(output_partition_sizes), input_size_per_partition, self._backend.device_type
-        self._choose(LayerConfig(rows, columns, params_dtype, device, self._activations, self.is_table, self._static))
-        # With these attributes vLLM fuses and shards: a split of the columns leaves the scales whole.
-        set_tensors(layer, weight=self.kernel.allocate(), weight_scale=torch.ones(rows, 1, dtype=torch.float32))
-        set_weight_attrs(layer.weight, {"input_dim": 1, "output_dim": 0, **extra_weight_attrs})
-        set_weight_attrs(layer.weight_scale, {"output_dim": 0, **extra_weight_attrs})
+        self._choose_kernel(sum(output_partition_sizes), input_size_per_partition, params_dtype)
+        self._register(layer, self.kernel.allocate(), extra_weight_attrs)
 
-    def _choose(self, config: LayerConfig) -> None:
-        self.kernel, self.why = choose_kernel(config, self._backend.kernels, self._wanted_kernel)
+    def _choose_kernel(self, rows: int, columns: int, dtype: torch.dtype) -> None:
+        settings, backend = self.settings, self.settings.backend
+        config = LayerConfig(
+            rows,
+            columns,
+            dtype,
+            backend.device_type,
+            settings.activations,
+            is_table=self.is_table,
+            static=settings.static,
+            may_narrow=settings.may_narrow,
+        )
+        self.kernel, self.why = choose_kernel(config, backend.kernels, settings.kernel)
+
+    def _register(self, layer: Layer, weight: torch.Tensor, attributes: dict[str, Any]) -> None:
+        """With these attributes vLLM fuses and shards: a split of the columns leaves the scales whole."""
+        set_tensors(layer, weight=weight, weight_scale=torch.ones(len(weight), 1, dtype=torch.float32))
+        scale_loader = _marking_absent_rows(attributes["weight_loader"])
+        set_weight_attrs(layer.weight, {"input_dim": 1, "output_dim": 0, **attributes})
+        set_weight_attrs(layer.weight_scale, {"output_dim": 0, **attributes, "weight_loader": scale_loader})
+
+    @staticmethod
+    def is_repacked(layer: Layer) -> bool:
+        return hasattr(layer, "qweight")
 
     def process_weights_after_loading(self, layer: Layer) -> None:
-        if not self.prepared:
-            self.kernel.prepare(layer)
-            self.prepared = True
+        if self.is_repacked(layer):
+            return
+        has_arrivals = hasattr(layer.weight_scale, "has_arrivals")
+        self._take_int8_rows(layer)
+        is_whole = not layer.weight_scale.isnan().any() if has_arrivals else self.settings.has_random_weights
+        if not is_whole:
+            name = getattr(layer, "prefix", "") or type(layer).__name__
+            raise CheckpointError(
+                f"{name}: some of its int8 rows did not arrive. An update must hold every part of a fused layer. "
+                "On a first load, keep this module float with `exclude`."
+            )
+        leave_empty_weight(layer, self.kernel.config.columns, self.kernel.config.dtype, layer.qweight.device)
+        self.kernel.prepare(layer)
+
+    def _take_int8_rows(self, layer: Layer) -> None:
+        set_tensors(layer, qweight=layer.weight.data)
 
     def apply(
         self, layer: Layer, x: torch.Tensor | Quantized | Gated, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
+        if x.ndim != 2:
+            parts = (x,) if isinstance(x, torch.Tensor) else x
+            flat = [_as_rows(part, x.ndim) for part in parts]
+            out = NanoLinearMethod.apply(self, layer, flat[0] if isinstance(x, torch.Tensor) else type(x)(*flat), bias)
+            return out.view(*parts[0].shape[:-1], -1)
         if isinstance(x, Gated):
             return self.kernel.gated_linear(layer, x, bias)
         if isinstance(x, Quantized):
             return self.kernel.multiply(layer, x, bias)
-        if x.dim() == 2:
-            return self.kernel.linear(layer, x, bias)
-        return self.kernel.linear(layer, x.reshape(-1, x.shape[-1]), bias).unflatten(0, x.shape[:-1])
+        return self.kernel.linear(layer, x, bias)
+
+
+def _as_rows(part: Any, ndim: int) -> Any:
+    """A row for each token. Scales are left as they are, since they never have the leading dimensions."""
+    return part.reshape(-1, part.shape[-1]) if part is not None and part.ndim == ndim else part
 
 
 class NanoMixedLinearMethod(NanoLinearMethod):
     """A fused layer with a float part, which takes a second matmul.
 
     Both kinds load into tensors of the whole layer's size, so that vLLM shards them as usual.
-    The rows that never got a scale are the float ones.
     """
 
-    def create_weights(self, layer: Layer, *args: Any, **kwargs: Any) -> None:
-        super().create_weights(layer, *args, **kwargs)
-        layer.weight_scale.fill_(torch.nan)
-        set_tensors(layer, float_weight=torch.empty(layer.weight.shape, dtype=self.kernel.config.dtype))
-        set_weight_attrs(layer.float_weight, vars(layer.weight))
+    def __init__(self, settings: MethodSettings, part_rows: Sequence[int], part_is_float: Sequence[bool]) -> None:
+        super().__init__(settings)
+        self._part_rows, self._part_is_float = part_rows, part_is_float
 
-    def process_weights_after_loading(self, layer: Layer) -> None:
-        if self.prepared:
-            return
-        is_float = layer.weight_scale.flatten().isnan()
-        # Each run of rows, in output order: whether it is float, and where it lies in its own product.
-        self.runs, used = [], [0, 0]
-        for kind, run in groupby(is_float.tolist()):
-            size = len(list(run))
-            self.runs.append((int(kind), used[kind], used[kind] + size))
-            used[kind] += size
+    def create_weights(
+        self,
+        layer: Layer,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        rows, sizes = sum(output_partition_sizes), output_partition_sizes
+        if len(sizes) != len(self._part_rows):  # vLLM splits a part further, and every rank has an equal share
+            sizes = [part * rows // sum(self._part_rows) for part in self._part_rows]
+        # Each part, in output order: whether it is float, and where it lies in its own kind's product.
+        self._runs, used = [], {False: 0, True: 0}
+        for is_float, size in zip(self._part_is_float, sizes, strict=True):
+            self._runs.append((is_float, used[is_float], used[is_float] + size))
+            used[is_float] += size
+        self._choose_kernel(used[False], input_size_per_partition, params_dtype)
+        self._register(layer, torch.empty(rows, input_size_per_partition, dtype=torch.int8), extra_weight_attrs)
+        set_tensors(layer, float_weight=torch.empty(layer.weight.shape, dtype=params_dtype))
+        set_weight_attrs(layer.float_weight, {"input_dim": 1, "output_dim": 0, **extra_weight_attrs})
+
+    def _take_int8_rows(self, layer: Layer) -> None:
+        is_float = torch.cat([torch.full((end - start,), kind) for kind, start, end in self._runs])
+        is_float = is_float.to(layer.weight.device)
         set_tensors(
             layer,
-            weight=layer.weight[~is_float],
+            qweight=layer.weight[~is_float],
             weight_scale=layer.weight_scale[~is_float],
             float_weight=layer.float_weight[is_float],
         )
-        self._choose(replace(self.kernel.config, rows=len(layer.weight)))
-        super().process_weights_after_loading(layer)
 
     def apply(self, layer: Layer, x: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
-        products = super().apply(layer, x), torch.nn.functional.linear(x, layer.float_weight)
-        out = torch.cat([products[kind][..., start:end] for kind, start, end in self.runs], dim=-1)
+        int8_product, float_product = super().apply(layer, x), torch.nn.functional.linear(x, layer.float_weight)
+        parts = [(float_product if is_float else int8_product)[..., start:end] for is_float, start, end in self._runs]
+        out = torch.cat(parts, dim=-1)
         return out if bias is None else out + bias
-
-
-class NanoHeadMethod(NanoLinearMethod):
-    def tie_weights(self, layer: Layer, embed_tokens: Layer) -> Layer:
-        """The embedding itself: vLLM's default would share the weight but not the scales."""
-        return embed_tokens
 
 
 class NanoEmbeddingMethod(NanoLinearMethod):
@@ -177,3 +201,19 @@ class NanoEmbeddingMethod(NanoLinearMethod):
 
     def embedding(self, layer: Layer, input_: torch.Tensor) -> torch.Tensor:
         return self.kernel.lookup(layer, input_)
+
+
+class TiedTableMethod(LinearMethodBase):
+    """For a head, or a second embedding, whose rows are another table's."""
+
+    def __init__(self, owner: Layer) -> None:
+        self.owner = owner
+
+    def create_weights(self, layer: Layer, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError("a tied table has no weights of its own")
+
+    def apply(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        return self.owner.quant_method.apply(self.owner, x, bias)
+
+    def embedding(self, layer: Layer, input_: torch.Tensor) -> torch.Tensor:
+        return self.owner.quant_method.embedding(self.owner, input_)

@@ -1,5 +1,5 @@
 // The C entry points that compute, and how their work is shared between threads.
-// Each returns 0 when the shapes it is given are not the matrix's, before it touches any memory.
+// Each returns 0 unless it is given a packed matrix and that matrix's shapes, before it writes anything.
 #include <cpuid.h>
 
 #include "nano.h"
@@ -79,8 +79,9 @@ NANO_API int64_t nano_supports(IsaId isa) {
 NANO_API int64_t nano_token_bytes(int64_t columns) { return Token::bytes(round_up(columns, kGroupColumns)); }
 
 // out = x @ W.T + bias, or silu(a) * b in place of x when `width` is twice the matrix's.
-NANO_API int64_t nano_linear(const Matrix* matrix, Dtype dtype, const char* x, int64_t count, int64_t width,
-                             int64_t gated, const char* bias, char* out, int64_t rows) {
+NANO_API int64_t nano_linear(const Matrix* matrix, int64_t bytes, Dtype dtype, const char* x, int64_t count,
+                             int64_t width, int64_t gated, const char* bias, char* out, int64_t rows) {
+  if (!is_packed(matrix, bytes)) return 0;
   if (rows != matrix->rows || width != matrix->columns * (gated ? 2 : 1)) return 0;
   static thread_local std::vector<char> tokens;
   const size_t needed = std::min(count, kBlockTokens) * Token::bytes(matrix->padded_columns());
@@ -94,17 +95,19 @@ NANO_API int64_t nano_linear(const Matrix* matrix, Dtype dtype, const char* x, i
 }
 
 // tokens = RMSNorm(x + residual), rounded as `matrix` wants; new_residual = x + residual.
-NANO_API int64_t nano_norm_encode(const Matrix* matrix, Dtype dtype, const char* x, int64_t count, int64_t width,
-                                  const char* gamma, double epsilon, const char* residual, char* new_residual,
-                                  char* tokens, int64_t token_bytes) {
+NANO_API int64_t nano_norm_encode(const Matrix* matrix, int64_t bytes, Dtype dtype, const char* x, int64_t count,
+                                  int64_t width, const char* gamma, double epsilon, const char* residual,
+                                  char* new_residual, char* tokens, int64_t token_bytes) {
+  if (!is_packed(matrix, bytes)) return 0;
   if (width != matrix->columns || token_bytes != Token::bytes(matrix->padded_columns())) return 0;
   encode({matrix, dtype, x, false, gamma, static_cast<float>(epsilon), residual, new_residual, tokens}, count);
   return 1;
 }
 
 // out = tokens @ W.T + bias.
-NANO_API int64_t nano_multiply(const Matrix* matrix, Dtype dtype, char* tokens, int64_t count, int64_t width,
-                               const char* bias, char* out, int64_t rows) {
+NANO_API int64_t nano_multiply(const Matrix* matrix, int64_t bytes, Dtype dtype, char* tokens, int64_t count,
+                               int64_t width, const char* bias, char* out, int64_t rows) {
+  if (!is_packed(matrix, bytes)) return 0;
   if (rows != matrix->rows || width != Token::bytes(matrix->padded_columns())) return 0;
   multiply({matrix, dtype, tokens, bias, out}, count);
   return 1;

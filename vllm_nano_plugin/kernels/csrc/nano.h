@@ -55,6 +55,9 @@ struct alignas(kCacheLine) Panel {
 
 // Heads a packed weight. `panels + 1` byte offsets follow, then the panels.
 struct alignas(kCacheLine) Matrix {
+  static constexpr uint64_t kMark = 0x38746e696f6e616e;  // "nanoint8"
+
+  uint64_t mark;
   int64_t rows, columns, panels;
   IsaId isa;
   Rounding rounding;
@@ -66,6 +69,13 @@ struct alignas(kCacheLine) Matrix {
     return *reinterpret_cast<const Panel*>(reinterpret_cast<const char*>(this) + offsets()[index]);
   }
 };
+
+// Whether these bytes hold a whole matrix that `nano_pack` wrote.
+inline bool is_packed(const Matrix* matrix, int64_t bytes) {
+  const int64_t spare = bytes - static_cast<int64_t>(sizeof(Matrix));
+  if (spare <= 0 || reinterpret_cast<uintptr_t>(matrix) % kCacheLine || matrix->mark != Matrix::kMark) return false;
+  return matrix->panels < spare / static_cast<int64_t>(sizeof(int64_t)) && matrix->offsets()[matrix->panels] <= bytes;
+}
 
 // Heads one rounded activation row. Its low terms, high terms and wide quad numbers follow.
 struct Token {

@@ -95,7 +95,7 @@ NANO_API void nano_pack(const int8_t* weights, int64_t rows, int64_t columns, in
                         IsaId isa, int64_t wide_quads, double static_step, double static_offset, Matrix* matrix) {
   const Plan plan(weights, rows, columns, may_narrow);
   const Rounding rounding = {wide_quads, static_cast<float>(static_step), static_cast<float>(static_offset)};
-  *matrix = {rows, columns, static_cast<int64_t>(plan.panel_bits.size()), isa, rounding, plan.reordered};
+  *matrix = {Matrix::kMark, rows, columns, static_cast<int64_t>(plan.panel_bits.size()), isa, rounding, plan.reordered};
   std::copy(plan.offsets.begin(), plan.offsets.end(), const_cast<int64_t*>(matrix->offsets()));
   parallel_for(matrix->panels, 1, [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; index++) pack_panel(*matrix, plan, index, weights, scales);
@@ -103,8 +103,9 @@ NANO_API void nano_pack(const int8_t* weights, int64_t rows, int64_t columns, in
 }
 
 // Float32 rows of a matrix that was packed without narrowing. Returns 0 for a row number out of range.
-NANO_API int64_t nano_lookup(const Matrix* matrix, const int64_t* rows, int64_t count, int64_t columns, float* out) {
-  if (matrix->reordered || columns != matrix->columns) return 0;
+NANO_API int64_t nano_lookup(const Matrix* matrix, int64_t bytes, const int64_t* rows, int64_t count, int64_t columns,
+                             float* out) {
+  if (!is_packed(matrix, bytes) || matrix->reordered || columns != matrix->columns) return 0;
   if (!std::all_of(rows, rows + count, [&](int64_t row) { return 0 <= row && row < matrix->rows; })) return 0;
   parallel_for(count, 4, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; i++) {

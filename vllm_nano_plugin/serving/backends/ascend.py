@@ -35,11 +35,11 @@ class AscendKernel(Kernel):
         return None
 
     def prepare(self, layer: Layer) -> None:
-        config, weight, scale = self.config, layer.weight.data, layer.weight_scale.data.flatten()
+        config, weight, scale = self.config, layer.qweight.data, layer.weight_scale.data.flatten()
         set_tensors(layer, weight_scale=scale)
         if config.activations == "weight_only":
             weight, matmul_scale = rows_with_scales_in(config.dtype, weight, scale)
-            set_tensors(layer, weight=weight, matmul_scale=matmul_scale)
+            set_tensors(layer, qweight=weight, matmul_scale=matmul_scale)
             if config.dtype == torch.float16:  # the codes follow these scales now
                 set_tensors(layer, weight_scale=matmul_scale.float())
         elif config.static:
@@ -52,21 +52,21 @@ class AscendKernel(Kernel):
         if self._row_major:
             return
         if _chip() == "310P":
-            set_tensors(layer, weight=utils.maybe_trans_nz(weight).t())
+            set_tensors(layer, qweight=utils.maybe_trans_nz(weight).t())
         else:
-            set_tensors(layer, weight=utils.maybe_trans_nz(weight.t().contiguous()))
+            set_tensors(layer, qweight=utils.maybe_trans_nz(weight.t().contiguous()))
 
     def _prepare_static(self, layer: Layer, step: float, offset: int) -> None:
         half = self.config.dtype == torch.float16
         scale_dtype, offset_dtype = (torch.float32, torch.int32) if half else (torch.bfloat16, torch.bfloat16)
-        input_scale = layer.weight.new_full((self.config.columns,), step, dtype=scale_dtype)
+        input_scale = layer.qweight.new_full((self.config.columns,), step, dtype=scale_dtype)
         scale = layer.weight_scale.data * input_scale[0].float()  # the step as the operator will see it
         set_tensors(
             layer,
             input_scale=input_scale,
-            input_offset=layer.weight.new_full((self.config.columns,), offset, dtype=offset_dtype),
+            input_offset=layer.qweight.new_full((self.config.columns,), offset, dtype=offset_dtype),
             # From this rank's own columns, so every rank adds it.
-            offset_bias=layer.weight.sum(dim=1, dtype=torch.int32) * -offset,
+            offset_bias=layer.qweight.sum(dim=1, dtype=torch.int32) * -offset,
             # Eager mode packs a float16 output's scale by itself; graph mode does not.
             matmul_scale=torch_npu.npu_trans_quant_param(scale) if half else scale,
         )
@@ -124,9 +124,9 @@ class AscendKernel(Kernel):
     def _slices(self, layer: Layer, bias: torch.Tensor | None) -> list[tuple[Any, Any, Any]]:
         """The weight as [K, N], its scale and its bias, in as many parts as the operators' limit asks for."""
         if not self._row_major:
-            return [(layer.weight, layer.matmul_scale, bias)]
+            return [(layer.qweight, layer.matmul_scale, bias)]
         parts = [slice(start, start + _SLICE_ROWS) for start in range(0, self.config.rows, _SLICE_ROWS)]
-        return [(layer.weight[p].t(), layer.matmul_scale[p], None if bias is None else bias[p]) for p in parts]
+        return [(layer.qweight[p].t(), layer.matmul_scale[p], None if bias is None else bias[p]) for p in parts]
 
 
 def _join(parts: list[torch.Tensor]) -> torch.Tensor:

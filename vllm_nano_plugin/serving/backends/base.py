@@ -5,7 +5,7 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.platforms import current_platform
 
 from ...errors import OptionError
-from ...kernels.base import Activations, Kernel
+from ...kernels.base import Activations, Kernel, LayerConfig
 from ...kernels.selection import CPU_KERNELS
 
 
@@ -54,6 +54,11 @@ class Backend:
 
     def check_settings(self) -> None:
         """Refuse the engine's settings if they cannot work with int8 weights."""
+
+    def usable_kernels(self, dtype: torch.dtype) -> list[str]:
+        """Those that can run here, which is what tells one machine's compiled graph from another's."""
+        layer = LayerConfig(256, 256, dtype, self.device_type, "weight_only")
+        return [kernel.name for kernel in self.kernels if kernel.why_not(layer) is None]
 
     def check_drafting(self) -> None:
         """Refuse the engine's settings if they cannot work with a draft head."""

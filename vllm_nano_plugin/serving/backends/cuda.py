@@ -27,7 +27,7 @@ class _CudaKernel(Kernel):
         return None if capability in cls.capabilities else f"it does not run on compute capability {capability / 10}"
 
     def _padded_weight(self, layer: Layer) -> tuple[torch.Tensor, torch.Tensor]:
-        weight, scale = layer.weight.data, layer.weight_scale.data
+        weight, scale = layer.qweight.data, layer.weight_scale.data
         rows, columns = (-size % multiple for size, multiple in zip(weight.shape, self.tile, strict=True))
         return (pad(weight, (0, columns, 0, rows)), pad(scale, (0, 0, 0, rows))) if rows or columns else (weight, scale)
 
@@ -54,7 +54,7 @@ class MarlinKernel(_CudaKernel):
     def prepare(self, layer: Layer) -> None:
         weight, scale = rows_with_scales_in(self.config.dtype, *self._padded_weight(layer))
         # A module of its own, because vLLM's kernel would also reorder the layer's bias.
-        holder = layer.marlin = torch.nn.Module()
+        holder: Layer = torch.nn.Module()
         holder.packed = PackedvLLMParameter(
             data=(weight.view(torch.uint8) ^ 128).view(torch.int32),  # four values a word, each plus 128
             input_dim=1,
@@ -64,12 +64,17 @@ class MarlinKernel(_CudaKernel):
             weight_loader=None,
         )
         holder.scale = ChannelQuantScaleParameter(data=scale[:, None], output_dim=0, weight_loader=None)
-        self._marlin = MarlinLinearKernel(compat.marlin_config(weight.shape, self.config.dtype), "packed", "scale")
-        self._marlin.process_weights_after_loading(holder)
-        layer.weight, layer.weight_scale = holder.packed, None
+        marlin = MarlinLinearKernel(compat.marlin_config(weight.shape, self.config.dtype), "packed", "scale")
+        marlin.process_weights_after_loading(holder)
+        # Before 0.35 the kernel has a workspace, which must be zero again after a level-2 sleep.
+        workspace = getattr(marlin, "workspace", None)
+        set_tensors(layer, qweight=holder.packed.data, weight_scale=holder.scale.data, workspace=workspace)
+        if not hasattr(self, "_marlin"):  # a reload is copied into the first tensors, which these hold
+            holder.packed, holder.scale = layer.qweight, layer.weight_scale
+            self._marlin, self._holder = marlin, holder
 
     def linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        return self._finish(self._marlin.apply_weights(layer.marlin, self._padded_input(x)), bias)
+        return self._finish(self._marlin.apply_weights(self._holder, self._padded_input(x)), bias)
 
 
 class CutlassKernel(_CudaKernel):
@@ -81,7 +86,7 @@ class CutlassKernel(_CudaKernel):
 
     def prepare(self, layer: Layer) -> None:
         weight, scale = self._padded_weight(layer)
-        set_tensors(layer, weight=weight, weight_scale=scale)
+        set_tensors(layer, qweight=weight, weight_scale=scale)
         if rule := self.config.static:
             shift = weight.sum(dim=1, keepdim=True, dtype=torch.int32) * scale * (-rule.offset * rule.scale)
             set_tensors(
@@ -116,7 +121,7 @@ class CutlassKernel(_CudaKernel):
         return Quantized(codes, scales), residual
 
     def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
-        operands = self._padded_input(x.codes), layer.weight.t(), x.scales, layer.weight_scale
+        operands = self._padded_input(x.codes), layer.qweight.t(), x.scales, layer.weight_scale
         shift = layer.offset_bias if self.config.static else None
         return self._finish(self._scaled_mm(*operands, self.config.dtype, shift), bias)
 

@@ -1,1 +1,1 @@
-"""Thin subclasses of vLLM's models, which stand in for them under nano_int8."""
+"""Our own vLLM models: the draft head, and the public names of Qwen3's classes."""

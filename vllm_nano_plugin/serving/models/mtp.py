@@ -3,8 +3,6 @@
 import copy
 import hashlib
 from collections.abc import Iterable, Iterator
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,18 +13,25 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
+from vllm.model_executor.models.llama import LlamaDecoderLayer
+from vllm.model_executor.models.qwen3 import Qwen3DecoderLayer
 
-from ...checkpoint.draft import DRAFT_HEAD, DraftManifest
-from ...checkpoint.reader import Checkpoint
+from ...checkpoint.architecture import FUSED_PARTS
+from ...checkpoint.draft import DRAFT_HEAD, DraftManifest, llama_block_config
+from ...checkpoint.spelling import Spelling
 from ...checkpoint.stored import StoredModule
 from ...errors import OptionError
 from ...numerics.streams import HyperConnections
 from .. import compat
 from ..backends import current_backend
 from ..config import NanoConfig
-from ..drafting import Drafter, repair_sampler
-from ..methods import FUSED_PARTS, parameters_of
+from ..drafting import Drafter
+from ..fusion import fuse_layer
+from ..methods import parameters_of
 from ..options import Options
+from ..placement import Placement
+from ..plan import Plan, open_target
+from ..sampler import repair_sampler
 
 # Each of the checkpoint's projections that vLLM fuses: the fused layer, and its place there.
 _SHARDS: dict[str, tuple[str, str | int]] = {
@@ -46,31 +51,44 @@ def _quant_config(vllm_config: VllmConfig, draft: DraftManifest) -> NanoConfig:
     nano = NanoConfig()
     options: Options = getattr(vllm_config.quant_config, "options", None) or Options()
     nano.options = options.model_copy(update={"activations": "auto"}) if options.activations == "static" else options
-    nano.stored = nano.served = draft.manifest
+    plan = Plan(draft.where, nano.options, draft.manifest, draft.manifest, Spelling(draft.manifest.architecture))
+    nano.placement = Placement(plan, has_random_weights=vllm_config.load_config.load_format == "dummy")
     return nano
 
 
-def _decoder_block(vllm_config: VllmConfig, family: str, nano: NanoConfig, prefix: str) -> Any:
-    block_class = getattr(import_module(f".{family}", __package__), f"Custom{family.capitalize()}DecoderLayer")
+def _block_config(vllm_config: VllmConfig, draft: DraftManifest) -> Any:
+    if draft.info.target_family:
+        return llama_block_config(vllm_config.speculative_config.draft_model_config.hf_config.to_dict())
     config = copy.deepcopy(vllm_config.model_config.hf_config)
     config.layer_types = None  # it has no entry for these layers
-    if family != "llama":
-        return block_class(config=config, cache_config=vllm_config.cache_config, quant_config=nano, prefix=prefix)
-    own = copy.copy(vllm_config)
-    own.quant_config = nano
-    return block_class(vllm_config=own, prefix=prefix, config=config)
+    if draft.info.target_model_type == "qwen2":  # a Llama with these biases, and vLLM 0.35 has no class for it
+        config.qkv_bias, config.attention_bias = True, False
+    return config
+
+
+def _decoder_block(vllm_config: VllmConfig, config: Any, nano: NanoConfig, prefix: str) -> Any:
+    if config.model_type == "qwen3":
+        block = Qwen3DecoderLayer(
+            config=config, cache_config=vllm_config.cache_config, quant_config=nano, prefix=prefix
+        )
+    else:
+        own = copy.copy(vllm_config)
+        own.quant_config = nano
+        block = LlamaDecoderLayer(vllm_config=own, prefix=prefix, config=config)
+    fuse_layer(block, vllm_config)
+    return block
 
 
 class _Layer(nn.Module):
     def __init__(self, vllm_config: VllmConfig, draft: DraftManifest, nano: NanoConfig, prefix: str) -> None:
         super().__init__()
-        config = vllm_config.model_config.hf_config
+        config = _block_config(vllm_config, draft)
         size, epsilon = config.hidden_size, config.rms_norm_eps
         self.emb_norm, self.hidden_norm, self.norm = (RMSNorm(size, eps=epsilon) for _ in range(3))
         self.linear_proj = ReplicatedLinear(
             2 * size, size, bias=False, quant_config=nano, prefix=f"{prefix}linear_proj"
         )
-        self.mtp_block = _decoder_block(vllm_config, draft.info.target_model_type, nano, f"{prefix}mtp_block")
+        self.mtp_block = _decoder_block(vllm_config, config, nano, f"{prefix}mtp_block")
         self.hc = HyperConnections(draft.info.hc_mult, size, epsilon) if draft.info.hc_mult > 1 else None
 
     def forward(self, embeddings: torch.Tensor, positions: torch.Tensor, hidden_states: torch.Tensor) -> torch.Tensor:
@@ -120,8 +138,7 @@ class NanoMTP(nn.Module, Drafter):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         target = vllm_config.model_config
-        revision = None if Path(target.model).exists() else target.revision
-        self._draft, self._target = _read(vllm_config), Checkpoint(target.model, revision)
+        self._draft, self._target = _read(vllm_config), open_target(vllm_config)
         self.config = vllm_config.speculative_config.draft_model_config.hf_config
         info, nano = self._draft.info, _quant_config(vllm_config, self._draft)
         self._draft.check_geometry(self._target)
@@ -157,7 +174,7 @@ class NanoMTP(nn.Module, Drafter):
 
     def compute_logits(self, hidden_states: torch.Tensor, spec_step_idx: int = 0) -> torch.Tensor:
         if self.vocabulary is None:
-            return self.logits_processor(self.lm_head, hidden_states)
+            return self.logits_processor(self.lm_head, hidden_states, getattr(self.lm_head, "bias", None))
         trimmed = self.draft_head(hidden_states)[0].float()
         logits = trimmed.new_full((len(trimmed), self.config.vocab_size), -torch.inf)
         return logits.index_copy_(1, self.vocabulary, trimmed)
@@ -176,7 +193,8 @@ class NanoMTP(nn.Module, Drafter):
     def _parts(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, str, torch.Tensor]]:
         for name, value in self._draft.entries(weights, self._target):
             if isinstance(value, StoredModule):
-                yield from ((name, part, tensor) for part, tensor in parameters_of(value).items())
+                parts = parameters_of(value.rows()) | ({} if value.bias is None else {"bias": value.bias})
+                yield from ((name, part, tensor) for part, tensor in parts.items())
             else:
                 module, _, part = name.rpartition(".")
                 yield module, part, value

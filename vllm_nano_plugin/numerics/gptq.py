@@ -10,7 +10,7 @@ _DAMPING = 0.01
 _CLIPS = {2: (0.25, 0.35, 0.45, 0.6), 4: (0.55, 0.65, 0.75, 0.85, 1.0), 6: (0.8, 0.87, 0.94, 1.0), 8: (1.0,)}
 
 
-class Compensator:
+class Gptq:
     """For the linears whose input has this mean outer product, which is overwritten."""
 
     def __init__(self, covariance: torch.Tensor) -> None:

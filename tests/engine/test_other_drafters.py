@@ -1,0 +1,56 @@
+"""vLLM's own drafters, and our head beside a family that it has no block for."""
+
+import pytest
+import torch
+
+from vllm_nano_plugin import greedy_token_trace, load_draft, quantize_checkpoint
+
+from ..support.drafts import acceptance, drafting, one_layer_model, random_head
+from ..support.engine import engine, generate
+from ..support.models import IDS, Folder, encode, tiny_model
+from ..support.tiny import saved_type
+
+
+def speculate(target, method, drafter):
+    config = {"method": method, "model": str(drafter), "num_speculative_tokens": 2}
+    with engine(target, speculative_config=config, disable_log_stats=False) as llm:
+        outputs = generate(llm, IDS, max_tokens=24, ignore_eos=True)
+        return torch.tensor([output.outputs[0].token_ids for output in outputs]), acceptance(llm)
+
+
+@pytest.mark.parametrize(("target", "drafter"), [("nano", "nano"), ("float", "nano"), ("nano", "float")])
+def test_a_whole_model_drafts_for_its_twin(target, drafter, tmp_path):
+    model = tiny_model("llama", tie_word_embeddings=False)
+    encode(model).save(tmp_path / "nano")
+    model.save_pretrained(tmp_path / "float")  # the same weights, decoded
+    tokens, accepted = speculate(tmp_path / target, "draft_model", tmp_path / drafter)
+    assert torch.equal(tokens, greedy_token_trace(model, IDS, 24)) and accepted[1] > 0.9
+
+
+@pytest.mark.parametrize("target", ["float", "nano"])
+def test_an_eagle_head_gets_the_targets_embedding_and_head(target, tmp_path):
+    model = one_layer_model()
+    encode(model).save(tmp_path / "nano")
+    model.save_pretrained(tmp_path / "float")
+    # A copy of the layer, whose input is already normed by way of `fc`. It lacks only the first token.
+    layer = model.model.layers[0].state_dict()
+    gain = layer.pop("input_layernorm.weight")
+    for name in ("q", "k", "v"):
+        layer[f"self_attn.{name}_proj.weight"] = layer[f"self_attn.{name}_proj.weight"] * gain
+    tensors = {f"layers.0.{name}": tensor for name, tensor in layer.items()} | {"fc.weight": torch.eye(72, 144)}
+    head = Folder(model.config.to_diff_dict(), tensors).save(tmp_path / "head")
+    tokens, accepted = speculate(tmp_path / target, "eagle", head)
+    assert torch.equal(tokens, greedy_token_trace(model, IDS, 24)) and accepted[0] > 0.25
+
+
+@pytest.mark.parametrize(("family", "target"), [("gpt2", "nano"), ("gemma2", "nano"), ("phi", "float")])
+def test_our_head_drafts_for_any_dense_family(family, target, tmp_path):
+    quantize_checkpoint(saved_type(family, tmp_path / "float")[1], tmp_path / "nano")
+    head = random_head(tmp_path / target, tmp_path / "head")
+    expected, proposals = load_draft(tmp_path / target, head)(IDS[:1], num_drafts=3)[0], []
+    with engine(tmp_path / target, **drafting(head)) as llm:
+        proposer = llm.collective_rpc(lambda worker: worker.model_runner)[0].drafter
+        propose = proposer.propose
+        proposer.propose = lambda *args, **kwargs: proposals.append(propose(*args, **kwargs)) or proposals[-1]
+        (output,) = generate(llm, IDS[:1], max_tokens=4, ignore_eos=True)
+    assert [output.outputs[0].token_ids[0], *proposals[0][0].tolist()] == expected.tolist()

@@ -1,0 +1,128 @@
+"""A tiny random model of any type that transformers knows, made by shrinking its default config."""
+
+import inspect
+
+import torch
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
+
+from .models import Folder
+
+# A family for each way in which they differ.
+GRID = [
+    "llama", "qwen2", "qwen3",
+    "gemma2", "cohere",  # no head module; a soft cap; a parallel block
+    "gemma3", "gemma3n_text",  # a wrapper with a tower; scaled embeddings; a second table
+    "phi3", "gpt_neox", "falcon",  # fused and interleaved qkv
+    "gpt2", "phi", "starcoder2", "olmo2",  # transposed weights; a head with a bias; no mapping; norms after
+    "mamba2", "lfm2", "qwen3_5_text",  # recurrent layers; other prefixes
+    "mixtral", "granitemoe", "deepseek_v3",  # routers; latent attention
+]  # fmt: skip
+LAYERS = 2
+# Each size, under all the names that configs give it.
+_SIZES = [
+    (128, "hidden_size n_embd n_embed d_model word_embed_proj_dim mamba_d_ssm block_dim conv_dim"),
+    (256, "intermediate_size n_inner ffn_dim ffn_hidden_size intermediate_size_mlp dense_intermediate_size"),
+    (LAYERS, "num_hidden_layers n_layer n_layers num_layers"),
+    (2, "num_attention_heads n_head n_heads num_heads"),
+    (1, "num_key_value_heads num_kv_heads"),
+    (64, "head_dim kv_channels attention_head_dim v_head_dim global_head_dim"),
+    (256, "max_position_embeddings n_positions max_seq_len original_max_position_embeddings"),
+    (32, "rotary_dim hidden_size_per_layer_input laurel_rank"),
+    (4, "num_experts num_local_experts n_routed_experts moe_num_experts"),
+    (2, "num_experts_per_tok moe_k moe_topk top_k_experts"),
+    (64, "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size"),
+    (1, "n_group topk_group first_k_dense_replace n_groups mamba_n_groups num_dense_layers"),
+    (0, "num_kv_shared_layers num_nextn_predict_layers"),
+    (64, "kv_lora_rank q_lora_rank linear_key_head_dim linear_value_head_dim mamba_head_dim mamba_d_head"),
+    (32, "qk_rope_head_dim qk_nope_head_dim"),
+    (2, "linear_num_key_heads"),
+    (4, "linear_num_value_heads mamba_n_heads mamba_num_heads"),
+    (16, "state_size ssm_state_size mamba_d_state chunk_size mamba_chunk_size"),
+]
+_SMALL = {name: size for size, names in _SIZES for name in names.split()}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+_LFM2 = {"conv_dim": 128, "block_dim": 128, "block_ff_dim": 256}
+_LATENT = {
+    "num_key_value_heads": 2,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "head_dim": 64,
+    "qk_nope_head_dim": 128,
+}
+_LATENT |= {"v_head_dim": 128, "qk_head_dim": 192}
+# What a default config lacks, or does not let shrink so simply.
+_SPECIAL = {
+    "falcon": {"num_kv_heads": None, "ffn_hidden_size": 512},
+    "gemma3n_text": {"layer_types": ["sliding_attention", "full_attention"], "activation_sparsity_pattern": [0.9, 0.0]},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False} | _LFM2,
+    "mamba": {"intermediate_size": 256},
+    "mamba2": {"num_heads": 4},
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID,
+    "qwen3_next": _HYBRID,
+    "olmo_hybrid": _HYBRID | {"linear_num_value_heads": 2},
+    "falcon_h1": {"mamba_d_ssm": 256},
+    "bamba": {"attn_layer_indices": [1]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "nemotron_h": {"layers_block_type": ["mamba", "attention", "mlp"]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "deepseek_v2": _LATENT,
+    "deepseek_v3": _LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "gemma4_text": {"num_experts": None, "top_k_experts": None, "moe_intermediate_size": None},
+    "glm4_moe": {"head_dim": 64},
+    "llama4_text": {"num_experts_per_tok": 1},
+    "minimax_m2": {"rotary_dim": 64},
+    "zamba2": {"attention_head_dim": 128, "num_key_value_heads": 2, "n_mamba_heads": 4, "adapter_rank": 16},
+    "siglip_vision_model": {"image_size": 28, "patch_size": 14},
+    "gemma3": {"mm_tokens_per_image": 4},
+}
+
+
+def tiny_config(model_type, vocab_size=256, **overrides):
+    config_class = CONFIG_MAPPING[model_type]
+    default, fields = config_class(), {}
+    for name in inspect.signature(config_class.__init__).parameters.keys() | default.to_dict().keys():
+        value = default.__dict__.get(name)
+        if isinstance(value, PreTrainedConfig) and value.model_type in CONFIG_MAPPING:
+            fields[name] = tiny_config(value.model_type, vocab_size).to_dict()
+        elif "vocab_size" in name and isinstance(value, int):
+            fields[name] = vocab_size
+        elif name in _SMALL and name in default.__dict__:
+            fields[name] = [_SMALL[name]] * LAYERS if isinstance(value, list) else _SMALL[name]
+        elif name == "pad_token_id":
+            fields[name] = 0
+        elif name.endswith(("_token_id", "_token_index")) and value is not None:
+            fields[name] = 2 if name.startswith(("bos", "eos")) else 255
+        elif isinstance(value, list) and len(value) == getattr(default, "num_hidden_layers", None):
+            fields[name] = [value[0], next((kind for kind in value if kind != value[0]), value[0])]
+    return config_class(**fields | _SPECIAL.get(model_type, {}) | overrides)
+
+
+def tiny_of_type(model_type, seed=0, auto=None, **overrides):
+    """Biases and norm gains are random too, so that losing one shows."""
+    config = tiny_config(model_type, **overrides)
+    has_vision = getattr(config, "vision_config", None) and type(config) in AutoModelForImageTextToText._model_mapping
+    torch.manual_seed(seed)
+    model = (auto or (AutoModelForImageTextToText if has_vision else AutoModelForCausalLM)).from_config(config)
+    model = model.float().requires_grad_(False).eval()
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 2 and name.endswith("weight"):
+            is_transposed = type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"
+            spread = parameter.shape[not is_transposed] ** -0.5 * (0.5 + torch.rand(len(parameter), 1))
+            parameter.copy_(torch.randn_like(parameter) * spread)
+        elif parameter.ndim == 1:
+            parameter.add_(0.2 * torch.randn_like(parameter))
+        parameter.copy_(parameter.bfloat16())
+    return model
+
+
+def saved_type(model_type, path, **options):
+    model = tiny_of_type(model_type, **options)
+    model.save_pretrained(path)
+    return model, path
+
+
+def resaved(path, old_prefix, new_prefix):
+    folder = Folder.read(path)
+    folder.tensors = {new_prefix + name.removeprefix(old_prefix): tensor for name, tensor in folder.tensors.items()}
+    return folder

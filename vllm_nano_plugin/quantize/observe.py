@@ -1,0 +1,105 @@
+"""What a decoder layer's linears see of the calibration text."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from ..errors import CheckpointError
+from .folds import Fold, FoldFinder, Group
+from .replay import Replay
+
+
+class InputStatistics:
+    """What a linear's input looked like, by column."""
+
+    def __init__(self, columns: int, device: torch.device, with_covariance: bool) -> None:
+        self.low, self.high, self.squares = torch.zeros(3, columns, device=device).unbind()
+        self.covariance = torch.zeros(columns, columns, device=device) if with_covariance else None
+        self.tokens = 0
+        self._examples: list[torch.Tensor] = []
+
+    def add(self, x: torch.Tensor) -> None:
+        x = x.reshape(-1, x.shape[-1])
+        self.low, self.high = self.low.minimum(x.amin(0)), self.high.maximum(x.amax(0))
+        self.squares = self.squares + x.square().sum(0)
+        self.tokens += len(x)
+        if self.covariance is not None:
+            self.covariance.addmm_(x.T, x)
+        if len(self._examples) < 32:
+            self._examples.append(x[1::8].clone())  # not the first token, whose values dwarf the rest
+
+    @property
+    def peak(self) -> torch.Tensor:
+        return self.high.maximum(-self.low)
+
+    def take_hessian(self) -> torch.Tensor:
+        """The mean outer product. It is large, so it is handed over and not kept."""
+        covariance, self.covariance = self.covariance, None
+        assert covariance is not None
+        return covariance.div_(self.tokens)
+
+    @property
+    def examples(self) -> torch.Tensor:
+        return torch.cat(self._examples)
+
+    def divide(self, factors: torch.Tensor) -> None:
+        """Describe the input divided by `factors` from now on."""
+        self.low, self.high, self.squares = self.low / factors, self.high / factors, self.squares / factors**2
+        self._examples = [x / factors for x in self._examples]
+        if self.covariance is not None:
+            self.covariance.div_(factors[:, None]).div_(factors)
+
+
+@dataclass
+class ObservedLayer:
+    prefix: str
+    tensors: dict[str, torch.Tensor]  # float32 copies, by their names within the layer
+    inputs: dict[Group, InputStatistics]  # a linear that the layer never calls is in no group
+    folds: dict[Group, Fold]
+
+
+@torch.no_grad()
+def observe_layer(replay: Replay, number: int, with_hessians: bool, finder: FoldFinder | None = None) -> ObservedLayer:
+    """Advance the text through layer `number`, and hand over its weights and what its linears saw."""
+    layer, prefix = replay.layers[number], replay.architecture.layer_prefix(number)
+    with replay.loaded(number) as linears:
+        groups = _group_by_input(replay, number, linears)
+        folds = finder.find(replay, number, groups, linears) if finder else {}
+        inputs = {}
+        with ExitStack() as hooks:
+            for group in groups:
+                reader = linears[group[0]]
+                seen = inputs[group] = InputStatistics(reader.in_features, replay.device, with_hessians)
+                hooks.enter_context(reader.register_forward_pre_hook(lambda _, args, seen=seen: seen.add(args[0])))
+            for window in replay.windows:
+                window.state.copy_(replay.call(number, window))
+        results = [window.state for window in replay.windows] + [seen.squares for seen in inputs.values()]
+        if not all(values.isfinite().all() for values in results):
+            raise CheckpointError(f"{prefix[:-1]}: its activations overflow float32. Check the source model.")
+        replay.advance_probe(number)
+        # Only the linears' weights are this load's own. The rest stay in the model, which must not change.
+        large = {f"{name}.weight" for name in linears}
+        tensors = {name: p.data if name in large else p.data.clone() for name, p in layer.named_parameters()}
+    return ObservedLayer(prefix, tensors, inputs, folds)
+
+
+def _group_by_input(replay: Replay, number: int, linears: dict[str, nn.Linear]) -> list[Group]:
+    inputs: dict[str, torch.Tensor] = {}  # held, so that no two of them can have one address by chance
+    with ExitStack() as hooks:
+        for name, linear in linears.items():
+            hooks.enter_context(linear.register_forward_pre_hook(lambda _, args, n=name: inputs.update({n: args[0]})))
+        replay.call(number, replay.probe)
+    readers: dict[object, list[str]] = {}
+    for name, x in inputs.items():
+        readers.setdefault((x.data_ptr(), x.shape, x.stride()), []).append(name)
+    return [tuple(names) for names in readers.values()]
+
+
+def observe_head(replay: Replay) -> InputStatistics:
+    columns = replay.architecture.matrices[replay.architecture.embedding].columns
+    seen = InputStatistics(columns, replay.device, with_covariance=True)
+    for x in replay.head_inputs():
+        seen.add(x)
+    return seen

@@ -1,0 +1,61 @@
+"""Lets transformers' own `from_pretrained` open a Nano checkpoint, and `save_pretrained` write one."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers.quantizers import auto
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ..errors import OptionError
+
+_METHOD = "nano_int8"  # as in checkpoint/schema.py, which would be slow to import for every model
+
+
+class NanoQuantizationConfig(QuantizationConfigMixin):
+    def __init__(self, **fields: Any) -> None:
+        for name, value in ({"quant_method": _METHOD} | fields).items():
+            setattr(self, name, value)
+
+
+class NanoQuantizer(HfQuantizer):
+    requires_calibration = True  # which is how transformers says that it cannot quantize a float model
+    is_trainable = False
+
+    def is_serializable(self, **_: Any) -> bool:
+        return True
+
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
+        from ..checkpoint.reader import Checkpoint
+        from ..checkpoint.stored import StoredModule
+        from .swap import swap_modules
+
+        if not checkpoint_files:
+            raise OptionError("A Nano checkpoint is loaded from its files, not a state_dict. Give its folder or name.")
+        # transformers only warns of a missing or stray tensor, so our own reader checks them first.
+        self._checkpoint = Checkpoint(Path(checkpoint_files[0]).parent)
+        self._modules = {name: value for name, value in self._checkpoint.entries() if isinstance(value, StoredModule)}
+        if model.get_output_embeddings() is not None and not self._checkpoint.manifest.tied:
+            self._checkpoint.manifest.architecture.require_head(self._checkpoint.folder, type(model).__name__)
+        swap_modules(model, self._checkpoint, self._modules, model.config.dtype)
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        from .swap import name_in, saved_settings
+
+        # transformers may have cast a scale, or missed a tensor whose stored name it renames by its ending.
+        for module, stored in self._modules.items():
+            if name := name_in(model, module):
+                for part, tensor in stored.tensors.items():
+                    buffers = model.get_submodule(name)._buffers
+                    buffers[part] = tensor.to(buffers[part].device, copy=True)
+        settings = saved_settings(model, self._checkpoint)
+        self.quantization_config = NanoQuantizationConfig(**settings["quantization_config"])
+        model.config.update(settings | {"quantization_config": self.quantization_config})
+        self._checkpoint.snapshot.require_unchanged()
+        del self._checkpoint, self._modules
+
+
+def register() -> None:
+    if _METHOD not in auto.AUTO_QUANTIZER_MAPPING:
+        auto.register_quantization_config(_METHOD)(NanoQuantizationConfig)
+        auto.register_quantizer(_METHOD)(NanoQuantizer)

@@ -1,0 +1,53 @@
+"""Puts a checkpoint's quantized modules into a transformers model, so that it runs and saves as that checkpoint."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..checkpoint.reader import Checkpoint
+from ..checkpoint.stored import StoredModule
+from .modules import NanoEmbedding, NanoTiedLMHead, build_module
+
+
+def name_in(network: Any, name: str) -> str | None:
+    """A canonical module's name in `network`, which may be a bare decoder or a classifier, and so lack a head."""
+    for candidate in (name, name.removeprefix(f"{network.base_model_prefix}.")):
+        try:
+            network.get_submodule(candidate)
+        except AttributeError:
+            continue
+        return candidate
+    return None
+
+
+def swap_modules(network: Any, checkpoint: Checkpoint, modules: Mapping[str, StoredModule], dtype: torch.dtype) -> None:
+    manifest = checkpoint.manifest
+    head = name_in(network, manifest.architecture.head) if manifest.architecture.head else None
+    head_bias = network.get_submodule(head).bias if head else None
+    for module, stored in modules.items():
+        if name := name_in(network, module):
+            network.set_submodule(name, build_module(stored, network.get_submodule(name), dtype))
+    if head is None or manifest.head_table not in modules:
+        return
+    if manifest.tied:
+        embedding = network.get_input_embeddings()
+        assert isinstance(embedding, NanoEmbedding)
+        network.set_submodule(head, NanoTiedLMHead(embedding))
+    network.get_submodule(head).bias = None if head_bias is None else head_bias.data
+    # transformers would tie the two tables' weights, which neither has any longer.
+    for attribute in ("_tied_weights_keys", "all_tied_weights_keys"):
+        ties = getattr(network, attribute) or {}
+        setattr(network, attribute, {copy: source for copy, source in ties.items() if copy != f"{head}.weight"})
+
+
+def saved_settings(network: Any, checkpoint: Checkpoint) -> dict[str, Any]:
+    """The keys of config.json that describe what `network.save_pretrained` writes."""
+    manifest = checkpoint.manifest
+    # transformers drops a model's own draft head, and may stack its experts, so the count would be wrong.
+    manifest = replace(manifest, info=manifest.info.model_copy(update={"carried_tensors": 0}))
+    if network.get_output_embeddings() is None and not manifest.tied:
+        manifest = manifest.headless()
+    config = manifest.to_config({})
+    return {key: config[key] for key in ("quantization_config", "nanollm_modules")}

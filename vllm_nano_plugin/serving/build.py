@@ -1,0 +1,116 @@
+"""The one wrap around vLLM's building of a model, which keeps its own class and name."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from vllm.config import set_current_vllm_config
+from vllm.distributed import get_pp_group
+from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+
+from .. import __version__
+from ..checkpoint.schema import PACKED_BITS
+from ..errors import CheckpointError, OptionError
+from . import compat
+from .backends import current_backend
+from .config import NanoConfig
+from .fusion import describe_fusion, fuse_layers
+from .loading import WeightLoader
+from .methods import NanoLinearMethod
+from .placement import Placement
+from .plan import Plan
+from .reloading import guard_loaders
+from .sampler import repair_sampler
+from .tables import convert_tables, find_own_head
+
+
+def is_being_built(vllm_config: Any) -> bool:
+    placement = vllm_config.quant_config.placement
+    return placement is not None and placement.is_open and placement.has_builder
+
+
+def build_model(vllm_config: Any, model_config: Any, prefix: str, construct: Callable[[], Any]) -> Any:
+    """`construct` is vLLM's own way to build the model. The result has int8 layers, and loads our checkpoints."""
+    nano: NanoConfig = vllm_config.quant_config
+    placement = nano.placement = Placement.for_engine(vllm_config, model_config, prefix)
+    placement.has_builder, plan = True, placement.plan
+    is_pooling = model_config.runner_type == "pooling"
+    _check_settings(vllm_config, plan, is_pooling)
+    _prepare_configs(vllm_config, model_config, plan)
+    guard_loaders()
+    if vllm_config.speculative_config:
+        repair_sampler()
+    try:
+        model = construct()
+        with set_current_vllm_config(vllm_config):
+            placement.claim_by_path(model, nano)
+    finally:
+        placement.is_open = False
+    placement.drop_unused_claims(model)
+
+    # A reranker's loader takes two rows of the head, or of the embedding that it is tied to, as floats.
+    is_reranker = is_pooling and _reads_rows_of_head(model_config.hf_config)
+    own_head = find_own_head(model, plan.served.architecture)
+    if not is_pooling and get_pp_group().is_last_rank and own_head is None and not plan.served.tied:
+        raise CheckpointError(
+            f"{plan.model_name} has a head of its own, but vLLM's {type(model).__name__} always uses the embedding. "
+            "Try --model-impl transformers."
+        )
+    with set_current_vllm_config(vllm_config):
+        convert_tables(model, placement, own_head, keep_embedding_float=is_reranker and plan.served.tied)
+        fuse_layers(model, vllm_config)
+    reads_head = own_head is not None or (is_reranker and not plan.served.tied)
+    model.load_weights = WeightLoader(model, placement, vllm_config, reads_head)
+    record_metadata_for_reloading(model)  # vLLM has recorded the float tables
+    _log_choices(model, placement)
+    return model
+
+
+def _reads_rows_of_head(hf_config: Any) -> bool:
+    return any(getattr(config, "classifier_from_token", None) for config in (hf_config, hf_config.get_text_config()))
+
+
+def _check_settings(vllm_config: Any, plan: Plan, is_pooling: bool) -> None:
+    if not is_pooling:
+        plan.served.architecture.require_head(plan.model_name, "generating text, unlike --runner pooling,")
+    if plan.served.info.smoothed and vllm_config.lora_config:
+        raise OptionError(
+            f"{plan.model_name} is smoothed, so adapters trained on its source model would be silently wrong. "
+            "Merge the adapter before quantizing, or quantize without --activations."
+        )
+
+
+def _prepare_configs(vllm_config: Any, model_config: Any, plan: Plan) -> None:
+    if plan.served.architecture.head:
+        # Nano configs may call a tied head untied, and vLLM unties one that is stored a second time.
+        for config in (model_config.hf_config, model_config.hf_text_config):
+            config.tie_word_embeddings = plan.served.tied
+    if plan.checkpoint and vllm_config.load_config.load_format == "auto":
+        vllm_config.load_config.load_format = "hf"  # or vLLM would prefer a Mistral model's second set of files
+    # Everything that shapes the graph and that vLLM cannot see.
+    kernels = current_backend().usable_kernels(model_config.dtype)
+    factors = repr((__version__, plan.options, plan.served.modules, kernels))
+    compat.add_to_compile_key(vllm_config, hashlib.sha256(factors.encode()).hexdigest())
+
+
+def _log_choices(model: Any, placement: Placement) -> None:
+    served, log = placement.plan.served, compat.logger.info
+    methods: list[NanoLinearMethod] = [claim.layer.quant_method for claim in placement.claims]
+    counts = Counter((method.kernel.name, method.kernel.config.activations, method.why) for method in methods)
+    for (kernel, activations, why), count in counts.items():
+        log("nano_int8: %d layers use kernel %s with %s activations (%s)", count, kernel, activations, why)
+    log("nano_int8: %s", describe_fusion(model))
+    is_narrow = any(getattr(spec, "bits", None) in PACKED_BITS for spec in served.modules.values())
+    if is_narrow and not all(method.kernel.keeps_narrow_rows for method in methods):
+        log("nano_int8: packed rows are widened to int8 here; only the CPU kernels keep them packed")
+    if served.architecture.carried:
+        log("nano_int8: these modules stay float, where the model has them: %s", _kinds(served.architecture.carried))
+    claimed = {module for claim in placement.claims for module in claim.modules}
+    if unclaimed := served.modules.keys() - claimed:
+        log("nano_int8: no int8 layer of this rank takes these, so any that it uses are float: %s", _kinds(unclaimed))
+
+
+def _kinds(modules: Iterable[str]) -> str:
+    return ", ".join(sorted({re.sub(r"\.\d+(?=\.|$)", ".*", name) for name in modules}))

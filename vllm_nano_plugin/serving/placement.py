@@ -1,0 +1,144 @@
+"""Matches vLLM's layers with the checkpoint's modules, as the layers are built.
+
+A layer that matches claims its modules, and gets their int8 rows. A module that no layer claims is loaded in float.
+A wrong match leaves a layer without its scales, which it refuses, so a miss never gives a wrong answer.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.linear import LinearBase
+
+from ..checkpoint.architecture import FUSED_PARTS
+from ..checkpoint.schema import TrueQuantSpec
+from ..errors import OptionError
+from ..kernels.base import Activations
+from ..numerics.activations import StaticScale
+from . import compat
+from .backends import current_backend
+from .methods import MethodSettings, NanoLinearMethod, NanoMixedLinearMethod
+from .plan import Plan, make_plan, weights_folder
+
+
+class Claim(NamedTuple):
+    layer: Any
+    modules: list[str]  # those that it holds as int8
+    float_modules: list[str]  # those that are fused with them, but float
+
+
+def float_method(layer: torch.nn.Module) -> Any:
+    if isinstance(layer, LinearBase):
+        return current_backend().float_linear_method()
+    return current_backend().float_experts_method(layer) if hasattr(layer, "moe_config") else None
+
+
+class Placement:
+    def __init__(self, plan: Plan, prefix: str = "", has_random_weights: bool = False) -> None:
+        self.plan, self.claims = plan, list[Claim]()
+        self.is_open = True  # layers that are built after the model are a drafter's
+        self.has_builder = False  # whether a whole model is being built, and not a layer on its own
+        self._prefix, self._has_random_weights = f"{prefix}." if prefix else "", has_random_weights
+        self._backend = current_backend()
+        self.scheme = self._backend.scheme(plan.options.activations, plan.served.has_static_scales)
+        self._modules_by_name: dict[str, str] = {}
+        self._mappers_applied = -1
+
+    @classmethod
+    def for_engine(cls, vllm_config: Any, model_config: Any = None, prefix: str = "") -> "Placement":
+        model_config, load_config = model_config or vllm_config.model_config, vllm_config.load_config
+        compat.require_supported_loader(vllm_config)
+        is_random, folder = load_config.load_format == "dummy", None
+        if not is_random:
+            folder = weights_folder(model_config.model, model_config.revision, load_config.download_dir)
+        with set_current_vllm_config(vllm_config):
+            plan = make_plan(model_config.model, model_config.hf_config, folder)
+        return cls(plan, prefix, is_random)
+
+    def settings(
+        self, activations: Activations, static: StaticScale | None = None, narrow: bool = False
+    ) -> MethodSettings:
+        may_narrow = narrow and not self._has_random_weights  # vLLM leaves random integers at zero
+        kernel = self.plan.options.kernel
+        return MethodSettings(self._backend, kernel, activations, static, may_narrow, self._has_random_weights)
+
+    def method_for(
+        self, layer: torch.nn.Module, prefix: str, mappers: Sequence[Any], packed: Mapping[str, Sequence[str]]
+    ) -> Any:
+        """Tables are built in float, so that vLLM ties them its own way, and are converted later (tables.py)."""
+        if not (self.is_open and isinstance(layer, LinearBase)):
+            return float_method(layer)
+        served = self.plan.served
+        parts = self._modules_of(layer, prefix.removeprefix(self._prefix), mappers, packed)
+        if self.plan.fp8_modules.intersection(parts):
+            return self._fp8_method(parts)
+        specs = {part: served.modules[part] for part in parts if part in served.modules}
+        rules = {spec.static for spec in specs.values()}
+        if len(rules) != 1:  # it has no int8 part, or parts that would round their one input differently
+            return float_method(layer)
+        static = rules.pop() if self.scheme.uses_stored_scales else None
+        follows_norm = prefix.rpartition(".")[2] in FUSED_PARTS
+        activations = "static" if static else self.scheme.after_norm if follows_norm else self.scheme.other
+        settings = self.settings(activations, static, any(isinstance(spec, TrueQuantSpec) for spec in specs.values()))
+        float_parts = [part for part in parts if part not in specs]
+        self.claims.append(Claim(layer, list(specs), float_parts))
+        if not float_parts:
+            return NanoLinearMethod(settings)
+        rows = [served.architecture.matrices[part].rows for part in parts]
+        return NanoMixedLinearMethod(settings, rows, [part in float_parts for part in parts])
+
+    def _modules_of(
+        self, layer: Any, name: str, mappers: Sequence[Any], packed: Mapping[str, Sequence[str]]
+    ) -> list[str]:
+        """The checkpoint's modules that make up one of vLLM's linears, or none."""
+        if len(mappers) != self._mappers_applied:  # a wrapper's inner model brings its own
+            self._modules_by_name, self._mappers_applied = self._possible_names(mappers), len(mappers)
+        parent, dot, leaf = name.rpartition(".")
+        matrices = self.plan.served.architecture.matrices
+        for leaves in ([leaf], packed.get(leaf, ()), FUSED_PARTS.get(leaf, ())):
+            found = [self._modules_by_name.get(parent + dot + part) for part in leaves]
+            modules = [module for module in found if module and matrices[module].columns == layer.input_size]
+            if modules and len(modules) == len(leaves):
+                return modules
+        return []
+
+    def _possible_names(self, mappers: Sequence[Any]) -> dict[str, str]:
+        """What vLLM may call each linear. A name that could mean two is left out."""
+        meanings: dict[str, set[str]] = defaultdict(set)
+        for module, matrix in self.plan.served.architecture.matrices.items():
+            stored = self.plan.spelling.of_module(module)
+            names = {f"{name}.weight" for name in (module, stored, f"model.{stored}")}
+            for mapper in mappers:
+                names.update(mapper.apply_list(sorted(names)))
+            for name in names if matrix.role == "linear" else ():
+                meanings[name.removesuffix(".weight")].add(module)
+        return {name: modules.pop() for name, modules in meanings.items() if len(modules) == 1}
+
+    def _fp8_method(self, parts: list[str]) -> Any:
+        from vllm.model_executor.layers.quantization.online.fp8 import Fp8PerTensorOnlineLinearMethod
+
+        if not self.plan.fp8_modules.issuperset(parts):
+            raise OptionError(f"nano: under fp8, {', '.join(parts)} share one scale. Select all of them or none.")
+        return Fp8PerTensorOnlineLinearMethod()
+
+    def claim_by_path(self, model: torch.nn.Module, config: Any) -> None:
+        """A second chance for linears whose prefix was not their place in the model."""
+        claimed = {claim.layer for claim in self.claims}
+        for path, layer in model.named_modules():
+            if not isinstance(layer, LinearBase) or layer.quant_config is not config or layer in claimed:
+                continue
+            loader = getattr(getattr(layer, "weight", None), "weight_loader", None)
+            if getattr(loader, "__self__", None) is not layer or layer.prefix.endswith(path) or self.plan.fp8_modules:
+                continue  # its model loads it in a way of its own, or its prefix was right
+            method = self.method_for(layer, path, config.name_mappers, config.packed_modules_mapping)
+            if isinstance(method, NanoLinearMethod):
+                layer.quant_method = method
+                sizes = layer.weight.shape[1], layer.output_partition_sizes, layer.input_size, layer.output_size
+                method.create_weights(layer, *sizes, layer.params_dtype, weight_loader=layer.weight_loader)
+
+    def drop_unused_claims(self, model: torch.nn.Module) -> None:
+        """Those of layers that the model built and then discarded."""
+        present = set(model.modules())
+        self.claims = [claim for claim in self.claims if claim.layer in present]

@@ -1,0 +1,100 @@
+"""What a model's files hold, and which of its modules the engine is to hold as int8."""
+
+import os
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint import files, hub
+from ..checkpoint.manifest import Manifest, read_manifest
+from ..checkpoint.policy import FP8_CAPABILITY, Selection
+from ..checkpoint.reader import Checkpoint
+from ..checkpoint.spelling import Spelling
+from ..checkpoint.tying import with_int8
+from ..errors import CheckpointError, OptionError
+from .options import Options, read_options
+
+# A draft head is built with its target's quantization config, or a copy of it, but has float layers of its own.
+BUILDING_DRAFT_HEAD = ContextVar("building_draft_head", default=False)
+
+_HUB_FILES = (files.CONFIG, files.ADAPTER_CONFIG, files.INDEX, "model*.safetensors")
+
+
+@dataclass(frozen=True)
+class Plan:
+    model_name: str
+    options: Options
+    stored: Manifest
+    served: Manifest  # has more modules than `stored` when the model is quantized as it loads
+    spelling: Spelling
+    checkpoint: Checkpoint | None = None  # None if the weights are random, or not safetensors in a folder
+    fp8_modules: frozenset[str] = frozenset()
+
+
+def weights_folder(model: str, revision: str | None, download_dir: str | None) -> Path:
+    """A hub model is downloaded to where vLLM's loader will look for it a moment later."""
+    if Path(model).exists() or os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true"):
+        return Path(model)
+    try:
+        return hub.download(model, revision, _HUB_FILES, Path(download_dir) if download_dir else None)
+    except CheckpointError:  # vLLM has more ways to get weights, and its own message if none works
+        return Path(model)
+
+
+def open_target(vllm_config: Any) -> Checkpoint:
+    """The model that an engine serves, float or Nano."""
+    target = vllm_config.model_config
+    return Checkpoint(weights_folder(target.model, target.revision, vllm_config.load_config.download_dir))
+
+
+def make_plan(model_name: str, hf_config: Any, folder: Path | None) -> Plan:
+    """With no safetensors in `folder`, the plan follows the config alone, and the tensors are checked as they load."""
+    options, checkpoint = read_options(hf_config), None
+    if folder and (folder / files.CONFIG).is_file() and any(folder.glob("model*.safetensors")):
+        checkpoint = Checkpoint(folder)
+        stored, spelling = checkpoint.manifest, checkpoint.spelling
+    else:
+        config = hf_config.to_dict()
+        stored = read_manifest(config, f"{model_name}/{files.CONFIG}")
+        spelling = Spelling(stored.architecture)
+        for module in config.get("nanollm_modules") or ():
+            spelling.learn(f"{module}.q")
+    if stored.modules:
+        _refuse_load_time_options(options, model_name)
+        return Plan(model_name, options, stored, stored, spelling, checkpoint)
+    served, fp8_modules = _quantized_on_load(stored, options)
+    return Plan(model_name, options, stored, served, spelling, checkpoint, fp8_modules)
+
+
+def _refuse_load_time_options(options: Options, model_name: str) -> None:
+    for name in ("mode", "policy", "include", "exclude"):
+        if getattr(options, name) != Options.model_fields[name].default:
+            raise OptionError(
+                f"nano: {name} is for a float model, and {model_name} is already quantized. "
+                "Leave the option out, or serve the float model."
+            )
+
+
+def _quantized_on_load(stored: Manifest, options: Options) -> tuple[Manifest, frozenset[str]]:
+    """The int8 modules, and those that go to vLLM's fp8 method."""
+    architecture = stored.architecture
+    chosen = Selection(options.policy, options.include, options.exclude).choose(architecture)
+    if options.mode == "exact":
+        return stored, frozenset()
+    if options.mode == "int8":
+        return with_int8(stored, chosen), frozenset()
+    _require_fp8()
+    # vLLM's fp8 has no embedding or head, so those get int8 rows.
+    linears = frozenset(name for name in chosen if architecture.matrices[name].role == "linear")
+    served = with_int8(stored, chosen)
+    tables = {name: spec for name, spec in served.modules.items() if name not in linears}
+    return replace(served, modules=tables), linears
+
+
+def _require_fp8() -> None:
+    from vllm.platforms import current_platform
+
+    if not (current_platform.is_cuda() and current_platform.has_device_capability(FP8_CAPABILITY)):
+        capability = "{}.{}".format(*FP8_CAPABILITY)
+        raise OptionError(f"nano: mode: fp8 needs a CUDA device of compute capability {capability} or later. Use int8.")

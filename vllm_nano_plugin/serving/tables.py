@@ -1,0 +1,64 @@
+"""Turns the embedding and the head of a model that vLLM has built in float into int8 tables."""
+
+from typing import Any
+
+from torch import nn
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+
+from ..checkpoint.architecture import Architecture, Matrix
+from .methods import NanoEmbeddingMethod, NanoLinearMethod, TiedTableMethod, leave_empty_weight
+from .placement import Claim, Placement
+
+
+def find_table(model: nn.Module, matrix: Matrix, name: str) -> Any:
+    """By its shape, since vLLM gives many tables no prefix; and by its last name if two have that shape."""
+    tables = {
+        path: module
+        for path, module in model.named_modules()
+        if isinstance(module, VocabParallelEmbedding)
+        and isinstance(module, ParallelLMHead) == (matrix.role == "head")
+        and (module.org_vocab_size, module.embedding_dim) == (matrix.rows, matrix.columns)
+    }
+    if len(tables) > 1:
+        tables = {path: table for path, table in tables.items() if path.split(".")[-1] == name.split(".")[-1]}
+    return next(iter(tables.values())) if len(tables) == 1 else None
+
+
+def find_own_head(model: nn.Module, architecture: Architecture) -> Any:
+    """The head, if this rank has one whose weight is not an embedding's."""
+    head = find_table(model, architecture.matrices[architecture.head], architecture.head) if architecture.head else None
+    return head if head is not None and _holders(model, head.weight) == [head] else None
+
+
+def _holders(model: nn.Module, weight: nn.Parameter) -> list[Any]:
+    return [module for module in model.modules() if any(own is weight for own in module._parameters.values())]
+
+
+def convert_tables(model: nn.Module, placement: Placement, own_head: Any, keep_embedding_float: bool) -> None:
+    served = placement.plan.served
+    architecture, settings = served.architecture, placement.settings(placement.scheme.head)
+    for name in served.modules:
+        is_kept_float = keep_embedding_float and name == architecture.embedding
+        if architecture.matrices[name].role == "embedding" and not is_kept_float:
+            table = find_table(model, architecture.matrices[name], name)
+            if table is not None and _convert(model, table, NanoEmbeddingMethod(settings)):
+                placement.claims.append(Claim(table, [name], []))
+    if architecture.head and own_head is not None and served.head_table in served.modules:
+        _convert(model, own_head, NanoLinearMethod(settings))
+        placement.claims.append(Claim(own_head, [architecture.head], []))
+
+
+def _convert(model: nn.Module, table: Any, method: NanoLinearMethod) -> bool:
+    """Returns False if a module that is no table shares the weight, and so needs it in float."""
+    weight = table.weight
+    holders = _holders(model, weight)
+    if not all(isinstance(holder, VocabParallelEmbedding) for holder in holders):
+        return False
+    rows, columns = weight.shape
+    for holder in holders:
+        holder.use_fused_embedding = False  # CUDA's lookup for several ranks, which reads `weight`
+        holder.quant_method = method if holder is table else TiedTableMethod(table)
+        leave_empty_weight(holder, columns, weight.dtype, weight.device)
+    total_rows = table.num_embeddings_padded
+    method.create_weights(table, columns, [rows], columns, total_rows, weight.dtype, weight_loader=table.weight_loader)
+    return True
