@@ -87,8 +87,8 @@ def test_the_summary_lists_what_was_left(source, tmp_path):
 
 def test_links_and_odd_entries(tmp_path):
     source = Folder.of(tiny_model()).save(tmp_path / "float")
-    with_files(tmp_path, [".ssh/key", "base/merges.txt"])
-    for link, target in {"key.txt": "../.ssh/key", "merges.txt": "../base/merges.txt", "up": "..", "no": "x"}.items():
+    with_files(tmp_path, [".ssh/key", ".cache/merges.txt"])
+    for link, target in {"key.txt": "../.ssh/key", "merges.txt": "../.cache/merges.txt", "up": "..", "no": "x"}.items():
         (source / link).symlink_to(target)
     os.mkfifo(source / "pipe")
     for _ in range(2):  # an earlier output within the source is one more copy of the weights

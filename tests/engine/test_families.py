@@ -5,11 +5,14 @@ import json
 import pytest
 import torch
 import vllm
+from safetensors.torch import save_file
+from vllm.transformers_utils.config import get_config
 
 from vllm_nano_plugin import export_checkpoint, load_model, quantize_checkpoint
 from vllm_nano_plugin.cli import app
 from vllm_nano_plugin.serving.fusion import describe_fusion
 from vllm_nano_plugin.serving.placement import Placement
+from vllm_nano_plugin.serving.plan import make_plan
 
 from ..support.engine import engine, model_of, score, served_logprobs
 from ..support.families import engine_settings_for, float_share
@@ -52,6 +55,20 @@ def test_gpt2_as_the_hub_spells_it(tmp_path):
     quantize_checkpoint(resaved(source, "transformer.", "").save(tmp_path / "float"), tmp_path / "nano")
     with engine(tmp_path / "nano") as llm:
         assert mean_kl(logprobs(model), score(llm)) < 0.004 and float_share(llm) < 0.05
+
+
+def test_a_model_that_is_published_in_mistrals_format_too(hub, tmp_path):
+    model, source = saved_type("mistral", tmp_path / "saved")
+    Folder.read(source).save(tmp_path / "both", shards=2)
+    sizes = {"dim": 128, "n_layers": 2, "head_dim": 64, "hidden_dim": 256, "n_heads": 2, "n_kv_heads": 1}
+    params = sizes | {"norm_eps": 1e-6, "vocab_size": 256, "rope_theta": 10000.0, "max_seq_len": 256}
+    (tmp_path / "both/params.json").write_text(json.dumps(params))
+    save_file({"tok_embeddings.weight": torch.zeros(256, 128)}, tmp_path / "both/consolidated.safetensors")
+    served = served_logprobs(tmp_path / "both", quantization="nano_int8")
+    assert mean_kl(logprobs(model), served) < 0.004
+    hub.publish("acme/both", tmp_path / "both")
+    plan = make_plan("acme/both", get_config(tmp_path / "both", False), None)
+    assert plan.stored.architecture.model_type == "mistral"
 
 
 def test_a_module_that_no_layer_claims_is_float_and_right(tmp_path, monkeypatch, nano_log):

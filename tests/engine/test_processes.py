@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import vllm
 
 from vllm_nano_plugin import greedy_token_trace
 
@@ -59,6 +60,7 @@ def test_compiled_mode_never_reuses_the_graph_of_other_options(tmp_path):
     assert_close(portable, logprobs(model))
 
 
+@pytest.mark.skipif(vllm.__version__.startswith("0.23"), reason="the slow suite compiles on this version")
 def test_a_compiled_engine(tmp_path):
     model = tiny_model("mistral")
     served, log = logprobs_in_new_process(encode(model, EVERY_KIND).save(tmp_path / "nano"), tmp_path, compiled=True)

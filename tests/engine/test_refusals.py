@@ -20,7 +20,7 @@ def test_damage_stops_the_load(fault, tmp_path):
 @pytest.mark.parametrize("fault", ["scale missing", "weight beside q", "float q"])
 def test_weights_that_are_not_in_a_local_folder_are_checked_as_they_load(fault, tmp_path, monkeypatch):
     for module in (config, placement):
-        monkeypatch.setattr(module, "make_plan", lambda name, hf_config, folder: make_plan(name, hf_config, None))
+        monkeypatch.setattr(module, "make_plan", lambda name, hf_config, *_: make_plan(name, hf_config, None))
     test_damage_stops_the_load(fault, tmp_path)
 
 

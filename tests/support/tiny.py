@@ -3,6 +3,7 @@
 import inspect
 
 import torch
+import transformers
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 
 from .models import Folder
@@ -52,6 +53,7 @@ _LATENT = {
 _LATENT |= {"v_head_dim": 128, "qk_head_dim": 192}
 # What a default config lacks, or does not let shrink so simply.
 _SPECIAL = {
+    "phi": {"intermediate_size": 512},  # vLLM 0.23 assumes four times the hidden size
     "falcon": {"num_kv_heads": None, "ffn_hidden_size": 512},
     "gemma3n_text": {"layer_types": ["sliding_attention", "full_attention"], "activation_sparsity_pattern": [0.9, 0.0]},
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False} | _LFM2,
@@ -118,7 +120,9 @@ def tiny_of_type(model_type, seed=0, auto=None, **overrides):
 
 def saved_type(model_type, path, **options):
     model = tiny_of_type(model_type, **options)
-    model.save_pretrained(path)
+    # In its "original" format, transformers 5.5 garbles the names of a vision model.
+    is_garbled = transformers.__version__.startswith("5.5.") and hasattr(model.config, "vision_config")
+    model.save_pretrained(path, save_original_format=not is_garbled)
     return model, path
 
 

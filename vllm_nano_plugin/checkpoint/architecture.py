@@ -19,7 +19,12 @@ Size = Annotated[int, Field(strict=True, gt=0, le=MAX_DIMENSION)]
 Role = Literal["embedding", "head", "linear"]
 
 # The linears that runtimes multiply as one, by convention. A vLLM class may declare more.
-FUSED_PARTS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+FUSED_PARTS = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
 
 _NATIVE_DRAFT_HEAD = re.compile(r"(?:\w+\.)?mtp\w*(?=\.)")
 

@@ -62,6 +62,7 @@ def _describe(origin: Origin, weight_bytes: int) -> str:
     lines.append(f"- Weights: {decimal(weight_bytes)}, from {decimal(origin.source_bytes)}.")
     if score := origin.held_out:
         lines.append(f"- KL divergence from the source: {score.kl:.2g} nats, on {score.tokens:,} held-out tokens.")
+        lines.append("  It leaves out the server's rounding of activations token by token.")
     lines += ["", "Made by vllm-nano-plugin with:", ""]
     # An indented block, which nothing in an option's value can end.
     lines += [f"    {line}" for step in origin.steps for line in f"{step}  # version {step.version}".splitlines()]

@@ -89,8 +89,9 @@ class _Sorter:
         return (reason, name) if reason else None
 
     def _is_hidden(self, path: Path) -> bool:
-        """A link to a hidden file could carry a secret just as well. The hub's cache is itself hidden."""
-        is_cached = Path(os.path.realpath(path)).parent.name == "blobs"
+        """A link to a hidden file could carry a secret just as well. But models' caches are hidden folders too."""
+        real = Path(os.path.realpath(path))
+        is_cached = real.parent.name == "blobs" or files.matches(real.name, files.SETTINGS_FILES)
         return path.name.startswith(".") or not (is_cached or _hidden_parts(path) <= self._hidden_homes)
 
     def _why_folder_left(self, path: Path) -> str | None:

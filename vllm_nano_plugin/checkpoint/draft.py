@@ -74,11 +74,12 @@ def llama_geometry(text_config: Any, vocab_size: int, hidden_size: int) -> dict[
 
 def llama_block_config(fields: Mapping[str, Any]) -> Any:
     """The rest of its settings are part of the format."""
-    from transformers import LlamaConfig
+    from transformers import MistralConfig  # Llama's own class wants the heads to divide the hidden size
 
     geometry = {key: fields[key] for key in _GEOMETRY if key in fields}
     rope = {"rope_type": "default", "rope_theta": 10000.0}
-    return LlamaConfig(**geometry, hidden_act="silu", rms_norm_eps=1e-6, rope_parameters=rope)
+    plain = {"attention_bias": False, "mlp_bias": False, "sliding_window": None, "hidden_act": "silu"}
+    return MistralConfig(**geometry | plain, rms_norm_eps=1e-6, rope_parameters=rope)
 
 
 def draft_config(block_config: Mapping[str, Any], info: DraftInfo) -> dict[str, Any]:
@@ -104,7 +105,8 @@ class DraftManifest:
             raise CheckpointError(f"{where}: format_version {version} is newer than this release. Upgrade the plugin.")
         info = parse(DraftInfo, entry, f"{where}: {DRAFT_KEY}", _RETRAIN)
         geometry = {key: config[key] for key in _GEOMETRY if config.get(key) is not None}
-        target = read_architecture(geometry | {"model_type": info.target_model_type}, where)
+        block_type = "mistral" if info.target_family else info.target_model_type  # as in `llama_block_config`
+        target = read_architecture(geometry | {"model_type": block_type}, where)
         tokens = info.vocabulary or [0]
         if len(set(tokens)) < len(tokens) or max(tokens) >= target.matrices[target.embedding].rows:
             raise CheckpointError(f"{where}: vocabulary has a token twice, or one beyond vocab_size. {_RETRAIN}")

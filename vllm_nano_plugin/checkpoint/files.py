@@ -29,6 +29,12 @@ MAX_JSON_BYTES = 64 << 20
 MODEL_FILES = (
     "*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "model*.safetensors", MODELSLIM_FILES, OVERLAY_WEIGHTS,
 )  # fmt: skip
+# Loaders read these, beside the config and the weights.
+SETTINGS_FILES = (
+    "generation_config.json", "*processor_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
+    "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "chat_template.j*",
+    "additional_chat_templates/*", "modules.json", ADAPTER_CONFIG,
+)  # fmt: skip
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:

@@ -17,12 +17,6 @@ _MODEL_FILES = (
     files.CONFIG, files.ORIGIN, files.WEIGHTS, files.INDEX, "model-[0-9]*-of-[0-9]*.safetensors",
     files.MODELSLIM_DESCRIPTION, files.MODELSLIM_FILES, f"{files.MODELSLIM_STEM}.safetensors.index.json",
 )  # fmt: skip
-# Loaders read these, so they have to be the new model's.
-_SETTINGS = (
-    "generation_config.json", "*processor_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
-    "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "chat_template.j*",
-    "additional_chat_templates/*", "modules.json", files.ADAPTER_CONFIG,
-)  # fmt: skip
 
 
 def output_path(out: files.PathLike) -> Path:
@@ -88,7 +82,7 @@ def files_to_keep(target: Path, new: Path) -> list[Path]:
             continue
         if name in digests and path.is_file() and digest(path) == digests[name]:
             continue
-        is_setting = files.matches(name, _SETTINGS)
+        is_setting = files.matches(name, files.SETTINGS_FILES)
         if (new / name).exists():
             if not (is_setting or (path.is_file() and filecmp.cmp(path, new / name, shallow=False))):
                 raise OutputError(f"{path} is not as we wrote it, and would be lost. Move it out first.")

@@ -11,8 +11,10 @@ from ..errors import CheckpointError
 from . import files, hub
 from .card import write_card
 from .companions import Companions, find_companions
+from .manifest import Manifest
 from .origin import HeldOutScore, Origin, Record, Step, digest, read_record
 from .overwrite import files_to_keep, output_path
+from .schema import QUANT_METHOD
 from .snapshot import Snapshot
 from .spelling import Spelling
 from .staging import staged_folder
@@ -20,11 +22,11 @@ from .tensor_files import TensorFiles
 from .weight_files import tensor_names
 from .writer import write_index, write_json
 
-NANO_USAGE = """## Serving
+_NANO_USAGE = """## Serving
 
 Install vllm-nano-plugin beside vLLM. Then, with this model's name or folder as `MODEL`:
 
-    vllm serve MODEL --quantization nano_int8
+    vllm serve MODEL --quantization nano_int8{runner}
 
 In transformers, **`import vllm_nano_plugin` before `from_pretrained`**. Without that, transformers only warns and then
 answers with random weights.
@@ -46,13 +48,13 @@ class Publication:
     source: Source
     companions: Companions
 
-    def describe(self, step: Step, held_out: HeldOutScore | None = None, usage: str = NANO_USAGE) -> Origin:
+    def describe(self, step: Step, held_out: HeldOutScore | None, usage: str) -> Origin:
         """Write the card and the record, once the weights are written."""
         origin = _origin_of(self.source)
         origin = replace(origin, steps=[*origin.steps, step], held_out=held_out)
         weights = [path for path in self.folder.glob("*.safetensors") if path.name not in self.companions.names]
         weight_bytes = sum(path.stat().st_size for path in weights)
-        write_card(self.folder, self.source.folder, origin, weight_bytes, usage, is_nano=usage is NANO_USAGE)
+        write_card(self.folder, self.source.folder, origin, weight_bytes, usage, is_nano=QUANT_METHOD in usage)
         self._hide_other_tensors(weights)
         digests = {name: digest(self.folder / name) for name in [files.CARD, *self.companions.names]}
         write_json(self.folder / files.ORIGIN, asdict(Record(origin, digests)))
@@ -81,6 +83,10 @@ def publishing(
         files_to_keep(output_path(out), folder)
         yield Publication(folder, source, companions)
         snapshot.require_unchanged()
+
+
+def nano_usage(manifest: Manifest) -> str:
+    return _NANO_USAGE.format(runner="" if manifest.architecture.head else " --runner pooling")
 
 
 def describe_left_out(left_out: dict[str, list[str]]) -> Iterator[str]:

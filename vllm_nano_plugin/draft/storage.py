@@ -26,7 +26,7 @@ from .module import MtpWrapper
 def write_draft(folder: Path, wrapper: MtpWrapper, target: Checkpoint, int8: bool = True) -> None:
     info = DraftInfo(
         format_version=1 if wrapper.has_own_block_type else 2,
-        target_model_type=wrapper.block_config.model_type,
+        target_model_type=wrapper.block_config.model_type if wrapper.has_own_block_type else "llama",
         target_family=None if wrapper.has_own_block_type else target.manifest.architecture.model_type,
         num_mtp_layers=wrapper.predictor.num_mtp_layers,
         hc_mult=wrapper.predictor.hc_mult,

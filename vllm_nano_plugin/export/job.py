@@ -52,7 +52,7 @@ def export_checkpoint(
         layout.write_description(output.folder)
         write_json(output.folder / CONFIG, config)
         usage = f"## Serving\n\nWith this model's name or folder as `MODEL`:\n\n    {layout.serve_command}\n"
-        output.describe(Step("export", {"format": format}), usage=usage)
+        output.describe(Step("export", {"format": format}), None, usage)
     for line in describe_left_out(output.companions.left_out):
         reporter.say(line)
     return losses

@@ -14,7 +14,7 @@ from ..checkpoint.origin import Step, used_options
 from ..checkpoint.overlay import Overlay, open_overlay
 from ..checkpoint.overwrite import check_target, protect_inputs
 from ..checkpoint.policy import plan
-from ..checkpoint.publish import Source, describe_left_out, publishing
+from ..checkpoint.publish import Source, describe_left_out, nano_usage, publishing
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.schema import with_static
 from ..checkpoint.snapshot import Snapshot
@@ -55,7 +55,7 @@ def convert_checkpoint(
         protect_inputs(out, [path, *overlay_files.paths])
         with publishing(out, overwrite, model) as output:
             write_checkpoint(output.folder, entries, target, model.config, model.spelling)
-            output.describe(Step("convert", used_options(quantize_rest=quantize_rest)))
+            output.describe(Step("convert", used_options(quantize_rest=quantize_rest)), None, nano_usage(target))
             summary = inspect_checkpoint(output.folder)
             overlay_files.require_unchanged()
         for line in describe_left_out(output.companions.left_out):

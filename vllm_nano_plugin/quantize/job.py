@@ -12,7 +12,7 @@ from ..checkpoint.manifest import Manifest
 from ..checkpoint.origin import HeldOutScore, Step, digest, used_options
 from ..checkpoint.overwrite import check_target
 from ..checkpoint.policy import Selection, plan
-from ..checkpoint.publish import publishing
+from ..checkpoint.publish import nano_usage, publishing
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.stored import Entry
 from ..checkpoint.summary import CheckpointSummary, inspect_checkpoint
@@ -57,12 +57,16 @@ def quantize_checkpoint(
     The arguments are the options of `vllm-nano quantize`; `size` is in bytes.
     """
     _check_options(activations, calibration, text_field, bits, size)
+    if calibration_tokens < 2:
+        raise OptionError(f"--calibration-tokens: {calibration_tokens} is too few. Use a few thousand.")
     check_target(out, overwrite)  # these come before a long download
     text = TextFile(calibration, text_field) if calibration else None
     if text:
         text.check()
     source, reporter = open_float_model(model, revision), Progress(progress)
     target = plan(source.manifest, Selection(policy, include, exclude))
+    if source.manifest.info.headless:
+        reporter.warn(f"{model} has no output head, so it can embed or classify text, but not generate it.")
     facts = {"smoothed": bool(activations) or target.info.smoothed, "carried_tensors": len(source.carried)}
     target = replace(target, info=target.info.model_copy(update=facts))
     sizes = output_sizes(source, target)
@@ -92,7 +96,7 @@ def quantize_checkpoint(
             bits=bits,
             size=size,
         )
-        output.describe(Step("quantize", options), held_out)
+        output.describe(Step("quantize", options), held_out, nano_usage(target))
         summary = inspect_checkpoint(output.folder)  # before it replaces anything
     return QuantizeResult(source.tensors.nbytes, replace(summary, path=str(out)), output.companions.left_out)
 

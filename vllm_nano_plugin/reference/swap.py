@@ -8,12 +8,14 @@ import torch
 
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.stored import StoredModule
+from ..errors import CheckpointError
 from .modules import NanoEmbedding, NanoTiedLMHead, build_module
 
 
 def name_in(network: Any, name: str) -> str | None:
-    """A canonical module's name in `network`, which may be a bare decoder or a classifier, and so lack a head."""
-    for candidate in (name, name.removeprefix(f"{network.base_model_prefix}.")):
+    """A canonical module's name in `network`, which may be a bare decoder, a classifier, or only the text model."""
+    prefix, text_only = f"{network.base_model_prefix}.", name.replace("language_model.", "")
+    for candidate in (name, name.removeprefix(prefix), text_only, text_only.removeprefix(prefix)):
         try:
             network.get_submodule(candidate)
         except AttributeError:
@@ -29,6 +31,11 @@ def swap_modules(network: Any, checkpoint: Checkpoint, modules: Mapping[str, Sto
     for module, stored in modules.items():
         if name := name_in(network, module):
             network.set_submodule(name, build_module(stored, network.get_submodule(name), dtype))
+        elif module != manifest.architecture.head:
+            raise CheckpointError(
+                f"{checkpoint.folder}: {type(network).__name__} has no place for {module}. "
+                "Open it with the class that config.json names, or with vllm_nano_plugin.load_model."
+            )
     if head is None or manifest.head_table not in modules:
         return
     if manifest.tied:
@@ -49,5 +56,5 @@ def saved_settings(network: Any, checkpoint: Checkpoint) -> dict[str, Any]:
     manifest = replace(manifest, info=manifest.info.model_copy(update={"carried_tensors": 0}))
     if network.get_output_embeddings() is None and not manifest.tied:
         manifest = manifest.headless()
-    config = manifest.to_config({})
+    config = manifest.to_config({}, spell=lambda module: name_in(network, module) or module)
     return {key: config[key] for key in ("quantization_config", "nanollm_modules")}

@@ -56,7 +56,7 @@ class NanoConfig(QuantizationConfig):
         if BUILDING_DRAFT_HEAD.get():
             return
         try:
-            make_plan(model_name, hf_config, Path(model_name))
+            make_plan(model_name, hf_config, Path(model_name), revision)
         except CheckpointError as error:
             if not compat.wanted_engine_config(error):  # the worker makes the same checks
                 raise

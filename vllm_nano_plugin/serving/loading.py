@@ -145,10 +145,10 @@ class _Updates:
                 yield entry
 
 
-def require_plain_rows(served: Manifest, where: str) -> None:
+def require_plain_rows(served: Manifest, where: str, is_smoothed: bool = False) -> None:
     """Float weights can be rounded into a running model only if that needs no calibration."""
     has_narrow_rows = any(isinstance(spec, TrueQuantSpec) for spec in served.modules.values())
-    if has_narrow_rows or served.has_static_scales or served.info.smoothed:
+    if has_narrow_rows or served.has_static_scales or served.info.smoothed != is_smoothed:
         raise CheckpointError(
             f"{where} has float weights, but the running model is smoothed or fitted to a size. "
             "Quantize them in the same way first, or restart the engine."

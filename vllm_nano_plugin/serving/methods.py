@@ -127,21 +127,16 @@ class NanoLinearMethod(LinearMethodBase):
     def apply(
         self, layer: Layer, x: torch.Tensor | Quantized | Gated, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
-        if x.ndim != 2:
-            parts = (x,) if isinstance(x, torch.Tensor) else x
-            flat = [_as_rows(part, x.ndim) for part in parts]
-            out = NanoLinearMethod.apply(self, layer, flat[0] if isinstance(x, torch.Tensor) else type(x)(*flat), bias)
-            return out.view(*parts[0].shape[:-1], -1)
+        values = x if isinstance(x, torch.Tensor) else x[0]
+        is_flat = values.dim() == 2
+        rows = values if is_flat else values.reshape(-1, values.shape[-1])  # kernels take a row for each token
         if isinstance(x, Gated):
-            return self.kernel.gated_linear(layer, x, bias)
-        if isinstance(x, Quantized):
-            return self.kernel.multiply(layer, x, bias)
-        return self.kernel.linear(layer, x, bias)
-
-
-def _as_rows(part: Any, ndim: int) -> Any:
-    """A row for each token. Scales are left as they are, since they never have the leading dimensions."""
-    return part.reshape(-1, part.shape[-1]) if part is not None and part.ndim == ndim else part
+            out = self.kernel.gated_linear(layer, x if is_flat else Gated(rows), bias)
+        elif isinstance(x, Quantized):
+            out = self.kernel.multiply(layer, x if is_flat else Quantized(rows, x.scales), bias)
+        else:
+            out = self.kernel.linear(layer, rows, bias)
+        return out if is_flat else out.reshape(*values.shape[:-1], out.shape[-1])
 
 
 class NanoMixedLinearMethod(NanoLinearMethod):

@@ -22,6 +22,8 @@ from .backends import current_backend
 from .methods import MethodSettings, NanoLinearMethod, NanoMixedLinearMethod
 from .plan import Plan, make_plan, weights_folder
 
+_AFTER_NORM = ("qkv_proj", "gate_up_proj")
+
 
 class Claim(NamedTuple):
     layer: Any
@@ -54,7 +56,7 @@ class Placement:
         if not is_random:
             folder = weights_folder(model_config.model, model_config.revision, load_config.download_dir)
         with set_current_vllm_config(vllm_config):
-            plan = make_plan(model_config.model, model_config.hf_config, folder)
+            plan = make_plan(model_config.model, model_config.hf_config, folder, model_config.revision)
         return cls(plan, prefix, is_random)
 
     def settings(
@@ -79,7 +81,7 @@ class Placement:
         if len(rules) != 1:  # it has no int8 part, or parts that would round their one input differently
             return float_method(layer)
         static = rules.pop() if self.scheme.uses_stored_scales else None
-        follows_norm = prefix.rpartition(".")[2] in FUSED_PARTS
+        follows_norm = prefix.rpartition(".")[2] in _AFTER_NORM
         activations = "static" if static else self.scheme.after_norm if follows_norm else self.scheme.other
         settings = self.settings(activations, static, any(isinstance(spec, TrueQuantSpec) for spec in specs.values()))
         float_parts = [part for part in parts if part not in specs]

@@ -48,7 +48,7 @@ def open_target(vllm_config: Any) -> Checkpoint:
     return Checkpoint(weights_folder(target.model, target.revision, vllm_config.load_config.download_dir))
 
 
-def make_plan(model_name: str, hf_config: Any, folder: Path | None) -> Plan:
+def make_plan(model_name: str, hf_config: Any, folder: Path | None, revision: str | None = None) -> Plan:
     """With no safetensors in `folder`, the plan follows the config alone, and the tensors are checked as they load."""
     options, checkpoint = read_options(hf_config), None
     if folder and (folder / files.CONFIG).is_file() and any(folder.glob("model*.safetensors")):
@@ -56,15 +56,27 @@ def make_plan(model_name: str, hf_config: Any, folder: Path | None) -> Plan:
         stored, spelling = checkpoint.manifest, checkpoint.spelling
     else:
         config = hf_config.to_dict()
+        if _is_from_params_json(hf_config):
+            config = files.read_json(files.locate(model_name, revision, [files.CONFIG]) / files.CONFIG)
         stored = read_manifest(config, f"{model_name}/{files.CONFIG}")
         spelling = Spelling(stored.architecture)
         for module in config.get("nanollm_modules") or ():
             spelling.learn(f"{module}.q")
+    if _is_from_params_json(hf_config) and stored.architecture.model_type != "mistral":
+        raise OptionError(
+            f"{model_name}: vLLM has read params.json, whose model does not take the weights that config.json "
+            "describes. Add --config-format hf."
+        )
     if stored.modules:
         _refuse_load_time_options(options, model_name)
         return Plan(model_name, options, stored, stored, spelling, checkpoint)
     served, fp8_modules = _quantized_on_load(stored, options)
     return Plan(model_name, options, stored, served, spelling, checkpoint, fp8_modules)
+
+
+def _is_from_params_json(hf_config: Any) -> bool:
+    """vLLM prefers Mistral's own format where a model is published in both."""
+    return hf_config.model_type in ("", "transformer")
 
 
 def _refuse_load_time_options(options: Options, model_name: str) -> None:

@@ -77,7 +77,7 @@ def _fitting_manifest(loader: WeightLoader, folder: Path) -> Manifest:
     if difference := _difference(plan, new):
         raise _misfit(folder, difference)
     if not new.manifest.modules:
-        require_plain_rows(plan.served, str(folder))
+        require_plain_rows(plan.served, str(folder), is_smoothed=new.manifest.info.smoothed)
     for name, value in new.entries():  # which checks every value
         old_widths = loader.row_widths.get(name)
         if old_widths and isinstance(value, StoredModule) and not _take_the_same_room(old_widths, row_widths(value)):
@@ -107,10 +107,10 @@ def _difference(plan: Plan, new: Checkpoint) -> str | None:
         return "their tensors' names or shapes"
     if served.tied and not manifest.tied:
         return "whether the head is tied to the embedding"
-    if not manifest.modules:
-        return None
     if manifest.info.smoothed != served.info.smoothed:
         return "whether they are smoothed"
+    if not manifest.modules:
+        return None
     old_specs, new_specs = served.untied().modules, manifest.untied().modules
     for name in served.architecture.matrices:
         ours, theirs = old_specs.get(name), new_specs.get(name)
