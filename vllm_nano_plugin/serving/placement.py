@@ -37,6 +37,11 @@ def float_method(layer: torch.nn.Module) -> Any:
     return current_backend().float_experts_method(layer) if hasattr(layer, "moe_config") else None
 
 
+def _has_its_usual_loader(layer: Any) -> bool:
+    """Some models give a linear's weight a loader of their own, which a new weight would lose."""
+    return getattr(layer.weight.weight_loader, "__self__", None) is layer
+
+
 class Placement:
     def __init__(self, plan: Plan, prefix: str = "", has_random_weights: bool = False) -> None:
         self.plan, self.claims = plan, list[Claim]()
@@ -131,9 +136,8 @@ class Placement:
         for path, layer in model.named_modules():
             if not isinstance(layer, LinearBase) or layer.quant_config is not config or layer in claimed:
                 continue
-            loader = getattr(getattr(layer, "weight", None), "weight_loader", None)
-            if getattr(loader, "__self__", None) is not layer or layer.prefix.endswith(path) or self.plan.fp8_modules:
-                continue  # its model loads it in a way of its own, or its prefix was right
+            if layer.prefix.endswith(path) or self.plan.fp8_modules or not _has_its_usual_loader(layer):
+                continue
             method = self.method_for(layer, path, config.name_mappers, config.packed_modules_mapping)
             if isinstance(method, NanoLinearMethod):
                 layer.quant_method = method
