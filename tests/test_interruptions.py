@@ -12,7 +12,6 @@ import pytest
 import torch
 
 from vllm_nano_plugin import export_checkpoint
-from vllm_nano_plugin.checkpoint.tensor_files import TensorFiles
 from vllm_nano_plugin.cli import main
 
 from .support.drafts import write_prompts
@@ -89,16 +88,16 @@ def test_a_command_survives_kills_and_a_full_disk(name, tmp_path):
 
 
 def stopped_within_torch(folder, number):
-    """torch asks a storage for an item from C, and replaces whatever that raises by a ValueError."""
+    """As a tensor is read, torch asks its storage for an item from C, and replaces any exception by a ValueError."""
     item = torch.UntypedStorage.__getitem__
 
-    def signal_then_answer(storage, *arguments):
-        os.kill(os.getpid(), number)
-        return item(storage, *arguments)
+    def signal_then_answer(storage, index):
+        if index == 0:
+            signal.raise_signal(number)
+        return item(storage, index)
 
     torch.UntypedStorage.__getitem__ = signal_then_answer
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    TensorFiles.read = lambda *_: torch.tensor(torch.UntypedStorage(1))
     command(COMMANDS["quantize"], folder, 0, resource.RLIM_INFINITY)
 
 
