@@ -53,7 +53,7 @@ _LATENT = {
 _LATENT |= {"v_head_dim": 128, "qk_head_dim": 192}
 # What a default config lacks, or does not let shrink so simply.
 _SPECIAL = {
-    "phi": {"hidden_size": 64},  # vLLM 0.23 assumes an MLP of four times that
+    "phi": {"hidden_size": 64, "num_key_value_heads": 2},  # as vLLM 0.23 assumes
     "falcon": {"num_kv_heads": None, "ffn_hidden_size": 512},
     "gemma3n_text": {"layer_types": ["sliding_attention", "full_attention"], "activation_sparsity_pattern": [0.9, 0.0]},
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False} | _LFM2,
