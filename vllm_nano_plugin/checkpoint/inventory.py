@@ -52,8 +52,10 @@ def _describe(model: Any) -> Architecture:
 
     carried = dict.fromkeys(_rearranged_modules(model, carried), 0) | carried
 
+    inside_carried = tuple(f"{module}." for module in carried)
+
     def is_carried(name: str) -> bool:
-        return name.startswith(tuple(f"{module}." for module in carried))
+        return name.startswith(inside_carried)
 
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     ties = {copy: source for copy, source in model.all_tied_weights_keys.items() if copy != f"{names.get(head)}.weight"}

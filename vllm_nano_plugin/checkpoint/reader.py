@@ -95,8 +95,7 @@ class Checkpoint:
         return tensor
 
     def entry(self, module: str) -> StoredModule:
-        """A quantized module. A tied head is the embedding."""
-        module = self.stored_name(f"{module}.weight").removesuffix(".weight")
+        """A module that the manifest lists."""
         spec = self.manifest.modules[module]
         parts = [
             part for part in spec.tensors() | spec.tensors(packed=True) if f"{module}.{part}" in self.tensors.headers

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -50,7 +51,11 @@ class WeightLoader:
             modules[0]: layer for layer, modules, _ in self._claims if isinstance(layer, VocabParallelEmbedding)
         }
         self._float_parts = {module for claim in placement.claims for module in claim.float_modules}
-        self._updates = _Updates(self.plan.served, f"The update of {self.plan.model_name}")
+
+    @cached_property
+    def _updates(self) -> "_Updates":
+        """Made on first use, since most engines never get one."""
+        return _Updates(self.plan.served, f"The update of {self.plan.model_name}")
 
     def __call__(self, weights: Tensors) -> set[str] | None:
         is_repacked = any(NanoLinearMethod.is_repacked(claim.layer) for claim in self._claims)
