@@ -86,7 +86,7 @@ def verdict(facts):
         return "refused"
     if max(divergences) >= MAX_KL:
         return "above the KL limit"
-    return "passed" if facts["experts"] or facts["float_share"] < MAX_FLOAT_SHARE else "too much float"
+    return "passed" if facts["float_share"] < MAX_FLOAT_SHARE else "too much float"
 
 
 def main():

@@ -28,7 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 def test_every_matrix_is_int8_and_transformers_opens_and_saves_it(family, tmp_path):
     model, source = saved_type(family, tmp_path / "float")
     summary = quantize_checkpoint(source, tmp_path / "nano").output
-    stay_float = ("experts", "gate", "router", "kv_b_proj", "wpe", "vision", "projector")
+    stay_float = ("gate", "router", "kv_b_proj", "wpe", "vision", "projector")
     assert all(any(word in name for word in stay_float) or "conv" in name for name in summary.float_modules)
     loaded = load_model(tmp_path / "nano")
     assert 0 < mean_kl(logprobs(model), logprobs(loaded)) < 0.004

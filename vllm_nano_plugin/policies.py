@@ -8,12 +8,16 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from .checkpoint.architecture import Matrix
+from .checkpoint.architecture import Matrix, layer_holding
+from .checkpoint.experts import Experts
+from .checkpoint.find_experts import find_experts
+from .checkpoint.ledger import FLOAT_DTYPES
 from .checkpoint.policy import FP8_CAPABILITY, MODES, is_target, layer_of, normalize_mode
 from .checkpoint.schema import int8_spec
 from .checkpoint.stored import StoredModule
 from .errors import CheckpointError
 from .numerics.rows import quantize_rows
+from .reference.experts import split_experts
 from .reference.modules import NanoInt8Linear
 
 __all__ = [
@@ -44,12 +48,12 @@ def available_quant_modes() -> tuple[str, ...]:
 
 
 def apply_max_quantization(model: nn.Module, mode: str) -> QuantizationReport:
-    """Quantize every dense MLP projection and the head, or say why not and change nothing."""
+    """Quantize every MLP projection, the experts (in int8 only) and the head, or say why not and change nothing."""
     return _apply(model, mode, "full")
 
 
 def apply_uni_quantization(model: nn.Module, mode: str) -> QuantizationReport:
-    """Quantize only the last layer's MLP and the head, which leaves every cached state as it was."""
+    """Quantize only the last layer's MLP or experts, and the head, which leaves every cached state as it was."""
     return _apply(model, mode, "state_safe")
 
 
@@ -72,10 +76,21 @@ def count_target_linears(model: nn.Module) -> int:
 
 
 def _make_filter(model: nn.Module, policy: str) -> Callable[[nn.Module, str], bool]:
+    names = _name_filter(model, policy)
+    return lambda module, name: isinstance(module, nn.Linear | Conv1D) and names(name)
+
+
+def _name_filter(model: nn.Module, policy: str) -> Callable[[str], bool]:
     numbers = (layer_of(name) for name, _ in model.named_modules())
     last_layer = max((number for number in numbers if number is not None), default=None)
     head = _head_name(model)
-    return lambda module, name: isinstance(module, nn.Linear | Conv1D) and is_target(policy, name, last_layer, head)
+    return lambda name: is_target(policy, name, last_layer, head)
+
+
+def _target_experts(model: nn.Module, policy: str) -> list[Experts]:
+    layers = {name: module for name, module in model.named_modules() if layer_holding(f"{name}.") == name}
+    names = _name_filter(model, policy)
+    return [experts for experts in find_experts(model, layers) if names(experts.name)]
 
 
 def _head_name(model: nn.Module) -> str:
@@ -100,14 +115,14 @@ def _why_not_fp8() -> str | None:
     return None if find_spec("torchao") else "fp8 needs torchao, which is not installed"
 
 
-def _why_not(mode: str, targets: dict[str, nn.Linear]) -> str | None:
+def _why_not(mode: str, targets: dict[str, nn.Linear], has_experts: bool) -> str | None:
     if mode not in MODES:
         return f"the mode {mode!r} is unknown; use one of: {', '.join(MODES)}"
     if mode == "exact":
         return "the exact mode quantizes nothing"
     if mode == "fp8" and (reason := _why_not_fp8()):
         return reason
-    if not targets:
+    if not targets and not has_experts:
         return "the model has no float linear that the policy names"
     for name, linear in targets.items():
         if type(linear.weight) is not nn.Parameter or not linear.weight.is_floating_point() or linear.weight.is_meta:
@@ -119,7 +134,8 @@ def _why_not(mode: str, targets: dict[str, nn.Linear]) -> str | None:
 
 def _apply(model: nn.Module, mode: str, policy: str) -> QuantizationReport:
     mode, targets = normalize_mode(mode), _targets(model, policy)
-    refusal = _why_not(mode, targets)
+    all_experts = _target_experts(model, policy) if mode == "int8" else []
+    refusal = _why_not(mode, targets, bool(all_experts))
     if not refusal and mode == "fp8":
         from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerTensor, quantize_
 
@@ -128,13 +144,17 @@ def _apply(model: nn.Module, mode: str, policy: str) -> QuantizationReport:
     elif not refusal:
         try:  # all before any, so that a bad weight leaves the model untouched
             replacements = {name: _int8_linear(name, linear) for name, linear in targets.items()}
+            projections = [_int8_experts(model, experts) for experts in all_experts]
         except CheckpointError as error:
             refusal = str(error)
         else:
             for name, module in replacements.items():
                 model.set_submodule(name, module)
+            for experts, modules in zip(all_experts, projections, strict=True):
+                split_experts(model, experts, modules)
     count = 0 if mode == "exact" else len(targets)
-    return QuantizationReport(mode, not refusal, refusal or f"{count} linears are {mode}", count, _capability(), policy)
+    done = f"{count} linears" + (f" and the experts of {len(all_experts)} layers" if all_experts else "")
+    return QuantizationReport(mode, not refusal, refusal or f"{done} are {mode}", count, _capability(), policy)
 
 
 def _int8_linear(name: str, linear: nn.Linear) -> NanoInt8Linear:
@@ -142,3 +162,19 @@ def _int8_linear(name: str, linear: nn.Linear) -> NanoInt8Linear:
     weight = linear.weight.detach().T if isinstance(linear, Conv1D) else linear.weight.detach()
     spec = int8_spec(Matrix("linear", len(weight), weight.shape[1], bias is not None))
     return NanoInt8Linear(StoredModule.from_rows(name, spec, quantize_rows(weight), bias), isinstance(linear, Conv1D))
+
+
+def _int8_experts(model: nn.Module, experts: Experts) -> dict[str, nn.Module]:
+    modules: dict[str, nn.Module] = {}
+    for stack, projections in experts.stacked_projections.items():
+        weights = model.get_parameter(stack).detach()
+        if weights.is_meta or weights.dtype not in FLOAT_DTYPES:
+            raise CheckpointError(f"{stack} is already quantized, or is not in memory")
+        for number, entry in enumerate(weights.mT if experts.transposed else weights):
+            for projection, weight in zip(projections, entry.chunk(len(projections)), strict=True):
+                name, spec = (
+                    f"{experts.name}.{number}.{projection}",
+                    int8_spec(Matrix("expert", *experts.shape(projection))),
+                )
+                modules[name] = NanoInt8Linear(StoredModule.from_rows(name, spec, quantize_rows(weight), None))
+    return modules

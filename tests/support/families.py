@@ -81,7 +81,11 @@ def float_share(llm):
         for part, parameter in module.named_parameters(recurse=False):
             is_handed_over = part == "weight" and hasattr(module, "cpu_linear") and not parameter.numel()
             shape = (module.output_size, module.input_size) if is_handed_over else parameter.shape
-            is_float = parameter.is_floating_point() and len(shape) == 2 and min(shape) > 1
+            is_float = (
+                parameter.is_floating_point()
+                and (len(shape) == 2 or part in ("w13_weight", "w2_weight"))
+                and min(shape) > 1
+            )
             if not ("pos" in name.rpartition(".")[2] or name.endswith("wpe")):
                 # Counted at the two bytes of a 16-bit model, though the tiny one runs in float32.
                 sizes[id(parameter)] = is_float, math.prod(shape) * min(2, parameter.element_size())

@@ -1,7 +1,12 @@
+from contextlib import contextmanager
+
 import pytest
 import torch
 
+from vllm_nano_plugin import OptionError
 from vllm_nano_plugin.kernels.base import LayerConfig, set_tensors
+from vllm_nano_plugin.kernels.experts import ExpertsConfig
+from vllm_nano_plugin.kernels.selection import CPU_KERNELS, choose_experts_kernel
 
 
 def prepared(kernel_class, q, scale, dtype=torch.float32, activations="weight_only", **config):
@@ -32,3 +37,62 @@ def rounded(x, mode, rule=None):
 
 def assert_near(actual, expected):
     assert (actual - expected).norm() <= 4 * torch.finfo(actual.dtype).eps * expected.norm()
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+_ACTIVATIONS = {
+    "silu": lambda gate: gate * gate.sigmoid(),
+    "gelu": lambda gate: gate * torch.special.ndtr(gate),
+    "gelu_tanh": lambda gate: gate * (1 + ((2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3)).tanh()) / 2,
+}
+
+
+class Mixture:
+    """Random int8 experts."""
+
+    def __init__(self, count, hidden, inner, function="silu", widths=(8,)):
+        torch.manual_seed(0)
+        self.count, self.hidden, self.inner, self.function = count, hidden, inner, function
+        self.tensors = {}
+        for stem, rows, columns in (("w13", inner * (1 + (function in _ACTIVATIONS)), hidden), ("w2", hidden, inner)):
+            q, scale = random_rows(count * rows, columns, widths)
+            self.tensors[f"{stem}_weight"] = q.view(count, rows, columns)
+            self.tensors[f"{stem}_weight_scale"] = 3 * scale.float().view(count, rows, 1)
+
+    def route(self, tokens, slots, dtype=torch.float32):
+        weights, ids = torch.rand(tokens, self.count).topk(slots)
+        return torch.randn(tokens, self.hidden).to(dtype), weights, ids.int()
+
+    def config(self, mode="weight_only", dtype=torch.float32):
+        return ExpertsConfig(self.hidden, self.inner, dtype, "cpu", mode, self.function, may_narrow=True)
+
+    def kernel(self, name, mode="weight_only", dtype=torch.float32):
+        try:
+            return self.loaded(choose_experts_kernel(self.config(mode, dtype), CPU_KERNELS, name))
+        except OptionError as error:
+            pytest.skip(str(error))
+
+    def loaded(self, kernel):
+        layer = torch.nn.Module()
+        set_tensors(layer, **self.tensors)
+        kernel.prepare(layer)
+        return lambda x, weights, ids, expert_map=None: kernel.experts(layer, x, weights, ids, expert_map)
+
+    def exact(self, x, weights, ids):
+        inner, outer = (self.tensors[f"{s}_weight"] * self.tensors[f"{s}_weight_scale"].double() for s in ("w13", "w2"))
+        values = torch.einsum("eih,th->tei", inner, x.double())
+        if self.function in _ACTIVATIONS:
+            values = _ACTIVATIONS[self.function](values[..., : self.inner]) * values[..., self.inner :]
+        else:
+            values = values.clamp_min(0) ** 2
+        shares = ((ids[..., None] == torch.arange(self.count)) * weights[..., None].double()).sum(1)
+        return torch.einsum("ehi,tei,te->th", outer, values, shares)

@@ -112,6 +112,9 @@ def tiny_of_type(model_type, seed=0, auto=None, **overrides):
             is_transposed = type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"
             spread = parameter.shape[not is_transposed] ** -0.5 * (0.5 + torch.rand(len(parameter), 1))
             parameter.copy_(torch.randn_like(parameter) * spread)
+        elif parameter.ndim == 3 and ("experts" in name or "_linear" in name):  # loud enough for a fault to show
+            spread = 128**-0.5 * (0.5 + torch.rand(len(parameter), parameter.shape[1], 1))
+            parameter.copy_(torch.randn_like(parameter) * spread)
         elif parameter.ndim == 1:
             parameter.add_(0.2 * torch.randn_like(parameter))
         parameter.copy_(parameter.bfloat16())

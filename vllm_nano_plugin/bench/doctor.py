@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
+from ..errors import OptionError
 from ..kernels.base import Activations, Kernel, Layer, LayerConfig, set_tensors
+from ..kernels.experts import ExpertsConfig, ExpertsKernel, PortableExperts
 from ..kernels.portable import PortableKernel
 from ..kernels.selection import choose_kernel
 from ..numerics.activations import StaticScale
@@ -22,6 +24,7 @@ MAX_ERROR = 0.02
 _MODES: tuple[Activations, ...] = ("weight_only", "dynamic", "static")
 _STATIC = StaticScale(1 / 16, 9)
 _HIDDEN, _TOKENS, _EPSILON = 2048, 5, 1e-6
+_EXPERTS, _EXPERTS_A_TOKEN, _EXPERT_SIZES = 8, 2, (512, 256)
 _WIDE_HEAD = (66560, 128)  # more rows than Ascend's matmuls take at once
 
 
@@ -67,6 +70,13 @@ def diagnose(backend: Backend, device: torch.device) -> Diagnosis:
                     declined[f"{kernel_class.name}: {reason}"] = None
                 else:
                     checks += _check_kernel(kernel_class(config), rows, device)
+    for dtype in (torch.float16, torch.bfloat16):
+        try:
+            kernel = backend.experts_kernel(ExpertsConfig(*_EXPERT_SIZES, dtype, backend.device_type, scheme.other))
+        except OptionError as reason:
+            declined[str(reason)] = None
+        else:
+            checks.append(_check_experts(kernel, device))
     chosen = {
         layers: f"{choose_kernel(replace(base, activations=mode), backend.kernels).kernel.name} ({mode})"
         for layers, mode in (("after a norm", scheme.after_norm), ("other", scheme.other), ("head", scheme.head))
@@ -120,6 +130,30 @@ def _check_kernel(kernel: Kernel, rows: Rows, device: torch.device) -> Iterator[
             yield Check(*identity, label, error <= MAX_ERROR, error, None, *times)
     except Exception as failure:  # whatever the vendor's library raises belongs in the report
         yield Check(*identity, label, False, None, f"{type(failure).__name__}: {failure}")
+
+
+def _mixture(kernel: ExpertsKernel, device: torch.device) -> torch.Tensor:
+    config, layer, generator = kernel.config, torch.nn.Module(), torch.Generator().manual_seed(2)
+    shapes = {"w13": (config.inner_rows, config.hidden_size), "w2": (config.hidden_size, config.intermediate_size)}
+    for stem, (rows, columns) in shapes.items():
+        spread = (0.5 + torch.rand(_EXPERTS * rows, 1, generator=generator)) / columns**0.5
+        q, scale = quantize_rows(torch.randn(_EXPERTS * rows, columns, generator=generator) * spread)
+        tensors = {f"{stem}_weight": q, f"{stem}_weight_scale": scale.float()}
+        set_tensors(layer, **{name: tensor.view(_EXPERTS, rows, -1).to(device) for name, tensor in tensors.items()})
+    kernel.prepare(layer)
+    x = torch.randn(_TOKENS, config.hidden_size, generator=generator).to(device, config.dtype)
+    weights, ids = torch.rand(_TOKENS, _EXPERTS, generator=generator).topk(_EXPERTS_A_TOKEN)
+    return kernel.experts(layer, x, weights.to(device), ids.int().to(device), None).float().cpu()
+
+
+def _check_experts(kernel: ExpertsKernel, device: torch.device) -> Check:
+    identity = kernel.name, str(kernel.config.dtype).removeprefix("torch."), f"experts, {kernel.config.activations}"
+    expected = _mixture(PortableExperts(kernel.config), torch.device("cpu"))
+    try:
+        error = float((_mixture(kernel, device) - expected).norm() / expected.norm())
+    except Exception as failure:
+        return Check(*identity, False, None, f"{type(failure).__name__}: {failure}")
+    return Check(*identity, error <= MAX_ERROR, error)
 
 
 def _microseconds(operation: Callable[[], Any], calls: int = 10, rounds: int = 3) -> float:

@@ -4,19 +4,22 @@ Names here are canonical: those of the transformers model. Files may spell them 
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
 from ..errors import CheckpointError
+from .experts import Experts, ExpertTensor
 
 MAX_LAYERS = 1024
 MAX_DIMENSION = 1 << 22
 
 Size = Annotated[int, Field(strict=True, gt=0, le=MAX_DIMENSION)]
-Role = Literal["embedding", "head", "linear"]
+Role = Literal["embedding", "head", "linear", "expert"]
 
 # The linears that runtimes multiply as one, by convention. A vLLM class may declare more.
 FUSED_PARTS = {
@@ -27,6 +30,7 @@ FUSED_PARTS = {
 }
 
 _NATIVE_DRAFT_HEAD = re.compile(r"(?:\w+\.)?mtp\w*(?=\.)")
+_LAYER = re.compile(r".*?\.(\d+)(?=\.)")
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,17 @@ class Matrix:
         return (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
 
 
+def expert_matrices(experts: Experts) -> dict[str, Matrix]:
+    by_projection = {projection: Matrix("expert", *experts.shape(projection)) for projection in experts.projections}
+    return {module: by_projection[module.rpartition(".")[2]] for module in experts.modules()}
+
+
+def layer_holding(name: str) -> str | None:
+    """The name up to its first number."""
+    found = _LAYER.match(name)
+    return found[0] if found else None
+
+
 class AttentionSizes(NamedTuple):
     heads: int
     kv_heads: int
@@ -59,10 +74,13 @@ class Architecture:
     head: str | None = None  # a classifier has none, and an embedding model need not
     matrices: dict[str, Matrix] = field(default_factory=dict)
     other_tensors: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    # Carried modules are copied as they are, in whatever layout they have: experts, routers and towers.
+    experts: dict[str, Experts] = field(default_factory=dict)  # each of their projections is among the matrices
+    # Carried modules are copied as they are, in whatever layout they have: routers, towers and unusual experts.
     # With each is the number of values that it must hold, or 0 if it may be absent.
     carried: dict[str, int] = field(default_factory=dict)
 
+    # Those of the matrices that are in the model's own draft head, which only its files reveal (native_head.py).
+    draft_matrices: frozenset[str] = frozenset()
     ties_head: bool = field(default=False, compare=False)  # as the config says; `Manifest.tied` decides
     can_untie: bool = field(default=True, compare=False)  # vLLM builds no head for families that always tie
     buffers: frozenset[str] = field(default=frozenset(), compare=False)  # other tensors that are not weights
@@ -78,8 +96,8 @@ class Architecture:
 
     @property
     def is_dense(self) -> bool:
-        """Whether no decoder layer holds a carried module."""
-        return not any(self.layer_of(module) in range(self.layers) for module in self.carried)
+        """Whether no decoder layer holds experts or a carried module."""
+        return not self.experts and not any(self.layer_of(module) in range(self.layers) for module in self.carried)
 
     def layer_prefix(self, layer: int) -> str:
         return f"{self.layer_list}.{layer}."
@@ -98,6 +116,24 @@ class Architecture:
                 groups.setdefault(f"{parent}.{fused}", []).append(name)
         yield from groups.values()
 
+    @cached_property
+    def _experts_by_number(self) -> dict[str, list[Experts]]:
+        found = defaultdict(list)
+        for experts in self.experts.values():
+            found[experts.layer.rpartition(".")[2]].append(experts)
+        return dict(found)
+
+    def experts_beside(self, stored: str) -> Experts | None:
+        """Those of the layer that a stored name lies in. Only the layer is spelled alike by every transformers."""
+        layer = layer_holding(stored) or ""
+        for experts in self._experts_by_number.get(layer.rpartition(".")[2], ()):
+            if layer == experts.layer or self.rename(experts.moved_to(layer).stacks[0]) == experts.stacks[0]:
+                return experts
+        return None
+
+    def is_expert(self, module: str | None) -> bool:
+        return module in self.matrices and self.matrices[module].role == "expert"
+
     def describes(self, name: str) -> bool:
         return name in self.other_tensors or name.rpartition(".")[0] in self.matrices
 
@@ -105,6 +141,10 @@ class Architecture:
         """A carried or unknown tensor keeps its name."""
         if self.describes(stored):
             return stored
+        if tensor := ExpertTensor.parse(stored):
+            experts = self.experts_beside(stored)
+            name = f"{experts.name}.{tensor.number}.{tensor.projection}.{tensor.part}" if experts else stored
+            return name if self.describes(name) else stored
         if (renamed := self.rename(stored)) in self.other_tensors:
             return renamed
         module, _, part = stored.rpartition(".")
@@ -124,6 +164,12 @@ class Architecture:
             return found[0]
         return None
 
+    def is_in_draft_head(self, tensor: str) -> bool:
+        """Whether it is in the model's own, which is named for that or stored as one more layer."""
+        layer = self.layer_of(tensor) if tensor.startswith(f"{self.layer_list}.") else None
+        is_extra_layer = layer is not None and f"{self.layer_list}.{layer}" in self.carried
+        return is_extra_layer or bool(_NATIVE_DRAFT_HEAD.match(tensor))
+
     def holds_weights(self, tensor: str) -> bool:
         """If not, it may be a mask or a bound, where infinity is meant. A head's bias can ban a token."""
         if self.describes(tensor):
@@ -142,11 +188,16 @@ class Architecture:
         others = {name: shape for name, shape in self.other_tensors.items() if name != f"{self.head}.bias"}
         return replace(self, head=None, matrices=matrices, other_tensors=others, carried=self.carried | {self.head: 0})
 
+    def without_draft_head(self) -> "Architecture":
+        matrices = {name: matrix for name, matrix in self.matrices.items() if name not in self.draft_matrices}
+        experts = {name: experts for name, experts in self.experts.items() if not self.is_in_draft_head(name)}
+        return replace(self, matrices=matrices, experts=experts, draft_matrices=frozenset())
+
     def require_dense(self, where: object, purpose: str) -> None:
         if not self.is_dense:
             raise CheckpointError(
                 f"{where}: {purpose} is not available for a model with experts, or with weights that transformers "
-                "rearranges as it loads them. Use plain `vllm-nano quantize`."
+                "rearranges as it loads them."
             )
 
     def require_head(self, where: object, purpose: str) -> str:

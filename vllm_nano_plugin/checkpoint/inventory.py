@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from ..errors import CheckpointError
-from .architecture import MAX_DIMENSION, Architecture, AttentionSizes, Matrix
+from .architecture import MAX_DIMENSION, Architecture, AttentionSizes, Matrix, expert_matrices
+from .find_experts import find_experts
 from .model_class import RESTORE, blaming_config, model_class_and_config
 
 _TOWER = re.compile(r"vision|visual|audio|image")
@@ -46,7 +47,9 @@ def _describe(model: Any) -> Architecture:
     names = {module: name for name, module in model.named_modules()}
     config, text_config, decoder = model.config, model.config.get_text_config(), model.get_decoder()
     layers = decoder_layers(decoder)
-    carried = dict(_carried_modules(model, names[decoder], ""))
+    experts = {found.name: found for found in find_experts(model, {names[layer]: layer for layer in layers})}
+    stacks = {stack for found in experts.values() for stack in found.stacks}
+    carried = {name: count for name, count in _carried_modules(model, names[decoder], "") if name not in experts}
     for number in range(len(layers), len(layers) + (getattr(text_config, "num_nextn_predict_layers", 0) or 0)):
         carried[f"{names[layers]}.{number}"] = 0  # a draft head that is stored as one more layer
 
@@ -71,6 +74,9 @@ def _describe(model: Any) -> Architecture:
         raise CheckpointError(f": its embedding, a {type(embedding).__name__}, is not a table. Serve it in float.")
 
     parts = {f"{name}.weight" for name in matrices} | {f"{name}.bias" for name in matrices if matrices[name].has_bias}
+    parts |= stacks
+    for found in experts.values():
+        matrices |= expert_matrices(found)
     others = {name: t.shape for name, t in model.state_dict().items() if name not in parts and not is_carried(name)}
     may_be_missing = model._keys_to_ignore_on_load_missing or ()
     optional = {name for name in others if name in ties or any(re.search(key, name) for key in may_be_missing)}
@@ -83,6 +89,7 @@ def _describe(model: Any) -> Architecture:
         head=names[head] if names.get(head) in matrices else None,
         matrices=matrices,
         other_tensors={name: tuple(shape) for name, shape in others.items()},
+        experts=experts,
         carried=carried,
         ties_head=any(getattr(part, "tie_word_embeddings", False) for part in (config, text_config)),
         can_untie=not getattr(type(text_config), "tie_word_embeddings", False),
@@ -180,6 +187,7 @@ def _renamer(model: Any) -> Callable[[str], str]:
     prefix = model.base_model_prefix
     known = dict.fromkeys(model.state_dict(), True)
 
+    @lru_cache(maxsize=4096)  # every expert of a layer asks the same question
     def rename(stored: str) -> str:
         return rename_source_key(stored, renamings, converters, prefix, known)[0]
 

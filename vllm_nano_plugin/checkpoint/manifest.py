@@ -7,18 +7,24 @@ from typing import Any
 
 from ..errors import CheckpointError
 from .architecture import Architecture
+from .expert_entries import entry_of, find_experts_misfit, specs_of
+from .experts import DOWN, split_module
 from .foreign import already_quantized, check_compressed_tensors
+from .fp8 import Fp8Format, is_fp8, read_fp8_format
 from .inventory import read_architecture
+from .native_head import with_native_head
 from .schema import (
     FORMAT_VERSION,
     LEGACY_ALIAS,
     LEGACY_ARCHITECTURE,
     QUANT_METHOD,
     EmbeddingSpec,
+    ExpertsLayout,
+    ExpertsSpec,
     FormatInfo,
     Int8LinearSpec,
+    ManifestEntries,
     ModuleSpec,
-    ModuleSpecs,
     TrueQuantSpec,
 )
 from .validation import parse
@@ -40,6 +46,8 @@ class Manifest:
     architecture: Architecture
     modules: dict[str, ModuleSpec] = field(default_factory=dict)  # empty for a float model
     info: FormatInfo = field(default_factory=FormatInfo)
+    expert_layouts: dict[str, ExpertsLayout] = field(default_factory=dict)  # how quantized experts were stored before
+    fp8: Fp8Format | None = None  # for a float model whose weights are stored as FP8
 
     @property
     def tied(self) -> bool:
@@ -58,9 +66,22 @@ class Manifest:
     def has_static_scales(self) -> bool:
         return any(spec.static for spec in self.modules.values())
 
+    @cached_property
+    def has_row_groups(self) -> bool:
+        return any(isinstance(spec, TrueQuantSpec) for spec in self.modules.values())
+
+    @cached_property
+    def int8_experts(self) -> list[str]:
+        """The layers' experts that are quantized."""
+        found = {split_module(name)[0] for name in self.modules if self.architecture.is_expert(name)}
+        return [name for name in self.architecture.experts if name in found]
+
     @property
     def least_version(self) -> int:
         """The oldest format that can hold this, which is the one written, so that older releases read it."""
+        architecture = self.architecture
+        if any(architecture.is_expert(name) or name in architecture.draft_matrices for name in self.modules):
+            return 4
         specs = [spec.model_dump(exclude_none=True) for spec in self.modules.values()]
         if self.info.headless or any(
             "bias_dtype" in spec or {"scale_dtype", "deg_rows"} <= spec.keys() for spec in specs
@@ -84,6 +105,11 @@ class Manifest:
         info = self.info.model_copy(update={"headless": True})
         return replace(self, architecture=self.architecture.without_head(), info=info)
 
+    def without_draft_head(self) -> "Manifest":
+        architecture = self.architecture.without_draft_head()
+        modules = {name: spec for name, spec in self.modules.items() if name in architecture.matrices}
+        return replace(self, architecture=architecture, modules=modules)
+
     def to_config(self, source_config: Mapping[str, Any], spell: Callable[[str], str] = str) -> dict[str, Any]:
         """`source_config` as the config.json of this checkpoint. `spell` gives a module's name in its files."""
         config = float_config(source_config, self.tied)
@@ -92,11 +118,14 @@ class Manifest:
             **self.info.model_dump(exclude_defaults=True),
             "format_version": self.least_version,
         }
-        config["nanollm_modules"] = {
-            spell(name): self.modules[name].model_dump(exclude_none=True)
-            for name in self.architecture.matrices
-            if name in self.modules
-        }
+        entries: dict[str, ModuleSpec | ExpertsSpec] = {}
+        for name in self.architecture.matrices:
+            if name in self.modules and not self.architecture.is_expert(name):
+                entries[spell(name)] = self.modules[name]
+        for name in self.int8_experts:
+            layout = self.expert_layouts[name]
+            entries[layout.stem] = entry_of(self.architecture.experts[name], self.modules, layout)
+        config["nanollm_modules"] = {name: entry.model_dump(exclude_none=True) for name, entry in entries.items()}
         return config
 
 
@@ -115,24 +144,48 @@ def float_config(config: Mapping[str, Any], tied: bool | None = None) -> dict[st
 
 
 def read_manifest(config: Mapping[str, Any], where: str) -> Manifest:
-    info = _read_format_info(config.get("quantization_config"), where)
+    quantization = config.get("quantization_config")
+    fp8 = read_fp8_format(config["quantization_config"], where) if is_fp8(quantization) else None
+    info = None if fp8 else _read_format_info(quantization, where)
     architecture = read_architecture(float_config(config), where)
     entries = config.get("nanollm_modules")
     if not entries:
         if info is not None or config.get("architectures") == [LEGACY_ARCHITECTURE]:
             raise CheckpointError(f"{where}: a Nano checkpoint needs nanollm_modules, which is missing. {REMAKE}")
-        return Manifest(architecture, info=FormatInfo(smoothed=config.get(SMOOTHED_KEY) is True))
+        return Manifest(architecture, info=FormatInfo(smoothed=config.get(SMOOTHED_KEY) is True), fp8=fp8)
     if info and info.headless:
         architecture = architecture.without_head()
-    modules: dict[str, ModuleSpec] = {}
-    for stored, spec in parse(ModuleSpecs, entries, f"{where}: nanollm_modules", REMAKE).items():
-        name = architecture.canonical(f"{stored}.weight").removesuffix(".weight")
-        if fault := find_misfit(architecture, name, spec):
-            raise CheckpointError(f"{where}: nanollm_modules: {stored}: {fault}. {REMAKE}")
-        modules[name] = spec
-    manifest = Manifest(architecture, modules, info or FormatInfo())
+    manifest = replace(_read_modules(architecture, entries, f"{where}: nanollm_modules"), info=info or FormatInfo())
     check_static_scales(manifest, where)
     return manifest
+
+
+def _read_modules(architecture: Architecture, fields: Any, where: str) -> Manifest:
+    def fault(stored: str, cause: str) -> CheckpointError:
+        return CheckpointError(f"{where}: {stored}: {cause}. {REMAKE}")
+
+    entries = parse(ManifestEntries, fields, where, REMAKE)
+    weights = [f"{name}.0.{DOWN}" if isinstance(entry, ExpertsSpec) else name for name, entry in entries.items()]
+    architecture = with_native_head(architecture, {f"{name}.weight": None for name in weights})
+    modules: dict[str, ModuleSpec] = {}
+    layouts = {}
+    for stored, entry in entries.items():
+        if not isinstance(entry, ExpertsSpec):
+            name = architecture.canonical(f"{stored}.weight").removesuffix(".weight")
+            if architecture.is_expert(name):
+                raise fault(stored, "an expert belongs in the entry of its layer's experts")
+            specs = {name: entry}
+        elif experts := architecture.experts_beside(stored):
+            if cause := find_experts_misfit(architecture, experts, entry):
+                raise fault(stored, cause)
+            specs, layouts[experts.name] = specs_of(experts, entry), entry.source
+        else:
+            raise fault(stored, "the model has no experts there")
+        for name, spec in specs.items():
+            if cause := find_misfit(architecture, name, spec):
+                raise fault(name if isinstance(entry, ExpertsSpec) else stored, cause)
+        modules |= specs
+    return Manifest(architecture, modules, expert_layouts=layouts)
 
 
 def check_static_scales(manifest: Manifest, where: str) -> None:
@@ -170,6 +223,8 @@ def find_misfit(architecture: Architecture, name: str, spec: ModuleSpec) -> str 
         return f"its size is given as {list(spec.shape)}, but the model's is {[matrix.rows, matrix.columns]}"
     if spec.has_bias != matrix.has_bias:
         return f"has_bias is {spec.has_bias}, but the model's module has {'a' if matrix.has_bias else 'no'} bias"
+    if matrix.role == "expert" and spec.static:
+        return "an expert's input is rounded for each token, so it cannot have an input_scale"
     if isinstance(spec, TrueQuantSpec):
         if spec.prot_rows + spec.deg_rows > matrix.rows:
             return f"prot_rows and deg_rows add up to more than its {matrix.rows} rows"

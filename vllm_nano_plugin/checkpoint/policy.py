@@ -18,7 +18,7 @@ FP8_CAPABILITY = (8, 9)
 
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks|block)\.(\d+)(?:\.|$)")
 _MLP = re.compile(r"\.\d+\.(?:(?:\w*mlp\w*|ffn|feed_forward)\.|fc[12]$)")
-_EXPERT_OR_ROUTER = re.compile(r"\.(?:experts|router)(?:\.|$)|[._]gate$")
+_ROUTER = re.compile(r"\.router(?:\.|$)|[._]gate$")
 _OUTSIDE_DECODER = re.compile(r"(?:^|\.)(visual|vision\w*|audio\w*|mtp\w*)\.")
 
 
@@ -37,8 +37,10 @@ def is_target(policy: str, name: str, last_layer: int | None, head: str | None) 
     if policy == "all" or name == head:
         return True
     layer = layer_of(name)
-    is_dense_mlp = layer is not None and bool(_MLP.search(name)) and not _EXPERT_OR_ROUTER.search(name)
-    return is_dense_mlp and (policy == "full" or layer == last_layer)
+    if layer is None or (last_layer is not None and layer > last_layer):  # a draft head may be one more layer
+        return False
+    is_feed_forward = name.endswith(".experts") or (bool(_MLP.search(name)) and not _ROUTER.search(name))
+    return is_feed_forward and (policy == "full" or layer == last_layer)
 
 
 @dataclass(frozen=True)
@@ -50,11 +52,17 @@ class Selection:
     def choose(self, architecture: Architecture) -> set[str]:
         if self.policy not in POLICIES:
             raise OptionError(f"policy: {self.policy!r} is unknown. Use one of: {', '.join(POLICIES)}.")
-        names = list(architecture.matrices)
+        # A layer's experts are chosen together, under one name.
+        names = [name for name in architecture.matrices if not architecture.is_expert(name)] + list(
+            architecture.experts
+        )
         chosen = {name for name in names if is_target(self.policy, name, architecture.layers - 1, architecture.head)}
         chosen = (chosen | _matching("include", self.include, names)) - _matching("exclude", self.exclude, names)
         if not chosen:
             raise OptionError("exclude: the patterns leave nothing to quantize. Remove one.")
+        for name in chosen & architecture.experts.keys():
+            chosen.remove(name)
+            chosen.update(architecture.experts[name].modules())
         return chosen
 
 

@@ -1,6 +1,7 @@
 """Opens a float or Nano model folder, checked from its headers, and reads tensors on demand."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,10 @@ import torch
 
 from . import files, hub
 from .foreign import already_quantized, check_modelslim, is_modelslim
+from .fp8 import widened
 from .ledger import Ledger
 from .manifest import Manifest, read_manifest
+from .native_head import with_native_head
 from .snapshot import Snapshot
 from .spelling import Spelling
 from .stored import Entry, StoredModule
@@ -46,8 +49,13 @@ class Checkpoint:
             raise already_quantized(model, "msModelSlim", lambda: check_modelslim(self.folder))
         self.snapshot = Snapshot([self.folder / files.CONFIG, self.folder / files.INDEX])
         self.config, self.manifest = _read_config(self.folder, str(self.folder / files.CONFIG))
-        self.spelling = Spelling(self.manifest.architecture)
-        self.tensors = TensorFiles(weight_files(self.folder), self.snapshot, self.spelling.learn)
+        self.tensors = TensorFiles(weight_files(self.folder), self.snapshot)
+        stored = list(widened(self.tensors.headers.values(), self.manifest.fp8, str(self.folder)))
+        if not self.manifest.modules:
+            shapes = {header.stored_name: header.shape for header in stored}
+            self.manifest = replace(self.manifest, architecture=with_native_head(self.manifest.architecture, shapes))
+        self.spelling = Spelling(self.manifest.architecture, self.manifest.expert_layouts)
+        self.tensors.replace_headers(self.spelling.canonical_headers(stored, str(self.folder)))
         if not self.manifest.tied:  # a tied model's tables are compared once their shapes are checked
             self.manifest = settled_by_files(self.manifest, self.tensors)
         ledger = Ledger(self.manifest, str(self.folder))
@@ -55,9 +63,23 @@ class Checkpoint:
         self._names = [name for name, header in headers if ledger.admit(name, header.dtype, header.shape)]
         ledger.close()
         self.carried = ledger.carried
-        if (expected := self.manifest.info.carried_tensors) not in (0, len(self.carried)):
-            raise ledger.fault("carried_tensors", f"the config counts {expected}, the files hold {len(self.carried)}")
+        expected, held = self.manifest.info.carried_tensors, self.count_carried(self.manifest)
+        # Whether float experts were counted depended on the writer's transformers. The ledger has checked those.
+        if expected not in (0, held, len(self.carried)):
+            raise ledger.fault("carried_tensors", f"the config counts {expected}, the files hold {held}")
         self.manifest = settled_by_files(self.manifest, self.tensors)
+
+    def count_carried(self, target: Manifest) -> int:
+        """The `carried_tensors` of this model as `target`: those carried here, and its float experts and draft head."""
+        architecture = self.manifest.architecture
+        stored_names = set(self.carried)
+        for name in self._names:
+            module = architecture.module_of(name)
+            if module not in target.modules and (
+                architecture.is_expert(module) or module in architecture.draft_matrices
+            ):
+                stored_names.add(self.tensors.headers[name].stored_name)
+        return len(stored_names)
 
     @property
     def input_files(self) -> list[Path]:

@@ -1,5 +1,6 @@
 """The entries of `nanollm_modules` and `quantization_config`. docs/format.md describes them."""
 
+from functools import cache
 from typing import Annotated, Literal, NamedTuple, TypeVar, cast
 
 import torch
@@ -11,7 +12,7 @@ from .architecture import MAX_DIMENSION, Matrix, Size
 from .validation import Strict
 
 QUANT_METHOD = "nano_int8"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 LEGACY_ARCHITECTURE, LEGACY_ALIAS = "NanoQwenForCausalLM", "Qwen2ForCausalLM"
 PACKED_BITS = (2, 4, 6)  # 6 from version 2
 
@@ -119,6 +120,35 @@ Spec = TypeVar("Spec", bound=ModuleSpec)
 ModuleSpecs = dict[str, Annotated[ModuleSpec, Field(discriminator="kind")]]
 
 
+class ExpertsLayout(Strict):
+    """Where a float model's files hold a layer's experts."""
+
+    # Each projection's tensor, with * for the expert's number. A name without one is a stack of all the experts.
+    names: dict[str, str]
+    transposed: bool = Field(default=False, strict=True)  # a stack's matrices have a row for each input
+
+    @property
+    def stem(self) -> str:
+        """What the names of the quantized experts begin with."""
+        name = next(iter(self.names.values()))
+        owner = name.partition(".*.")[0] if "*" in name else name.removesuffix(".weight").rpartition(".")[0]
+        return owner.removesuffix(".experts") + ".experts"
+
+
+class ExpertsSpec(Strict):
+    """All of a layer's experts. Each projection is an `int8_linear` of its size, unless it is an exception."""
+
+    kind: Literal["experts"] = "experts"
+    num_experts: Size
+    hidden_size: Size
+    intermediate_size: Size
+    source: ExpertsLayout
+    exceptions: ModuleSpecs = Field(default_factory=dict)  # by names such as `7.down_proj`
+
+
+ManifestEntries = dict[str, Annotated[ModuleSpec | ExpertsSpec, Field(discriminator="kind")]]
+
+
 class FormatInfo(Strict):
     """The `quantization_config` of a Nano checkpoint."""
 
@@ -142,6 +172,7 @@ def with_dtypes(spec: Spec, scale: torch.Tensor, bias: torch.Tensor | None) -> S
     return cast(Spec, spec.model_copy(update=fields))
 
 
+@cache  # a large mixture has tens of thousands of matrices, of a few shapes
 def int8_spec(matrix: Matrix) -> EmbeddingSpec | Int8LinearSpec:
     if matrix.role == "embedding":
         return EmbeddingSpec(num_embeddings=matrix.rows, embedding_dim=matrix.columns)

@@ -8,10 +8,19 @@ import torch
 
 from ..errors import CheckpointError
 from ..numerics.rows import quantize_rows
+from .fp8 import widened
+from .header import Header
 from .ledger import Ledger
 from .manifest import DAMAGED, Manifest
 from .schema import EmbeddingSpec, Int8LinearSpec
+from .spelling import Spelling, Tensors
 from .stored import Entry, StoredModule
+
+
+def canonical_tensors(manifest: Manifest, spelling: Spelling, stored: Tensors, where: str) -> Tensors:
+    """Under canonical names, with FP8 widened and an expert at a time. `spelling` learns the way back."""
+    headers = widened((Header.of(name, tensor) for name, tensor in stored), manifest.fp8, where)
+    return ((name, header.read(None)) for name, header in spelling.canonical_headers(headers, where))
 
 
 class Assembler:

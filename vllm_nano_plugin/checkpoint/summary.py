@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ..errors import CheckpointError
+from .experts import split_module
 from .files import PathLike
 from .origin import Origin, read_record
 from .reader import Checkpoint
@@ -37,7 +38,7 @@ class CheckpointSummary:
 def inspect_checkpoint(model: PathLike, *, revision: str | None = None) -> CheckpointSummary:
     """Check a Nano checkpoint as the server would, and summarise it. Raises `CheckpointError` if it is bad."""
     checkpoint = Checkpoint(model, revision)
-    manifest = checkpoint.manifest
+    manifest, architecture = checkpoint.manifest, checkpoint.manifest.architecture
     if not manifest.modules:
         raise CheckpointError(
             f"{model} is a float model: config.json has no nanollm_modules. "
@@ -49,7 +50,7 @@ def inspect_checkpoint(model: PathLike, *, revision: str | None = None) -> Check
     float_modules: dict[str, None] = {}
     for name, value in checkpoint.entries():
         if isinstance(value, StoredModule):
-            kind: str = value.spec.kind
+            kind: str = "expert_linear" if architecture.is_expert(name) else value.spec.kind
             rows, columns = value.spec.shape
             weights[kind] += rows * (columns + value.spec.has_bias)
             sizes[kind] += sum(tensor.nbytes for tensor in value.tensors.values())
@@ -57,8 +58,13 @@ def inspect_checkpoint(model: PathLike, *, revision: str | None = None) -> Check
             kind = "float"
             weights[kind] += value.numel()
             sizes[kind] += value.nbytes
-            if value.ndim == 2 or manifest.architecture.carrier_of(name):
-                float_modules[manifest.architecture.carrier_of(name) or name.removesuffix(".weight")] = None
+            module, carrier = name.removesuffix(".weight"), architecture.carrier_of(name)
+            if architecture.is_expert(module):
+                float_modules[split_module(module)[0]] = None
+            elif carrier and not (architecture.draft_matrices and architecture.is_in_draft_head(name)):
+                float_modules[carrier] = None
+            elif value.ndim == 2:
+                float_modules[module] = None
         modules[kind] += not name.endswith(".bias")
     record = read_record(checkpoint.folder)
     return CheckpointSummary(

@@ -1,7 +1,7 @@
 """Writes a model folder: shards, their index, the config and the side files."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,7 @@ def write_weights(
     entries: Iterable[Entry],
     shard_bytes: int = DEFAULT_SHARD_BYTES,
     stem: str = "model",
-    spell: Callable[[str], str] = str,
+    spelling: Spelling | None = None,
 ) -> None:
     shards: list[list[str]] = []
     held: dict[str, torch.Tensor] = {}
@@ -53,10 +53,11 @@ def write_weights(
         held.clear()
         held_bytes = 0
 
-    for name, tensor in flatten(entries):
+    tensors = flatten(entries)
+    for name, tensor in spelling.stored_tensors(tensors) if spelling else tensors:
         if held and held_bytes + tensor.nbytes > shard_bytes:
             flush()
-        held[spell(name)] = tensor.contiguous()
+        held[name] = tensor.contiguous()
         held_bytes += tensor.nbytes
         total_bytes += tensor.nbytes
     flush()
@@ -94,5 +95,6 @@ def write_checkpoint(
                 specs[name] = value.spec
             yield name, value
 
-    write_weights(folder, recorded(), shard_bytes, spell=spelling.of_tensor)
-    write_json(folder / files.CONFIG, replace(plan, modules=specs).to_config(config, spelling.of_module))
+    write_weights(folder, recorded(), shard_bytes, spelling=spelling)
+    written = replace(plan, modules=specs, expert_layouts=spelling.layouts)
+    write_json(folder / files.CONFIG, written.to_config(config, spelling.of_module))

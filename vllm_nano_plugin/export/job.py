@@ -36,8 +36,6 @@ def export_checkpoint(
     source, reporter = Checkpoint(model, revision), Progress(progress)
     if not source.manifest.modules:
         raise CheckpointError(f"{model} is a float model. Make a Nano checkpoint first: vllm-nano quantize {model} OUT")
-    if format != "float":
-        source.manifest.architecture.require_dense(model, f"--format {format}")
     layout = LAYOUTS[format](source)
     losses = list(layout.losses())
     for loss in losses:
@@ -47,7 +45,7 @@ def export_checkpoint(
         config[SMOOTHED_KEY] = True
     with publishing(out, overwrite, source) as output:
         write_weights(
-            output.folder, _tensors(source, layout, reporter), stem=layout.weights_stem, spell=source.spelling.of_tensor
+            output.folder, _tensors(source, layout, reporter), stem=layout.weights_stem, spelling=layout.spelling
         )
         layout.write_description(output.folder)
         write_json(output.folder / CONFIG, config)

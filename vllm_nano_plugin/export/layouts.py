@@ -1,14 +1,17 @@
 """What each target format calls a module's tensors, and what it cannot hold."""
 
+import re
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..checkpoint.experts import split_module
 from ..checkpoint.files import MODELSLIM_DESCRIPTION, MODELSLIM_STEM
 from ..checkpoint.reader import Checkpoint
-from ..checkpoint.schema import TrueQuantSpec
+from ..checkpoint.schema import ExpertsLayout, TrueQuantSpec
 from ..checkpoint.stored import StoredModule
 from ..checkpoint.writer import write_json
 from ..numerics.activations import StaticScale
@@ -22,7 +25,7 @@ class Layout:
     serve_command = "vllm serve MODEL"
 
     def __init__(self, source: Checkpoint) -> None:
-        self.source, self.manifest = source, source.manifest
+        self.source, self.manifest, self.spelling = source, source.manifest, source.spelling
         self.int8: set[str] = set()  # the modules that stay int8
         self.float_dtype = torch.float32
 
@@ -57,6 +60,13 @@ class Layout:
         pass
 
 
+def _int8_layout(source: ExpertsLayout) -> ExpertsLayout:
+    """Loaders look for scales beside a module's `weight`, so a stack that is a bare parameter is taken apart."""
+    if all(name.endswith(".weight") for name in source.names.values()):
+        return source
+    return ExpertsLayout(names={projection: f"{source.stem}.*.{projection}.weight" for projection in source.names})
+
+
 class _W8A8Layout(Layout):
     """Int8 linears whose runtime rounds their inputs. It has no int8 embedding, and fuses only parts of one kind."""
 
@@ -69,6 +79,12 @@ class _W8A8Layout(Layout):
         for group in architecture.fused_groups():
             if not self.int8.issuperset(group):
                 self.int8 -= set(group)
+        layouts = {name: _int8_layout(self.manifest.expert_layouts[name]) for name in self.manifest.int8_experts}
+        self.spelling = source.spelling.with_layouts(layouts)
+
+    def float_tensors(self) -> list[str]:
+        """Those that are float in any format, such as routers."""
+        return [*self.source.carried, *self.manifest.architecture.other_tensors]
 
     def losses(self) -> Iterator[str]:
         yield from super().losses()
@@ -89,6 +105,8 @@ class _W8A8Layout(Layout):
 class CompressedTensorsLayout(_W8A8Layout):
     def losses(self) -> Iterator[str]:
         yield from super().losses()
+        if self.manifest.int8_experts:
+            yield "on an x86 CPU, vLLM serves this format's int8 experts only with AMX."
         if self.manifest.has_static_scales:
             yield "vllm-ascend cannot serve this format's static offsets; --format ascend can hold them."
 
@@ -115,19 +133,39 @@ class CompressedTensorsLayout(_W8A8Layout):
                     "input_activations": rule,
                 }
         architecture = self.manifest.architecture
+        floats = architecture.matrices.keys() - self.int8 - self.tables
+        for name in self.float_tensors():
+            header = self.source.tensors.headers.get(name)
+            if header and name.endswith(".weight") and len(header.shape) == 2:
+                floats.add(name.removesuffix(".weight"))
+        floats.update(architecture.carried)
         return {
             "quantization_config": {
                 "quant_method": "compressed-tensors",
                 "format": "int-quantized",
                 "quantization_status": "compressed",
                 "config_groups": groups,
-                "ignore": self._names(architecture.matrices.keys() - self.int8 - self.tables),
+                "ignore": self._names(floats),
             }
         }
 
     def _names(self, modules: Iterable[str]) -> list[str]:
         """vLLM matches its layers against the stored names, and transformers against its own."""
-        return sorted({name for module in modules for name in (module, self.source.spelling.of_module(module))})
+        architecture, names = self.manifest.architecture, set()
+        for module in modules:
+            if architecture.is_expert(module):
+                names.add(_experts_pattern(architecture.experts[split_module(module)[0]].layer))
+            else:
+                names |= {module, self.spelling.of_module(module)}
+        return sorted(names)
+
+
+@cache
+def _experts_pattern(layer: str) -> str:
+    """Every expert of the layer, whatever a runtime calls the modules around it."""
+    start = "mtp" if layer.startswith("mtp") else "(?!mtp)"
+    last_parts = ".".join(layer.split(".")[-2:])
+    return rf"re:{start}.*\b{re.escape(last_parts)}\.(.+\.)?experts\.\d+\.\w+$"
 
 
 class AscendLayout(_W8A8Layout):
@@ -174,11 +212,11 @@ class AscendLayout(_W8A8Layout):
 
     def write_description(self, folder: Path) -> None:
         architecture = self.manifest.architecture
-        floats = [*self.source.carried, *architecture.other_tensors]
+        floats = self.float_tensors()
         floats += [f"{name}.weight" for name in architecture.matrices]
         floats += [f"{name}.bias" for name, matrix in architecture.matrices.items() if matrix.has_bias]
         schemes = dict.fromkeys(floats, "FLOAT") | self._written
-        spelled = {self.source.spelling.of_tensor(name): scheme for name, scheme in schemes.items()}
+        spelled = {self.spelling.of_tensor(name): scheme for name, scheme in schemes.items()}
         header = {"version": "1.0.0", "model_quant_type": "W8A8" if self.manifest.has_static_scales else "W8A8_DYNAMIC"}
         write_json(folder / MODELSLIM_DESCRIPTION, header | spelled)
 

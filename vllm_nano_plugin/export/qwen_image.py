@@ -130,7 +130,7 @@ def _check_tensors(source: TensorFiles, blocks: list[str], width: int, folder: P
 def _read(source: TensorFiles, name: str) -> torch.Tensor:
     tensor = source.read(name).bfloat16()
     if not tensor.isfinite().all():
-        raise CheckpointError(f"{source.headers[name].file}: {name} holds NaN or infinity. Check the source model.")
+        raise CheckpointError(f"{source.homes[name]}: {name} holds NaN or infinity. Check the source model.")
     return tensor
 
 

@@ -1,10 +1,12 @@
 """Our own x86 kernels. vLLM has none for int8 weights at weight-only accuracy, and its W8A8 one saturates on AVX2."""
 
 import os
+from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
 
+from ..numerics.rows import Rows
 from . import native
 from .base import Gated, Kernel, Layer, LayerConfig, Quantized, set_tensors
 
@@ -42,21 +44,24 @@ class NativeKernel(Kernel):
         return native.mapped_bytes(self.config.rows * self.config.columns).view(self.config.rows, -1)
 
     def prepare(self, layer: Layer) -> None:
-        matrix = native.pack(
-            layer.qweight.data,
-            layer.weight_scale.data,
-            may_narrow=self.config.may_narrow and not self.config.is_table,
-            isa=self.isa,
-            wide_quads=self._wide_quads(),
-            static=self.config.static or (0.0, 0),
-            size=self._packed_bytes,
-        )
-        self._packed_bytes = len(matrix)
+        matrix, _ = self.pack([Rows(layer.qweight.data, layer.weight_scale.data)])
         self._token_bytes = native.library().nano_token_bytes(self.config.columns)
         set_tensors(layer, qweight=matrix, weight_scale=None)
 
-    def _wide_quads(self) -> int:
-        if self.config.activations == "outliers" and self.config.columns >= MIN_OUTLIER_COLUMNS:
+    def pack(self, matrices: Sequence[Rows]) -> tuple[torch.Tensor, list[int]]:
+        packed, starts = native.pack(
+            matrices,
+            may_narrow=self.config.may_narrow and not self.config.is_table,
+            isa=self.isa,
+            wide_quads=self._wide_quads,
+            static=self.config.static or (0.0, 0),
+            size=self._packed_bytes,
+        )
+        self._packed_bytes = len(packed)
+        return packed, starts
+
+    def _wide_quads(self, columns: int) -> int:
+        if self.config.activations == "outliers" and columns >= MIN_OUTLIER_COLUMNS:
             return OUTLIER_QUADS
         return MAX_COLUMNS if self.config.activations in ("weight_only", "outliers") else 0
 

@@ -6,15 +6,19 @@ The library trusts its pointers, so whatever it cannot check by itself is checke
 import contextlib
 import ctypes
 import mmap
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.util import find_spec
+from itertools import accumulate
 from pathlib import Path
 
 import torch
 
+from ..numerics.rows import Rows
 from .ops import opaque
 
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_ACTIVATIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3, "relu2_no_mul": 4}
 _HUGE_PAGE = 2 << 20
 
 # Argument types: i for an integer or an address, d for a double.
@@ -28,6 +32,7 @@ _SIGNATURES = {
     "nano_linear": "iiiiiiiiii",
     "nano_norm_encode": "iiiiiiidiiii",
     "nano_multiply": "iiiiiiiii",
+    "nano_experts": "iiiiiiiiiiiii",
 }
 
 
@@ -61,25 +66,30 @@ def mapped_bytes(size: int) -> torch.Tensor:
 
 
 def pack(
-    q: torch.Tensor,
-    scale: torch.Tensor,
+    matrices: Sequence[Rows],
     *,
     may_narrow: bool,
     isa: int,
-    wide_quads: int,
+    wide_quads: Callable[[int], int],
     static: tuple[float, int],
     size: int | None = None,
-) -> torch.Tensor:
-    """The matrix in the library's layout, with the way that its inputs are rounded, padded to `size`."""
-    q, scale = q.contiguous(), scale.float().contiguous()
-    _require(q.dtype == torch.int8 and q.ndim == 2 and q.numel() and scale.numel() == len(q))
-    source = (_address(q), *q.shape, may_narrow)
-    needed = library().nano_packed_bytes(*source)
+) -> tuple[torch.Tensor, list[int]]:
+    """The matrices in the library's layout, each with the way that its inputs are rounded, and where each starts.
+
+    They share one buffer, which is padded to `size`. `wide_quads` is given a matrix's number of columns.
+    """
+    matrices = [Rows(q.contiguous(), scale.float().contiguous()) for q, scale in matrices]
+    _require(
+        all(q.dtype == torch.int8 and q.ndim == 2 and q.numel() and scale.numel() == len(q) for q, scale in matrices)
+    )
+    sources = [(_address(q), *q.shape, may_narrow) for q, _ in matrices]
+    *starts, needed = accumulate((library().nano_packed_bytes(*source) for source in sources), initial=0)
     if needed > (size or needed):
         raise ValueError("nano_int8: the new rows have more bits than those that they replace. Restart the engine.")
-    matrix = mapped_bytes(size or needed)
-    library().nano_pack(*source, _address(scale), isa, wide_quads, *static, matrix.data_ptr())
-    return matrix
+    packed = mapped_bytes(size or needed)
+    for (q, scale), source, start in zip(matrices, sources, starts, strict=True):
+        library().nano_pack(*source, _address(scale), isa, wide_quads(q.shape[1]), *static, packed.data_ptr() + start)
+    return packed, starts
 
 
 def _require(holds: object) -> None:
@@ -163,4 +173,24 @@ def cpu_lookup(ids: torch.Tensor, matrix: torch.Tensor, columns: int) -> torch.T
     ids = ids.long().contiguous()
     out = ids.new_empty((*ids.shape, columns), dtype=torch.float32)
     _require(library().nano_lookup(*_packed(matrix), _address(ids), ids.numel(), columns, out.data_ptr()))
+    return out
+
+
+@opaque(lambda x, packed, starts, ids, weights, activation: x.new_empty(x.shape))
+def cpu_experts(
+    x: torch.Tensor,
+    packed: torch.Tensor,
+    starts: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    activation: str,
+) -> torch.Tensor:
+    """`starts` has a row for each expert: where its two matrices lie in `packed`."""
+    x, ids, weights = x.contiguous(), ids.int().contiguous(), weights.float().contiguous()
+    (count, width), slots = x.shape, ids.shape[1]
+    out = x.new_empty(x.shape)
+    experts = (*_packed(packed), _vector_address(starts, 2 * len(starts), torch.int64), len(starts))
+    routing = (_vector_address(ids, count * slots, torch.int32), _vector_address(weights, count * slots, torch.float32))
+    tokens = (_DTYPES[x.dtype], _address(x), count, width)
+    _require(library().nano_experts(*experts, _ACTIVATIONS[activation], *tokens, *routing, slots, out.data_ptr()))
     return out

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from ..errors import OptionError
 from .base import Kernel, LayerConfig
-from .cpu import Avx2Kernel, Avx512Kernel, Avx512VnniKernel, AvxVnniKernel
+from .cpu import Avx2Kernel, Avx512Kernel, Avx512VnniKernel, AvxVnniKernel, NativeKernel
+from .experts import ExpertsConfig, ExpertsKernel, NativeExperts, PortableExperts
 from .portable import PortableKernel
 
 CPU_KERNELS: tuple[type[Kernel], ...] = (Avx512VnniKernel, AvxVnniKernel, Avx512Kernel, Avx2Kernel)
@@ -33,3 +34,9 @@ def choose_kernel(config: LayerConfig, candidates: Sequence[type[Kernel]], wante
             return Choice(kernel(config), "; ".join(declined) or "the fastest for this device")
         declined.append(f"not {name}: {reason}")
     raise AssertionError("the portable kernel accepts every layer")
+
+
+def choose_experts_kernel(config: ExpertsConfig, candidates: Sequence[type[Kernel]], wanted: str) -> ExpertsKernel:
+    """The one that goes with the linear kernel that would be chosen."""
+    linear = choose_kernel(config.widest_linear, candidates, wanted).kernel
+    return NativeExperts(config, linear) if isinstance(linear, NativeKernel) else PortableExperts(config)

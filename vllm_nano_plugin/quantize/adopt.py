@@ -11,6 +11,7 @@ from ..checkpoint import files
 from ..checkpoint.architecture import Architecture
 from ..checkpoint.foreign import check_compressed_tensors, check_modelslim, is_modelslim
 from ..checkpoint.manifest import Manifest, read_manifest
+from ..checkpoint.native_head import with_native_head
 from ..checkpoint.schema import ModuleSpec, ModuleSpecs, with_dtypes, with_static
 from ..checkpoint.snapshot import Snapshot
 from ..checkpoint.spelling import Spelling
@@ -42,10 +43,13 @@ class ForeignCheckpoint:
             check_compressed_tensors(self.config.get("quantization_config"), str(folder / files.CONFIG))
             paths = weight_files(folder)
         plain = read_manifest(self.config | {"quantization_config": None}, str(folder / files.CONFIG))
-        self.spelling = Spelling(plain.architecture)
         if is_modelslim(folder):
             self._refuse_added_norm_biases(plain.architecture)
-        self.tensors = TensorFiles(paths, snapshot, self.spelling.learn)
+        self.tensors = TensorFiles(paths, snapshot)
+        shapes = {name: header.shape for name, header in self.tensors.headers.items()}
+        plain = replace(plain, architecture=with_native_head(plain.architecture, shapes))
+        self.spelling = Spelling(plain.architecture)
+        self.tensors.replace_headers(self.spelling.canonical_headers(self.tensors.headers.values(), str(folder)))
         head = plain.architecture.head
         if f"{head}.weight_packed" not in self.tensors.headers:
             plain = settled_by_files(plain, self.tensors)
@@ -61,6 +65,9 @@ class ForeignCheckpoint:
             names.add(head)
         manifest = with_int8(plain, names)
         rules = {name: self._static_scale(name) for name in manifest.modules}
+        if static_experts := [name for name, rule in rules.items() if rule and plain.architecture.is_expert(name)]:
+            progress.warn("the experts' static input scales are dropped, so their inputs are rounded per token.")
+            rules |= dict.fromkeys(static_experts)
         for group in plain.architecture.fused_groups():
             if len({rules[name] for name in group if name in rules}) > 1:
                 progress.warn(f"{', '.join(group)} differ in their static input scales, so they are rounded per token.")

@@ -23,7 +23,8 @@ class Budget:
 
     def __init__(self, source: Checkpoint, target: Manifest, bits: float | None, size: int | None) -> None:
         matrices = target.architecture.matrices
-        self.linears = {name: matrices[name] for name in target.modules if matrices[name].role != "embedding"}
+        decoder = target.without_draft_head().modules
+        self.linears = {name: matrices[name] for name in decoder if matrices[name].role != "embedding"}
         weights = fixed = headers = 0
         for name in names_to_write(source, target):
             header = source.tensors.headers[source.stored_name(name)]
@@ -72,6 +73,11 @@ class Budget:
         """Each row's width. A module has one width besides 8."""
         unmeasured = sum(self._bytes(name, 8, 0) for name in self.linears if name not in costs)  # these keep 8 bits
         row_bytes = self.row_bytes - unmeasured
+        if row_bytes < sum(self._bytes(name, WIDTHS[0], 0) for name in costs):
+            raise OptionError(
+                "The size cannot be met, since the experts that the calibration text did not reach keep 8 bits. "
+                "Give more varied text, or ask for a larger size."
+            )
         low, high = -80.0, 40.0  # logarithms of the price
         for _ in range(26):
             middle = (low + high) / 2

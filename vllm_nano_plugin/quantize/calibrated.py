@@ -15,7 +15,7 @@ from ..numerics.gptq import Gptq
 from ..numerics.rows import Rows, quantize_rows, row_blocks
 from ..progress import Progress
 from .folds import FoldFinder, GainFold, Group
-from .observe import ObservedLayer, observe_head, observe_layer
+from .observe import MIN_EXPERT_TOKENS, ObservedLayer, observe_head, observe_layer
 from .replay import Replay
 from .rounding import names_to_write, round_entries
 from .smoothing import smooth_group, static_scale
@@ -34,17 +34,31 @@ class Calibration:
         replay, layers = Replay(self.source, self.text), self.target.architecture.layers
         finder = FoldFinder() if self.activations else None
         done: set[str] = set()
+        unreached: set[str] = set()
         for number in progress.track(range(layers), "Calibrating", layers):
             layer = observe_layer(replay, number, self.uses_gptq, finder)
-            done.update(layer.prefix + name for name in layer.tensors)
+            done.update(layer.prefix + name for name in layer.tensors if self._describes(layer.prefix + name))
+            unreached |= self._unreached_experts(layer)
             yield from self._layer_entries(layer)
             del layer  # before the next one is loaded
+        if unreached and self.uses_gptq:
+            progress.warn(
+                f"fewer than {MIN_EXPERT_TOKENS} tokens reached {len(unreached)} experts, such as {min(unreached)}, so "
+                "they are rounded plainly to 8 bits. More text, or more varied text, would calibrate them."
+            )
         head = self.target.head_table
         if self.uses_gptq and head and head in self.target.modules:
             done.add(f"{head}.weight")
             yield head, self._round_head(head, replay, progress)
         rest = [name for name in names_to_write(self.source, self.target) if name not in done]
         yield from round_entries(self.source, self.target, rest)
+
+    def _unreached_experts(self, layer: ObservedLayer) -> set[str]:
+        reached = {name for group in layer.inputs for name in group}
+        names = (name.removesuffix(".weight") for name in layer.tensors)
+        modules = [layer.prefix + name for name in names if name not in reached]
+        quantized = [module for module in modules if module in self.target.modules]
+        return {module.rpartition(".")[0] for module in quantized if self.target.architecture.is_expert(module)}
 
     def _layer_entries(self, layer: ObservedLayer) -> Iterator[Entry]:
         is_static = self.activations == "static"
@@ -60,14 +74,21 @@ class Calibration:
             for name in names:
                 yield self._round_linear(layer, name, gptq, rule)
         for name in [name.removesuffix(".weight") for name in layer.tensors]:
-            if layer.prefix + name in self.target.modules:  # the layer reads its weight, and never calls it
+            if layer.prefix + name in self.target.modules:  # calibration saw no input of it
                 yield self._round_linear(layer, name, None, None)
         for name, tensor in layer.tensors.items():
-            yield layer.prefix + name, self._as_stored(layer.prefix + name, tensor)
+            if self._describes(layer.prefix + name):
+                yield layer.prefix + name, self._as_stored(layer.prefix + name, tensor)
+
+    def _describes(self, tensor: str) -> bool:
+        """If not, it is a router's, and is copied under its stored name."""
+        return self.target.architecture.describes(tensor)
 
     def _can_smooth(self, layer: ObservedLayer, group: Group) -> bool:
         """A float linear would have its scaled weights rounded to 16 bits again."""
         fold = layer.folds[group]
+        if isinstance(fold, GainFold) and not self._describes(f"{layer.prefix}{fold.module}.weight"):
+            return False
         scaled = group if isinstance(fold, GainFold) else (*group, fold.module)
         return all(layer.prefix + name in self.target.modules for name in scaled)
 

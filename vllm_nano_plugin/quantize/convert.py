@@ -9,6 +9,7 @@ import torch
 
 from ..checkpoint import files
 from ..checkpoint.foreign import is_modelslim
+from ..checkpoint.fp8 import is_fp8
 from ..checkpoint.manifest import Manifest
 from ..checkpoint.origin import Step, used_options
 from ..checkpoint.overlay import Overlay, open_overlay
@@ -108,10 +109,11 @@ def _require_foreign(path: Path, source: files.PathLike, base: files.PathLike | 
     config = files.read_json(path / files.CONFIG)
     if "nanollm_modules" in config:
         raise CheckpointError(f"{source} is already a Nano checkpoint. Serve it as it is.")
-    if not (is_modelslim(path) or config.get("quantization_config")):
+    quantization = config.get("quantization_config")
+    if not (is_modelslim(path) or quantization) or is_fp8(quantization):
         raise CheckpointError(
             f"{source} is not an overlay, which has {files.OVERLAY_WEIGHTS}, nor an int8 model. "
-            "For a float model, use `vllm-nano quantize`."
+            "For a float or FP8 model, use `vllm-nano quantize`."
         )
     if base:
         raise OptionError(

@@ -67,7 +67,7 @@ def quantize_checkpoint(
     target = plan(source.manifest, Selection(policy, include, exclude))
     if source.manifest.info.headless:
         reporter.warn(f"{model} has no output head, so it can embed or classify text, but not generate it.")
-    facts = {"smoothed": bool(activations) or target.info.smoothed, "carried_tensors": len(source.carried)}
+    facts = {"smoothed": bool(activations) or target.info.smoothed, "carried_tensors": source.count_carried(target)}
     target = replace(target, info=target.info.model_copy(update=facts))
     sizes = output_sizes(source, target)
     disk = sum(sizes)
@@ -122,7 +122,6 @@ class _Job:
         from .sensitivity import measure_costs
 
         source, target, progress = self.source, self.target, self.progress
-        target.architecture.require_dense(source.folder, "calibration")
         text = split_text(source, file, max_tokens)
         if file and text.tokens < min(max_tokens, _ENOUGH_TOKENS):
             total = text.tokens + sum(map(len, text.held_out))

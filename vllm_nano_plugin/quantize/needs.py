@@ -44,7 +44,11 @@ def calibration_memory(
 
     `windows` are the lengths of the text's windows, and `held_shard` is the output that waits to be written.
     """
+    architecture = architecture.without_draft_head()
     groups = [[architecture.matrices[name] for name in group] for group in architecture.fused_groups()]
+    for experts in architecture.experts.values():
+        for projections in experts.stacked_projections.values():
+            groups += [[architecture.matrices[f"{experts.name}.0.{name}"] for name in projections]] * experts.count
     head, window = architecture.matrices[architecture.embedding], max(windows)
     layer = sum(matrix.rows * matrix.columns for group in groups for matrix in group) // architecture.layers
     largest = max(matrix.rows * matrix.columns for group in groups for matrix in group)

@@ -10,6 +10,8 @@ from ..errors import CheckpointError
 from .folds import Fold, FoldFinder, Group
 from .replay import Replay
 
+MIN_EXPERT_TOKENS = 16  # fewer say too little about an expert's inputs
+
 
 class InputStatistics:
     """What a linear's input looked like, by column."""
@@ -22,6 +24,8 @@ class InputStatistics:
 
     def add(self, x: torch.Tensor) -> None:
         x = x.reshape(-1, x.shape[-1])
+        if not len(x):  # an expert that no token chose
+            return
         self.low, self.high = self.low.minimum(x.amin(0)), self.high.maximum(x.amax(0))
         self.squares = self.squares + x.square().sum(0)
         self.tokens += len(x)
@@ -56,7 +60,7 @@ class InputStatistics:
 class ObservedLayer:
     prefix: str
     tensors: dict[str, torch.Tensor]  # float32 copies, by their names within the layer
-    inputs: dict[Group, InputStatistics]  # a linear that the layer never calls is in no group
+    inputs: dict[Group, InputStatistics]  # a linear that is never called, or hardly reached, is in no group
     folds: dict[Group, Fold]
 
 
@@ -65,11 +69,13 @@ def observe_layer(replay: Replay, number: int, with_hessians: bool, finder: Fold
     """Advance the text through layer `number`, and hand over its weights and what its linears saw."""
     layer, prefix = replay.layers[number], replay.architecture.layer_prefix(number)
     with replay.loaded(number) as linears:
-        groups = _group_by_input(replay, number, linears)
-        folds = finder.find(replay, number, groups, linears) if finder else {}
+        experts = dict.fromkeys(_expert_groups(replay, prefix))
+        dense = {name: linear for name, linear in linears.items() if not replay.architecture.is_expert(prefix + name)}
+        groups = _group_by_input(replay, number, dense)
+        folds = finder.find(replay, number, groups, dense) if finder else {}
         inputs = {}
         with ExitStack() as hooks:
-            for group in groups:
+            for group in (*groups, *experts):
                 reader = linears[group[0]]
                 seen = inputs[group] = InputStatistics(reader.in_features, replay.device, with_hessians)
                 hooks.enter_context(reader.register_forward_pre_hook(lambda _, args, seen=seen: seen.add(args[0])))
@@ -82,7 +88,22 @@ def observe_layer(replay: Replay, number: int, with_hessians: bool, finder: Fold
         # Only the linears' weights are this load's own. The rest stay in the model, which must not change.
         large = {f"{name}.weight" for name in linears}
         tensors = {name: p.data if name in large else p.data.clone() for name, p in layer.named_parameters()}
-    return ObservedLayer(prefix, tensors, inputs, folds)
+    reached = {
+        group: seen for group, seen in inputs.items() if group not in experts or seen.tokens >= MIN_EXPERT_TOKENS
+    }
+    return ObservedLayer(prefix, tensors, reached, folds)
+
+
+def _expert_groups(replay: Replay, prefix: str) -> list[Group]:
+    experts = replay.architecture.experts_beside(prefix)
+    if experts is None:
+        return []
+    stem = experts.name.removeprefix(prefix)
+    return [
+        tuple(f"{stem}.{number}.{projection}" for projection in projections)
+        for number in range(experts.count)
+        for projections in experts.stacked_projections.values()
+    ]
 
 
 def _group_by_input(replay: Replay, number: int, linears: dict[str, nn.Linear]) -> list[Group]:

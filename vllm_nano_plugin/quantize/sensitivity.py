@@ -44,7 +44,8 @@ def measure_costs(source: Checkpoint, target: Manifest, text: list[torch.Tensor]
         for number in progress.track(reversed(range(layers)), "Measuring their effect", layers):
             states = load_file(Path(scratch, str(number)))
             for name, information in _backward(replay, number, states, gradients).items():
-                costs[target.architecture.layer_prefix(number) + name] *= information.cpu()
+                if (module := target.architecture.layer_prefix(number) + name) in costs:
+                    costs[module] *= information.cpu()
     return {name: cost for name, cost in costs.items() if name in target.modules}
 
 
@@ -95,6 +96,7 @@ def _backward(
             hooks.enter_context(linear.register_forward_hook(lambda _, args, out, n=name: outputs.update({n: out})))
         for index, window in enumerate(replay.windows):
             state = states[str(index)].to(replay.device).requires_grad_()
+            outputs.clear()  # each window reaches other experts
             result = replay.call(number, window, state)
             gradients[index], *found = torch.autograd.grad(result, [state, *outputs.values()], gradients[index])
             for name, gradient in zip(outputs, found, strict=True):

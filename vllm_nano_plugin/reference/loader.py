@@ -11,9 +11,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import GenerationConfig, PreTrainedModel
 
 from ..checkpoint.files import CONFIG, PathLike
-from ..checkpoint.manifest import SMOOTHED_KEY, float_config
+from ..checkpoint.manifest import SMOOTHED_KEY, Manifest, float_config
 from ..checkpoint.model_class import blaming_config, model_class_and_config
 from ..checkpoint.reader import Checkpoint
+from ..checkpoint.spelling import stacked_layout
 from ..checkpoint.stored import StoredModule
 from .swap import saved_settings, swap_modules
 
@@ -36,12 +37,11 @@ def build_model(
     modules = {name: value for name, value in entries.items() if isinstance(value, StoredModule)}
     floats = {name: value for name, value in entries.items() if isinstance(value, torch.Tensor)}
     # transformers loads the float tensors, since it renames and fuses some. The rest take no memory meanwhile.
-    zero, matrices = torch.zeros((), dtype=dtype), manifest.architecture.matrices
-    for name in modules:
-        floats[f"{name}.weight"] = zero.expand(matrices[name].float_shape)
-        if matrices[name].has_bias:
-            floats[f"{name}.bias"] = zero.expand(matrices[name].rows)
-    state = {checkpoint.spelling.of_tensor(name): tensor for name, tensor in floats.items()}
+    floats |= _placeholders(manifest.without_draft_head(), dtype)
+    architecture = manifest.architecture
+    stacked = {name: stacked_layout(experts) for name, experts in architecture.experts.items()}
+    decoder = ((name, tensor) for name, tensor in floats.items() if not architecture.is_in_draft_head(name))
+    state = dict(checkpoint.spelling.with_layouts(stacked).stored_tensors(decoder))
     model_class, config = _class_and_config(checkpoint)
     if manifest.info.headless:
         model_class = transformers.MODEL_MAPPING[type(config)]
@@ -59,6 +59,22 @@ def build_model(
             network.generation_config = GenerationConfig.from_pretrained(checkpoint.folder)
     checkpoint.snapshot.require_unchanged()
     return network.requires_grad_(False).to(device)
+
+
+def _placeholders(manifest: Manifest, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """Zeros for the float tensors of the quantized modules."""
+    architecture, shapes = manifest.architecture, dict[str, tuple[int, ...]]()
+    for name in manifest.modules:
+        matrix = architecture.matrices[name]
+        if matrix.role != "expert":
+            shapes[f"{name}.weight"] = matrix.float_shape
+        if matrix.has_bias:
+            shapes[f"{name}.bias"] = (matrix.rows,)
+    for name in manifest.int8_experts:
+        experts = architecture.experts[name]
+        shapes |= {stack: experts.stack_shape(stack, experts.transposed) for stack in experts.stacks}
+    zero = torch.zeros((), dtype=dtype)
+    return {name: zero.expand(shape) for name, shape in shapes.items()}
 
 
 def _class_and_config(checkpoint: Checkpoint) -> tuple[Any, Any]:

@@ -118,8 +118,12 @@ def build_module(stored: StoredModule, original: Any, dtype: torch.dtype) -> nn.
         table = NanoEmbedding(stored, dtype)
         table.multiplier = embedding_multiplier(original)
         return table
+    return build_linear(stored, dtype, transposed=not isinstance(original, nn.Linear))
+
+
+def build_linear(stored: StoredModule, dtype: torch.dtype, transposed: bool = False) -> nn.Module:
     kind = NanoTrueQuantLinear if isinstance(stored.spec, TrueQuantSpec) else NanoInt8Linear
-    linear = kind(stored, transposed=not isinstance(original, nn.Linear))
+    linear = kind(stored, transposed)
     linear.dtype = dtype
     return linear
 

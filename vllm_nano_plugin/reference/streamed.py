@@ -11,6 +11,7 @@ from ..errors import CheckpointError
 from ..numerics.activations import quantize_static
 from ..numerics.devices import best_device
 from ..numerics.rows import Rows, row_blocks
+from .experts import split_experts
 from .loader import empty_model
 from .modules import embedding_multiplier
 
@@ -53,7 +54,8 @@ class StreamedLinear(_StreamedMatrix):
 
     def __init__(self, checkpoint: Checkpoint, name: str, original: Any) -> None:
         super().__init__(checkpoint, name, original)
-        bias = None if original.bias is None else checkpoint.tensors.read(f"{name}.bias").to(torch.float32, copy=True)
+        has_bias = original is not None and original.bias is not None
+        bias = checkpoint.tensors.read(f"{name}.bias").to(torch.float32, copy=True) if has_bias else None
         self.register_buffer("bias", bias)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -69,18 +71,34 @@ class StreamedLinear(_StreamedMatrix):
 
 
 def streamed_model(checkpoint: Checkpoint) -> Any:
-    """A dense model in float32, on the best device. It reads only text, so its towers are left empty."""
-    network, architecture = empty_model(checkpoint), checkpoint.manifest.architecture
+    """In float32, on the best device. It reads only text, so its towers are left empty."""
+    network, architecture = empty_model(checkpoint), checkpoint.manifest.architecture.without_draft_head()
     for name, matrix in architecture.matrices.items():
-        streamed = StreamedEmbedding if matrix.role == "embedding" else StreamedLinear
-        network.set_submodule(name, streamed(checkpoint, name, network.get_submodule(name)))
-    state = {}
+        if matrix.role != "expert":
+            streamed = StreamedEmbedding if matrix.role == "embedding" else StreamedLinear
+            network.set_submodule(name, streamed(checkpoint, name, network.get_submodule(name)))
+    for experts in architecture.experts.values():
+        split_experts(network, experts, {name: StreamedLinear(checkpoint, name, None) for name in experts.modules()})
+    state, carried = {}, {architecture.rename(name): name for name in checkpoint.carried}
     for name, empty in network.state_dict().items():
+        carrier = architecture.carrier_of(name)
         if name in architecture.other_tensors and name in checkpoint.tensors.headers:
             state[name] = checkpoint.tensors.read(name).to(empty.dtype, copy=True)
-        elif empty.is_meta and architecture.carrier_of(name):
+        elif carrier and carrier.startswith(f"{architecture.layer_list}.") and (empty.is_meta or name in carried):
+            state[name] = _read_router(checkpoint, carried.get(name), name, empty)
+        elif carrier and empty.is_meta:
             state[name] = torch.zeros((), dtype=empty.dtype).expand(empty.shape)
     network.load_state_dict(state, strict=False, assign=True)
     if shared := next((name for name, tensor in network.named_parameters() if tensor.is_meta), None):
         raise CheckpointError(f"{checkpoint.folder}: its layers share {shared}. Quantize it without calibration.")
     return network.requires_grad_(False).to(best_device())
+
+
+def _read_router(checkpoint: Checkpoint, stored: str | None, name: str, empty: torch.Tensor) -> torch.Tensor:
+    """Anything else that a decoder layer carries is too large to hold, or is not stored as the model has it."""
+    if stored is None or empty.ndim > 2 or checkpoint.tensors.headers[stored].shape != empty.shape:
+        raise CheckpointError(
+            f"{checkpoint.folder}: calibration is not available for this model, as {name} is stored in a way that "
+            "only transformers can read. Use plain `vllm-nano quantize`."
+        )
+    return checkpoint.tensors.read(stored).to(empty.dtype, copy=True)

@@ -6,10 +6,13 @@ from typing import Any
 
 import torch
 
+from ..checkpoint.experts import Experts
 from ..checkpoint.reader import Checkpoint
+from ..checkpoint.spelling import stacked_layout
 from ..checkpoint.stored import StoredModule
 from ..errors import CheckpointError
-from .modules import NanoEmbedding, NanoTiedLMHead, build_module
+from .experts import split_experts
+from .modules import NanoEmbedding, NanoTiedLMHead, build_linear, build_module
 
 
 def name_in(network: Any, name: str) -> str | None:
@@ -28,7 +31,11 @@ def swap_modules(network: Any, checkpoint: Checkpoint, modules: Mapping[str, Sto
     manifest = checkpoint.manifest
     head = name_in(network, manifest.architecture.head) if manifest.architecture.head else None
     head_bias = network.get_submodule(head).bias if head else None
+    for experts in manifest.without_draft_head().int8_experts:
+        _swap_experts(network, manifest.architecture.experts[experts], modules, dtype)
     for module, stored in modules.items():
+        if manifest.architecture.is_expert(module) or module in manifest.architecture.draft_matrices:
+            continue
         if name := name_in(network, module):
             network.set_submodule(name, build_module(stored, network.get_submodule(name), dtype))
         elif module != manifest.architecture.head:
@@ -49,12 +56,24 @@ def swap_modules(network: Any, checkpoint: Checkpoint, modules: Mapping[str, Sto
         setattr(network, attribute, {copy: source for copy, source in ties.items() if copy != f"{head}.weight"})
 
 
+def _swap_experts(network: Any, experts: Experts, modules: Mapping[str, StoredModule], dtype: torch.dtype) -> None:
+    placed = experts.moved_to(name_in(network, experts.layer) or experts.layer)
+    linears = [build_linear(modules[module], dtype) for module in experts.modules()]
+    split_experts(network, placed, dict(zip(placed.modules(), linears, strict=True)))
+
+
 def saved_settings(network: Any, checkpoint: Checkpoint) -> dict[str, Any]:
     """The keys of config.json that describe what `network.save_pretrained` writes."""
-    manifest = checkpoint.manifest
+    manifest = checkpoint.manifest.without_draft_head()
     # transformers drops a model's own draft head, and may stack its experts, so the count would be wrong.
     manifest = replace(manifest, info=manifest.info.model_copy(update={"carried_tensors": 0}))
     if network.get_output_embeddings() is None and not manifest.tied:
         manifest = manifest.headless()
+    layouts = dict(manifest.expert_layouts)
+    for name in manifest.int8_experts:
+        experts = manifest.architecture.experts[name]
+        if (layer := name_in(network, experts.layer)) != experts.layer:  # only a part of the model is saved
+            layouts[name] = stacked_layout(experts.moved_to(layer or experts.layer))
+    manifest = replace(manifest, expert_layouts=layouts)
     config = manifest.to_config({}, spell=lambda module: name_in(network, module) or module)
     return {key: config[key] for key in ("quantization_config", "nanollm_modules")}

@@ -89,6 +89,10 @@ def _prepare_configs(vllm_config: Any, model_config: Any, plan: Plan) -> None:
             config.tie_word_embeddings = plan.served.tied
     if plan.checkpoint and vllm_config.load_config.load_format == "auto":
         vllm_config.load_config.load_format = "hf"  # or vLLM would prefer a Mistral model's second set of files
+    if getattr(vllm_config.parallel_config, "enable_ep_weight_filter", False):
+        # It would hide tensors that the checks need to see. Other ranks' experts are still not rounded or kept.
+        vllm_config.parallel_config.enable_ep_weight_filter = False
+        compat.logger.info("nano_int8: --enable-ep-weight-filter is ignored, so that every tensor is checked")
     # Everything that shapes the graph and that vLLM cannot see.
     kernels = current_backend().usable_kernels(model_config.dtype)
     factors = repr((__version__, plan.options, plan.served.modules, kernels))
@@ -101,14 +105,21 @@ def _log_choices(model: Any, placement: Placement) -> None:
     counts = Counter((method.kernel.name, method.kernel.config.activations, method.why) for method in methods)
     for (kernel, activations, why), count in counts.items():
         log("nano_int8: %d layers use kernel %s with %s activations (%s)", count, kernel, activations, why)
+    mixtures = [layer.quant_method for layer in placement.expert_layers.values()]
+    for description, count in Counter(method.description for method in mixtures).items():
+        log("nano_int8: %d layers of experts use %s", count, description)
+    for reason, count in Counter(placement.float_experts.values()).items():
+        compat.logger.warning("nano_int8: %d layers of experts are served in float, since %s", count, reason)
     log("nano_int8: %s", describe_fusion(model))
     is_narrow = any(getattr(spec, "bits", None) in PACKED_BITS for spec in served.modules.values())
-    if is_narrow and not all(method.kernel.keeps_narrow_rows for method in methods):
+    kept_narrow = [method.kernel.keeps_narrow_rows for method in methods] + [m.keeps_narrow_rows for m in mixtures]
+    if is_narrow and not all(kept_narrow):
         log("nano_int8: packed rows are widened to int8 here; only the CPU kernels keep them packed")
-    if served.architecture.carried:
-        log("nano_int8: these modules stay float, where the model has them: %s", _kinds(served.architecture.carried))
+    if carried := [name for name in served.architecture.carried if placement.holds(f"{name}.")]:
+        log("nano_int8: these modules stay float, where the model has them: %s", _kinds(carried))
     claimed = {module for claim in placement.claims for module in claim.modules}
-    if unclaimed := served.modules.keys() - claimed:
+    claimed |= {module for name in placement.expert_layers for module in served.architecture.experts[name].modules()}
+    if unclaimed := served.without_draft_head().modules.keys() - claimed:
         log("nano_int8: no int8 layer of this rank takes these, so any that it uses are float: %s", _kinds(unclaimed))
 
 

@@ -1,5 +1,6 @@
 """Every difference between vLLM versions, and every use of a table that vLLM does not promise to keep."""
 
+import inspect
 import tempfile
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -115,6 +116,23 @@ def ascend_float_experts_method() -> Any:
     """vllm-ascend picks it only for models with no quantization config. It moved after 0.23."""
     module = "routed_experts" if find_spec("vllm_ascend.ops.fused_moe.routed_experts") else "fused_moe"
     return import_module(f"vllm_ascend.ops.fused_moe.{module}").AscendUnquantizedFusedMoEMethod
+
+
+def cpu_router_for_methods() -> Callable[..., Any] | None:
+    """Before 0.30, vLLM's router calls a GPU operator, so on a CPU each method picks the experts itself."""
+    from vllm.platforms import current_platform
+
+    package = "vllm.model_executor.layers.fused_moe"
+    if not current_platform.is_cpu() or find_spec(f"{package}.router.cpu_router"):
+        return None
+    module = "cpu_fused_moe" if find_spec(f"{package}.cpu_fused_moe") else "experts.cpu_moe"
+    select_experts = import_module(f"{package}.{module}").select_experts
+    settings = list(inspect.signature(select_experts).parameters)[2:]  # the layer has them under the same names
+
+    def select(layer: Any, x: Any, router_logits: Any) -> Any:
+        return select_experts(x, router_logits, **{name: getattr(layer, name) for name in settings})
+
+    return select
 
 
 def uses_v2_runner(vllm_config: Any) -> bool:

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
+from ..checkpoint.fp8 import is_fp8
 from ..checkpoint.schema import QUANT_METHOD
 from ..errors import CheckpointError
 from . import compat
 from .options import Options, read_options
-from .plan import BUILDING_DRAFT_HEAD, make_plan
+from .plan import BUILDING_DRAFT_HEAD, NATIVE_HEAD, make_plan
 
 if TYPE_CHECKING:
     from .placement import Placement
@@ -49,6 +50,11 @@ class NanoConfig(QuantizationConfig):
     def from_config(cls, config: dict[str, Any]) -> "NanoConfig":
         return cls()
 
+    @classmethod
+    def override_quantization_method(cls, hf_quant_cfg: Any, user_quant: str | None, **_: Any) -> str | None:
+        """An FP8 model is quantized as it loads, like a float one, but only when the user asks."""
+        return QUANT_METHOD if user_quant == QUANT_METHOD and is_fp8(hf_quant_cfg) else None
+
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
         """Fail before any worker starts or any weight is downloaded."""
         compat.warn_if_untested()
@@ -64,15 +70,16 @@ class NanoConfig(QuantizationConfig):
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self.name_mappers.append(hf_to_vllm_mapper)
 
-    def get_quant_method(self, layer: torch.nn.Module, prefix: str, **_: Any) -> Any:
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str, **vendor_arguments: Any) -> Any:
         """vllm-ascend passes more arguments for experts."""
         # These import vLLM's layers, which registering must not.
         from vllm.config import get_current_vllm_config
 
         from .placement import Placement, float_method
 
-        if self.placement is None:
+        placement = NATIVE_HEAD.get() or self.placement
+        if placement is None:
             if BUILDING_DRAFT_HEAD.get():
                 return float_method(layer)
-            self.placement = Placement.for_engine(get_current_vllm_config())  # a layer that is built on its own
-        return self.placement.method_for(layer, prefix, self.name_mappers, self.packed_modules_mapping)
+            placement = self.placement = Placement.for_engine(get_current_vllm_config())  # a layer built on its own
+        return placement.method_for(layer, prefix, self.name_mappers, self.packed_modules_mapping, **vendor_arguments)

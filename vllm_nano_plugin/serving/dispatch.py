@@ -10,8 +10,8 @@ from vllm.model_executor.model_loader import get_model_cls
 from ..checkpoint.draft import DRAFT_ARCHITECTURE
 from .build import build_model
 from .config import NanoConfig
-from .drafting import load_native_head_from, offer_tables
-from .plan import BUILDING_DRAFT_HEAD, open_target
+from .drafting import load_native_head, offer_tables
+from .plan import BUILDING_DRAFT_HEAD, NATIVE_HEAD, open_target
 from .tables import find_table
 
 
@@ -40,15 +40,19 @@ def _with_public_classes(construct: Callable[..., Any], model_config: Any) -> Ca
 
 
 def _build_draft_head(vllm_config: Any, model_config: Any, construct: Callable[[], Any]) -> Any:
-    token = BUILDING_DRAFT_HEAD.set(True)
+    target = getattr(vllm_config.quant_config, "placement", None)
+    is_in_targets_files = target is not None and model_config.model == target.plan.model_name
+    is_native = is_in_targets_files and model_config.architectures != [DRAFT_ARCHITECTURE]
+    placement = target.for_draft_head() if target and is_native else None
+    building, native = BUILDING_DRAFT_HEAD.set(True), NATIVE_HEAD.set(placement)
     try:
         head = construct()
     finally:
-        BUILDING_DRAFT_HEAD.reset(token)
-    target = getattr(vllm_config.quant_config, "placement", None)
-    is_in_targets_files = target is not None and model_config.model == target.plan.model_name
-    if target and is_in_targets_files and model_config.architectures != [DRAFT_ARCHITECTURE]:
-        load_native_head_from(head, target.plan)
+        BUILDING_DRAFT_HEAD.reset(building)
+        NATIVE_HEAD.reset(native)
+    if placement:
+        placement.drop_unused_claims(head)
+        load_native_head(head, placement)
     return head
 
 

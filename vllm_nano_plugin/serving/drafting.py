@@ -2,17 +2,19 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import wraps
 from types import SimpleNamespace
 from typing import Any
 
-from ..checkpoint.spelling import Spelling
-from ..checkpoint.stored import StoredModule
-from ..checkpoint.stream import Assembler
+from ..checkpoint.spelling import Spelling, Tensors
+from ..checkpoint.stored import Entry
+from ..checkpoint.stream import Assembler, canonical_tensors
 from ..errors import CheckpointError, OptionError
-from .loading import Tensors, require_loaded
-from .plan import Plan
+from .compat import logger
+from .loading import require_loaded
+from .parameters import Parameters
+from .placement import Placement
 
 # The V1 proposers. vllm-ascend's overrides the method that is wrapped.
 _PROPOSERS = (
@@ -74,21 +76,17 @@ def offer_tables(target: Any, embedding: Any, head: Any) -> None:
         vars(language_model)["lm_head"] = head
 
 
-def load_native_head_from(drafter: Any, plan: Plan) -> None:
-    """For the MTP head inside a target's own files, which is float. It may read the target's tables too."""
-    load = drafter.load_weights
+def load_native_head(drafter: Any, placement: Placement) -> None:
+    """For the MTP head inside a target's own files. It may read the target's tables too."""
+    load, plan = drafter.load_weights, placement.plan
+    architecture = plan.stored.architecture
 
-    def float_tensors(weights: Tensors) -> Tensors:
-        architecture = plan.stored.architecture
-        assembler, spelling = Assembler(plan.stored, plan.model_name), Spelling(architecture)
-        for stored_name, tensor in weights:
-            name = spelling.learn(stored_name)
-            if architecture.module_of(name) not in assembler.ledger.specs:
-                yield stored_name, tensor
-            elif architecture.module_of(name) in (architecture.embedding, architecture.head):
-                module, table = assembler.add(name, tensor) or (None, None)
-                if module and isinstance(table, StoredModule):
-                    yield f"{spelling.of_module(module)}.weight", table.rows().dequantize()
+    def entries(weights: Tensors, spelling: Spelling) -> Iterator[Entry]:
+        assembler = Assembler(plan.stored, plan.model_name)
+        for name, tensor in canonical_tensors(plan.stored, spelling, weights, plan.model_name):
+            is_table = architecture.module_of(name) in {architecture.embedding, architecture.head} - {None}
+            if (is_table or placement.holds(name)) and (entry := assembler.add(name, tensor)):
+                yield entry
 
     def fault(name: str) -> CheckpointError | None:
         if "embed_tokens." in name or "head." in name:  # the proposer gives it the target's
@@ -99,8 +97,11 @@ def load_native_head_from(drafter: Any, plan: Plan) -> None:
         )
 
     def load_weights(weights: Tensors) -> set[str] | None:
-        loaded = load(float_tensors(weights))
+        spelling = Spelling(architecture, plan.stored.expert_layouts)
+        loaded = load(Parameters(placement).of(entries(weights, spelling), spelling))
         require_loaded(drafter, loaded, fault)
         return loaded
 
     drafter.load_weights = load_weights
+    linears, mixtures = len(placement.claims), len(placement.expert_layers)
+    logger.info("nano_int8: the MTP head has %d int8 linears and %d layers of int8 experts", linears, mixtures)

@@ -81,10 +81,11 @@ def served_model(llm: Any) -> Any:
 
 
 def kernel_names(llm: Any) -> list[str]:
+    from .experts import NanoExpertsMethod
     from .methods import NanoLinearMethod
 
     methods = (getattr(module, "quant_method", None) for module in served_model(llm).modules())
-    kernels = (method.kernel for method in methods if isinstance(method, NanoLinearMethod))
+    kernels = (method.kernel for method in methods if isinstance(method, NanoLinearMethod | NanoExpertsMethod))
     return sorted({f"{kernel.name} ({kernel.config.activations})" for kernel in kernels})
 
 

@@ -11,16 +11,15 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from ..checkpoint.manifest import Manifest
 from ..checkpoint.schema import TrueQuantSpec
-from ..checkpoint.spelling import Spelling
+from ..checkpoint.spelling import Spelling, Tensors
 from ..checkpoint.stored import Entry, StoredModule
-from ..checkpoint.stream import Assembler, assemble, without_tied_head
+from ..checkpoint.stream import Assembler, assemble, canonical_tensors, without_tied_head
 from ..errors import CheckpointError, OptionError
-from ..numerics.rows import Rows, quantize_rows
 from . import compat
-from .methods import NanoLinearMethod, parameters_of
+from .experts import Int8Experts
+from .methods import NanoLinearMethod
+from .parameters import Parameters
 from .placement import Placement
-
-Tensors = Iterable[tuple[str, torch.Tensor]]
 
 
 @dataclass(frozen=True)
@@ -45,12 +44,8 @@ class WeightLoader:
         self.source_name = self.plan.model_name  # where the running weights came from
         self.row_widths: dict[str, bytes] = {}  # of each module with narrow rows, which a reload must match
         self._model, self._load = model, model.load_weights
-        self._claims, self._reads_head = placement.claims, reads_head
-        self._int8 = {module for claim in placement.claims for module in claim.modules}
-        self._tables = {
-            modules[0]: layer for layer, modules, _ in self._claims if isinstance(layer, VocabParallelEmbedding)
-        }
-        self._float_parts = {module for claim in placement.claims for module in claim.float_modules}
+        self._placement, self._reads_head = placement, reads_head
+        self._int8_layers = [*(claim.layer for claim in placement.claims), *placement.expert_layers.values()]
 
     @cached_property
     def _updates(self) -> "_Updates":
@@ -58,7 +53,7 @@ class WeightLoader:
         return _Updates(self.plan.served, f"The update of {self.plan.model_name}")
 
     def __call__(self, weights: Tensors) -> set[str] | None:
-        is_repacked = any(NanoLinearMethod.is_repacked(claim.layer) for claim in self._claims)
+        is_repacked = any(is_repacked_layer(layer) for layer in self._int8_layers)
         if is_repacked and not compat.is_reloading(self._model):
             raise OptionError(
                 "nano_int8 repacks its weights, so they cannot be written in place. "
@@ -68,8 +63,8 @@ class WeightLoader:
             weights = WholeModel(weights, self.plan.stored, self.plan.model_name)
         if not isinstance(weights, WholeModel):
             return self._update(weights)
-        spelling = Spelling(weights.manifest.architecture)
-        tensors = ((spelling.learn(name), tensor) for name, tensor in weights)
+        spelling = Spelling(weights.manifest.architecture, weights.manifest.expert_layouts)
+        tensors = canonical_tensors(weights.manifest, spelling, weights, weights.where)
         entries = without_tied_head(weights.manifest, assemble(weights.manifest, tensors, weights.where), weights.where)
         loaded = self._load(self._as_parameters(entries, spelling, weights.manifest.tied))
         if not self.is_loaded:
@@ -78,8 +73,10 @@ class WeightLoader:
         return loaded
 
     def _update(self, weights: Tensors) -> set[str] | None:
-        spelling = Spelling(self.plan.served.architecture)
-        entries: Iterable[Entry] = self._updates.entries((spelling.learn(name), tensor) for name, tensor in weights)
+        served = self.plan.served
+        spelling = Spelling(served.architecture, self.plan.spelling.layouts)
+        tensors = canonical_tensors(served, spelling, weights, self._updates.where)
+        entries: Iterable[Entry] = self._updates.entries(tensors)
         try:
             if not isinstance(weights, Iterator):  # it is all in memory, so a fault is found before any change
                 entries = list(entries)
@@ -89,48 +86,33 @@ class WeightLoader:
         return self._load(self._as_parameters(entries, spelling, self.plan.stored.tied))
 
     def _as_parameters(self, entries: Iterable[Entry], spelling: Spelling, is_tied: bool) -> Tensors:
-        """Under the names that they came with, which vLLM's loader knows how to place."""
+        return Parameters(self._placement).of(self._own_entries(entries, is_tied), spelling)
+
+    def _own_entries(self, entries: Iterable[Entry], is_tied: bool) -> Iterator[Entry]:
+        """Without the model's draft head, and with an output head exactly if this rank wants one."""
         architecture = self.plan.served.architecture
         for name, value in entries:
             module = name.removesuffix(".weight")
-            if module not in architecture.matrices:
-                yield spelling.of_tensor(name), value  # type: ignore[misc]
-                continue
             if isinstance(value, StoredModule) and isinstance(value.spec, TrueQuantSpec) and not self.is_loaded:
                 self.row_widths[module] = row_widths(value)
-            targets = [] if module == architecture.head else [module]
+            if module != architecture.head and self._placement.holds(name):
+                yield name, value
             if self._reads_head and module == (architecture.embedding if is_tied else architecture.head):
-                targets.append(architecture.head or "")
-            for target in targets:
-                for part, tensor in self._matrix_parameters(target, value).items():
-                    if part == "weight_scale" and target in self._tables:  # some loaders rename only a `weight`
-                        scale = self._tables[target].weight_scale
-                        scale.weight_loader(scale, tensor)
-                    else:
-                        yield f"{spelling.of_module(target)}.{part}", tensor
+                yield f"{architecture.head}.weight", value
 
-    def _matrix_parameters(self, module: str, value: torch.Tensor | StoredModule) -> dict[str, torch.Tensor]:
-        """Whole matrices are rounded before vLLM shards them, so the result is the offline checkpoint's."""
-        transposed = self.plan.served.architecture.matrices[module].transposed
 
-        def oriented(weight: torch.Tensor) -> torch.Tensor:
-            return weight.T if transposed else weight
-
-        bias = {"bias": value.bias} if isinstance(value, StoredModule) and value.bias is not None else {}
-        if module in self._int8:
-            rows = value.rows() if isinstance(value, StoredModule) else quantize_rows(oriented(value))
-            return parameters_of(Rows(oriented(rows.q), rows.scale)) | bias
-        weight = oriented(value.rows().dequantize()) if isinstance(value, StoredModule) else value
-        return {"float_weight" if module in self._float_parts else "weight": weight} | bias
+def is_repacked_layer(layer: Any) -> bool:
+    return (Int8Experts if hasattr(layer, "moe_config") else NanoLinearMethod).is_repacked(layer)
 
 
 class _Updates:
     """Checks tensors that come a few at a time, and any number of times. A module may be split between two calls."""
 
     def __init__(self, served: Manifest, where: str) -> None:
-        self._served, self._where = served, where
-        without_bias = {name: spec.model_copy(update={"has_bias": False}) for name, spec in served.modules.items()}
-        self._rows = Assembler(replace(served, modules=without_bias), where)
+        self._served, self.where = served, where
+        with_bias = {name: spec for name, spec in served.modules.items() if spec.has_bias}
+        without_bias = {name: spec.model_copy(update={"has_bias": False}) for name, spec in with_bias.items()}
+        self._rows = Assembler(replace(served, modules=served.modules | without_bias), where)
         self._floats = Assembler(Manifest(served.architecture), where)
 
     def entries(self, tensors: Tensors) -> Iterator[Entry]:
@@ -141,7 +123,7 @@ class _Updates:
                 continue
             is_float = module is None or name.endswith((".weight", ".bias"))
             if module in self._served.modules and name.endswith(".weight"):
-                require_plain_rows(self._served, self._where)
+                require_plain_rows(self._served, self.where)
             assembler = self._floats if is_float else self._rows
             assembler.ledger.forget(name)
             if entry := assembler.add(name, tensor):
@@ -152,8 +134,7 @@ class _Updates:
 
 def require_plain_rows(served: Manifest, where: str, is_smoothed: bool = False) -> None:
     """Float weights can be rounded into a running model only if that needs no calibration."""
-    has_narrow_rows = any(isinstance(spec, TrueQuantSpec) for spec in served.modules.values())
-    if has_narrow_rows or served.has_static_scales or served.info.smoothed != is_smoothed:
+    if served.has_row_groups or served.has_static_scales or served.info.smoothed != is_smoothed:
         raise CheckpointError(
             f"{where} has float weights, but the running model is smoothed or fitted to a size. "
             "Quantize them in the same way first, or restart the engine."

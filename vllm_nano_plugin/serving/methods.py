@@ -5,10 +5,7 @@ What is left as `weight` has the float weight's dtype, device and width, which v
 so that code which wants the values fails.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import wraps
-from types import MethodType
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,21 +13,11 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.model_executor.utils import set_weight_attrs
 
 from ..errors import CheckpointError
-from ..kernels.base import Activations, Gated, Layer, LayerConfig, Quantized, set_tensors
+from ..kernels.base import Gated, Layer, LayerConfig, Quantized, set_tensors
 from ..kernels.selection import choose_kernel
-from ..numerics.activations import StaticScale
 from ..numerics.rows import Rows
-from .backends import Backend
-
-
-@dataclass(frozen=True)
-class MethodSettings:
-    backend: Backend
-    kernel: str
-    activations: Activations
-    static: StaticScale | None = None
-    may_narrow: bool = False
-    has_random_weights: bool = False  # so nothing arrives at first
+from .arrivals import has_whole_rows, marking_absent_rows
+from .settings import MethodSettings
 
 
 def parameters_of(rows: Rows) -> dict[str, torch.Tensor]:
@@ -40,25 +27,6 @@ def parameters_of(rows: Rows) -> dict[str, torch.Tensor]:
 
 def leave_empty_weight(layer: Layer, columns: int, dtype: torch.dtype, device: torch.device) -> None:
     set_tensors(layer, weight=torch.empty(0, columns, dtype=dtype, device=device))
-
-
-def _marking_absent_rows(loader: MethodType) -> Callable[..., Any]:
-    """A scale starts as NaN once the first of its parts arrives. A reload's fresh memory could hold anything."""
-    # It stays a method of the layer, which vLLM unbinds so as not to keep the layer alive.
-    unbound = loader.__func__
-
-    @wraps(unbound)
-    def load(layer: Layer, param: Any, *args: Any, **kwargs: Any) -> Any:
-        _mark(param)
-        return unbound(layer, param, *args, **kwargs)
-
-    return MethodType(load, loader.__self__)
-
-
-def _mark(scale: Any) -> None:
-    if not (scale.is_meta or hasattr(scale, "has_arrivals")):
-        scale.data.fill_(torch.nan)
-        scale.has_arrivals = True
 
 
 class NanoLinearMethod(LinearMethodBase):
@@ -98,7 +66,7 @@ class NanoLinearMethod(LinearMethodBase):
     def _register(self, layer: Layer, weight: torch.Tensor, attributes: dict[str, Any]) -> None:
         """With these attributes vLLM fuses and shards: a split of the columns leaves the scales whole."""
         set_tensors(layer, weight=weight, weight_scale=torch.ones(len(weight), 1, dtype=torch.float32))
-        scale_loader = _marking_absent_rows(attributes["weight_loader"])
+        scale_loader = marking_absent_rows(attributes["weight_loader"])
         set_weight_attrs(layer.weight, {"input_dim": 1, "output_dim": 0, **attributes})
         set_weight_attrs(layer.weight_scale, {"output_dim": 0, **attributes, "weight_loader": scale_loader})
 
@@ -109,17 +77,18 @@ class NanoLinearMethod(LinearMethodBase):
     def process_weights_after_loading(self, layer: Layer) -> None:
         if self.is_repacked(layer):
             return
-        has_arrivals = hasattr(layer.weight_scale, "has_arrivals")
-        self._take_int8_rows(layer)
-        is_whole = not layer.weight_scale.isnan().any() if has_arrivals else self.settings.has_random_weights
-        if not is_whole:
+        if not has_whole_rows(layer.weight_scale, self.settings.has_random_weights, self._int8_rows()):
             name = getattr(layer, "prefix", "") or type(layer).__name__
             raise CheckpointError(
                 f"{name}: some of its int8 rows did not arrive. An update must hold every part of a fused layer. "
                 "On a first load, keep this module float with `exclude`."
             )
+        self._take_int8_rows(layer)
         leave_empty_weight(layer, self.kernel.config.columns, self.kernel.config.dtype, layer.qweight.device)
         self.kernel.prepare(layer)
+
+    def _int8_rows(self) -> Any:
+        return ...
 
     def _take_int8_rows(self, layer: Layer) -> None:
         set_tensors(layer, qweight=layer.weight.data)
@@ -172,9 +141,13 @@ class NanoMixedLinearMethod(NanoLinearMethod):
         set_tensors(layer, float_weight=torch.empty(layer.weight.shape, dtype=params_dtype))
         set_weight_attrs(layer.float_weight, {"input_dim": 1, "output_dim": 0, **extra_weight_attrs})
 
+    def _int8_rows(self) -> torch.Tensor:
+        return torch.cat(
+            [torch.full((end - start,), not is_float, device="cpu") for is_float, start, end in self._runs]
+        )
+
     def _take_int8_rows(self, layer: Layer) -> None:
-        is_float = torch.cat([torch.full((end - start,), kind) for kind, start, end in self._runs])
-        is_float = is_float.to(layer.weight.device)
+        is_float = ~self._int8_rows().to(layer.weight.device)
         set_tensors(
             layer,
             qweight=layer.weight[~is_float],

@@ -12,15 +12,18 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.linear import LinearBase
 
-from ..checkpoint.architecture import FUSED_PARTS
+from ..checkpoint.architecture import FUSED_PARTS, layer_holding
+from ..checkpoint.experts import Experts
 from ..checkpoint.schema import TrueQuantSpec
 from ..errors import OptionError
 from ..kernels.base import Activations
 from ..numerics.activations import StaticScale
 from . import compat
 from .backends import current_backend
-from .methods import MethodSettings, NanoLinearMethod, NanoMixedLinearMethod
+from .experts import why_not_int8
+from .methods import NanoLinearMethod, NanoMixedLinearMethod
 from .plan import Plan, make_plan, weights_folder
+from .settings import MethodSettings
 
 _AFTER_NORM = ("qkv_proj", "gate_up_proj")
 
@@ -43,8 +46,13 @@ def _has_its_usual_loader(layer: Any) -> bool:
 
 
 class Placement:
-    def __init__(self, plan: Plan, prefix: str = "", has_random_weights: bool = False) -> None:
-        self.plan, self.claims = plan, list[Claim]()
+    def __init__(
+        self, plan: Plan, prefix: str = "", has_random_weights: bool = False, is_draft_head: bool = False
+    ) -> None:
+        """`is_draft_head` is for the model's own head, which vLLM builds as a second model."""
+        self.plan, self.claims, self.is_draft_head = plan, list[Claim](), is_draft_head
+        self.expert_layers: dict[str, Any] = {}  # vLLM's, by the name of the experts that each holds as int8
+        self.float_experts: dict[str, str] = {}  # why others are float, though the plan has them as int8
         self.is_open = True  # layers that are built after the model are a drafter's
         self.has_builder = False  # whether a whole model is being built, and not a layer on its own
         self._prefix, self._has_random_weights = f"{prefix}." if prefix else "", has_random_weights
@@ -64,6 +72,13 @@ class Placement:
             plan = make_plan(model_config.model, model_config.hf_config, folder, model_config.revision)
         return cls(plan, prefix, is_random)
 
+    def for_draft_head(self) -> "Placement":
+        return Placement(self.plan, has_random_weights=self._has_random_weights, is_draft_head=True)
+
+    def holds(self, name: str) -> bool:
+        """Whether a module is of the model that is being built."""
+        return self.plan.served.architecture.is_in_draft_head(name) == self.is_draft_head
+
     def settings(
         self, activations: Activations, static: StaticScale | None = None, narrow: bool = False
     ) -> MethodSettings:
@@ -72,9 +87,16 @@ class Placement:
         return MethodSettings(self._backend, kernel, activations, static, may_narrow, self._has_random_weights)
 
     def method_for(
-        self, layer: torch.nn.Module, prefix: str, mappers: Sequence[Any], packed: Mapping[str, Sequence[str]]
+        self,
+        layer: torch.nn.Module,
+        prefix: str,
+        mappers: Sequence[Any],
+        packed: Mapping[str, Sequence[str]],
+        **vendor_arguments: Any,
     ) -> Any:
         """Tables are built in float, so that vLLM ties them its own way, and are converted later (tables.py)."""
+        if self.is_open and hasattr(layer, "moe_config"):
+            return self._experts_method(layer, prefix.removeprefix(self._prefix), vendor_arguments)
         if not (self.is_open and isinstance(layer, LinearBase)):
             return float_method(layer)
         served = self.plan.served
@@ -96,6 +118,25 @@ class Placement:
         rows = [served.architecture.matrices[part].rows for part in parts]
         return NanoMixedLinearMethod(settings, rows, [part in float_parts for part in parts])
 
+    def _experts_method(self, layer: Any, name: str, vendor_arguments: dict[str, Any]) -> Any:
+        experts, served = self._experts_of(name), self.plan.served
+        if experts is None:
+            return float_method(layer)
+        if reason := why_not_int8(layer, experts) or self._backend.why_no_int8_experts(layer):
+            self.float_experts[experts.name] = reason
+            return float_method(layer)
+        is_narrow = any(isinstance(served.modules[module], TrueQuantSpec) for module in experts.modules())
+        self.expert_layers[experts.name] = layer
+        return self._backend.experts_method(
+            layer, self.settings(self.scheme.other, narrow=is_narrow), **vendor_arguments
+        )
+
+    def _experts_of(self, name: str) -> Experts | None:
+        """The int8 experts of the layer with this number, since a layer has one set at most."""
+        served, number = self.plan.served, (layer_holding(name) or "").rpartition(".")[2]
+        candidates = (served.architecture.experts[name] for name in served.int8_experts if self.holds(name))
+        return next((experts for experts in candidates if experts.layer.endswith(f".{number}")), None)
+
     def _modules_of(
         self, layer: Any, name: str, mappers: Sequence[Any], packed: Mapping[str, Sequence[str]]
     ) -> list[str]:
@@ -115,11 +156,13 @@ class Placement:
         """What vLLM may call each linear. A name that could mean two is left out."""
         meanings: dict[str, set[str]] = defaultdict(set)
         for module, matrix in self.plan.served.architecture.matrices.items():
+            if matrix.role != "linear" or not self.holds(module):
+                continue
             stored = self.plan.spelling.of_module(module)
             names = {f"{name}.weight" for name in (module, stored, f"model.{stored}")}
             for mapper in mappers:
                 names.update(mapper.apply_list(sorted(names)))
-            for name in names if matrix.role == "linear" else ():
+            for name in names:
                 meanings[name.removesuffix(".weight")].add(module)
         return {name: modules.pop() for name, modules in meanings.items() if len(modules) == 1}
 
@@ -148,3 +191,4 @@ class Placement:
         """Those of layers that the model built and then discarded."""
         present = set(model.modules())
         self.claims = [claim for claim in self.claims if claim.layer in present]
+        self.expert_layers = {name: layer for name, layer in self.expert_layers.items() if layer in present}

@@ -4,7 +4,7 @@ import os
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..checkpoint import files, hub
 from ..checkpoint.manifest import Manifest, read_manifest
@@ -15,8 +15,12 @@ from ..checkpoint.tying import with_int8
 from ..errors import CheckpointError, OptionError
 from .options import Options, read_options
 
-# A draft head is built with its target's quantization config, or a copy of it, but has float layers of its own.
+if TYPE_CHECKING:
+    from .placement import Placement
+
+# A draft head is built with its target's quantization config, or a copy of it, but its layers are not the target's.
 BUILDING_DRAFT_HEAD = ContextVar("building_draft_head", default=False)
+NATIVE_HEAD: ContextVar["Placement | None"] = ContextVar("native_head", default=None)  # if it is the model's own
 
 _HUB_FILES = (files.CONFIG, files.ADAPTER_CONFIG, files.INDEX, "model*.safetensors")
 
@@ -59,7 +63,7 @@ def make_plan(model_name: str, hf_config: Any, folder: Path | None, revision: st
         if _is_from_params_json(hf_config):
             config = files.read_json(files.locate(model_name, revision, [files.CONFIG]) / files.CONFIG)
         stored = read_manifest(config, f"{model_name}/{files.CONFIG}")
-        spelling = Spelling(stored.architecture)
+        spelling = Spelling(stored.architecture, stored.expert_layouts)
         for module in config.get("nanollm_modules") or ():
             spelling.learn(f"{module}.q")
     if _is_from_params_json(hf_config) and stored.architecture.model_type != "mistral":
@@ -97,7 +101,7 @@ def _quantized_on_load(stored: Manifest, options: Options) -> tuple[Manifest, fr
     if options.mode == "int8":
         return with_int8(stored, chosen), frozenset()
     _require_fp8()
-    # vLLM's fp8 has no embedding or head, so those get int8 rows.
+    # vLLM's fp8 method is for linears, so the embedding, the head and experts get int8 rows.
     linears = frozenset(name for name in chosen if architecture.matrices[name].role == "linear")
     served = with_int8(stored, chosen)
     tables = {name: spec for name, spec in served.modules.items() if name not in linears}

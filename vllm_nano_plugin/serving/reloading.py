@@ -98,7 +98,7 @@ def _take_the_same_room(old_widths: bytes, new_widths: bytes) -> bool:
 
 
 def _difference(plan: Plan, new: Checkpoint) -> str | None:
-    served, manifest = plan.served, new.manifest
+    served, manifest = plan.served.without_draft_head(), new.manifest.without_draft_head()  # vLLM reloads no drafter
     if plan.checkpoint:
         old_settings, new_settings = _settings(plan.checkpoint), _settings(new)
         if changed := [key for key in old_settings if old_settings[key] != new_settings.get(key, old_settings[key])]:

@@ -11,19 +11,7 @@ namespace {
 int32_t (*torch_parallel_for)(int64_t begin, int64_t end, int64_t grain, Body body, void* context);
 int32_t (*torch_get_num_threads)(uint32_t* count);
 
-constexpr int64_t kBlockTokens = 512;        // their codes stay in cache while the panels pass by
-constexpr int64_t kMemoryBoundTokens = 6;    // up to here a panel costs its bytes, beyond it its rows
-constexpr int64_t kEncodeGrainValues = 8192;  // less is not worth waking a thread for
-
-const Routines& routines(const Matrix& matrix) {
-  static const Routines* const by_isa[] = {&kAvx2Routines, &kAvxVnniRoutines, &kAvx512VnniRoutines, &kAvx512Routines};
-  return *by_isa[matrix.isa];
-}
-
-void encode(const EncodeJob& job, int64_t count) {
-  parallel_for(count, 1 + kEncodeGrainValues / job.matrix->columns,
-               [&](int64_t begin, int64_t end) { routines(*job.matrix).encode(job, {begin, end}); });
-}
+constexpr int64_t kMemoryBoundTokens = 6;  // up to here a panel costs its bytes, beyond it its rows
 
 // The first panel of share `share` out of `shares`.
 int64_t share_start(const Matrix& matrix, int64_t share, int64_t shares, bool by_bytes) {
@@ -34,8 +22,7 @@ int64_t share_start(const Matrix& matrix, int64_t share, int64_t shares, bool by
 
 void multiply(const MultiplyJob& job, int64_t count) {
   const Matrix& matrix = *job.matrix;
-  uint32_t threads = 1;
-  torch_get_num_threads(&threads);
+  const int64_t threads = thread_count();
   // Threads share the panels, and the tokens too when there are more threads than panels.
   const int64_t panel_shares = std::min<int64_t>(threads, matrix.panels), token_shares = threads / panel_shares;
   const bool by_bytes = matrix.reordered && count <= kMemoryBoundTokens;
@@ -57,6 +44,22 @@ bool leaf7_has(unsigned subleaf, unsigned eax_bits) {
 }
 
 }  // namespace
+
+const Routines& routines(const Matrix& matrix) {
+  static const Routines* const by_isa[] = {&kAvx2Routines, &kAvxVnniRoutines, &kAvx512VnniRoutines, &kAvx512Routines};
+  return *by_isa[matrix.isa];
+}
+
+void encode_all(const EncodeJob& job, int64_t count) {
+  parallel_for(count, 1 + kGrainValues / job.matrix->columns,
+               [&](int64_t begin, int64_t end) { routines(*job.matrix).encode(job, {begin, end}); });
+}
+
+int64_t thread_count() {
+  uint32_t threads = 1;
+  torch_get_num_threads(&threads);
+  return threads;
+}
 
 void run_parallel(int64_t count, int64_t grain, Body body, void* context) {
   if (count <= grain) return body(0, count, context);
@@ -88,7 +91,8 @@ NANO_API int64_t nano_linear(const Matrix* matrix, int64_t bytes, Dtype dtype, c
   if (tokens.size() < needed) tokens.resize(needed);
   for (int64_t first = 0; first < count; first += kBlockTokens) {
     const int64_t size = std::min(kBlockTokens, count - first), element = size_of(dtype);
-    encode({matrix, dtype, x + first * width * element, gated != 0, nullptr, 0, nullptr, nullptr, tokens.data()}, size);
+    const char* block = x + first * width * element;
+    encode_all({matrix, dtype, block, gated ? kSiluGate : kNone, nullptr, 0, nullptr, nullptr, tokens.data()}, size);
     multiply({matrix, dtype, tokens.data(), bias, out + first * rows * element}, size);
   }
   return 1;
@@ -100,7 +104,7 @@ NANO_API int64_t nano_norm_encode(const Matrix* matrix, int64_t bytes, Dtype dty
                                   char* new_residual, char* tokens, int64_t token_bytes) {
   if (!is_packed(matrix, bytes)) return 0;
   if (width != matrix->columns || token_bytes != Token::bytes(matrix->padded_columns())) return 0;
-  encode({matrix, dtype, x, false, gamma, static_cast<float>(epsilon), residual, new_residual, tokens}, count);
+  encode_all({matrix, dtype, x, kNone, gamma, static_cast<float>(epsilon), residual, new_residual, tokens}, count);
   return 1;
 }
 

@@ -23,15 +23,28 @@ inline void add_and_normalize(const EncodeJob& job, int64_t index, float* __rest
   for (int64_t i = 0; i < columns; i++) row[i] = row[i] * factor * other[i];
 }
 
+inline void activate(Activation activation, float* __restrict row, const float* __restrict other, int64_t columns) {
+  if (activation == kSiluGate) {
+    for (int64_t i = 0; i < columns; i++) row[i] = row[i] / (1 + exponential(-row[i])) * other[i];
+  } else if (activation == kGeluGate) {
+    for (int64_t i = 0; i < columns; i++) row[i] = row[i] * normal_cdf(row[i]) * other[i];
+  } else if (activation == kGeluTanhGate) {
+    for (int64_t i = 0; i < columns; i++) {
+      const float twice_angle = 1.59576912f * (row[i] + 0.044715f * row[i] * row[i] * row[i]);
+      row[i] = row[i] / (1 + exponential(-twice_angle)) * other[i];  // (1 + tanh a) / 2 is the sigmoid of 2a
+    }
+  } else if (activation == kReluSquared) {
+    for (int64_t i = 0; i < columns; i++) row[i] = row[i] < 0 ? 0 : row[i] * row[i];
+  }
+}
+
 inline void load_row(const EncodeJob& job, int64_t index, float* __restrict row, float* __restrict other) {
   const int64_t columns = job.matrix->columns, row_bytes = columns * size_of(job.dtype);
-  const char* source = job.x + index * row_bytes * (job.gated ? 2 : 1);
+  const char* source = job.x + index * row_bytes * input_parts(job.activation);
   load_floats(source, job.dtype, columns, row);
   for (int64_t i = columns; i < job.matrix->padded_columns(); i++) row[i] = 0;
-  if (job.gated) {
-    load_floats(source + row_bytes, job.dtype, columns, other);
-    for (int64_t i = 0; i < columns; i++) row[i] = row[i] / (1 + exponential(-row[i])) * other[i];
-  }
+  if (input_parts(job.activation) == 2) load_floats(source + row_bytes, job.dtype, columns, other);
+  activate(job.activation, row, other, columns);
   if (job.gamma) add_and_normalize(job, index, row, other);
 }
 

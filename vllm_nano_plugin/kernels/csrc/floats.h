@@ -52,3 +52,11 @@ inline float exponential(float x) {
   const float tail = 1.0f / 6 + r * (1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720)));
   return (1 + r * (1 + r * (0.5f + r * tail))) * bits_as<float>((static_cast<int32_t>(n) + 127) << 23);
 }
+
+// Abramowitz and Stegun's 26.2.17, good to 1e-7.
+inline float normal_cdf(float x) {
+  const float t = 1 / (1 + 0.2316419f * __builtin_fabsf(x));
+  const float series = t * (0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
+  const float tail = 0.398942280f * exponential(-0.5f * x * x) * series;
+  return x < 0 ? tail : 1 - tail;
+}

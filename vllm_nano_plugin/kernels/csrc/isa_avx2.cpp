@@ -32,10 +32,11 @@ struct Isa {
 #include "floats.h"
 #include "encode.h"
 #include "multiply.h"
+#include "mix.h"
 
 }  // namespace
 
-const Routines kAvx2Routines = {encode, multiply};
+const Routines kAvx2Routines = {encode, multiply, mix};
 
 }  // namespace nano
 NANO_TARGET_END

@@ -31,10 +31,11 @@ struct Isa {
 #include "floats.h"
 #include "encode.h"
 #include "multiply.h"
+#include "mix.h"
 
 }  // namespace
 
-const Routines kAvx512Routines = {encode, multiply};
+const Routines kAvx512Routines = {encode, multiply, mix};
 
 }  // namespace nano
 NANO_TARGET_END

@@ -24,10 +24,11 @@ struct Isa {
 #include "floats.h"
 #include "encode.h"
 #include "multiply.h"
+#include "mix.h"
 
 }  // namespace
 
-const Routines kAvxVnniRoutines = {encode, multiply};
+const Routines kAvxVnniRoutines = {encode, multiply, mix};
 
 }  // namespace nano
 NANO_TARGET_END

@@ -40,19 +40,19 @@ struct Lookahead {
 };
 
 template <int Bits, int Tokens, int Vectors>
-NANO_INLINE void dense_tile(const uint8_t* weights, const int8_t* codes, int64_t stride, int64_t groups,
+NANO_INLINE void dense_tile(const uint8_t* weights, const int8_t* const* codes, int64_t groups,
                             Lookahead& lookahead, uint32_t* out) {
   Vector sums[Tokens][Vectors] = {};
   const uint8_t* next = lookahead.next;
   const int64_t advance = lookahead.group_bytes;
-  for (int64_t group = 0; group < groups; group++, weights += Panel::group_bytes(Bits), codes += kGroupColumns) {
+  for (int64_t group = 0; group < groups; group++, weights += Panel::group_bytes(Bits)) {
     for (int64_t line = 0; line < advance; line += kCacheLine) __builtin_prefetch(next + line, 0, 2);
     next += advance;
     NANO_UNROLL for (int quad = 0; quad < kGroupQuads; quad++) {
       Vector w[Vectors];
       NANO_UNROLL for (int v = 0; v < Vectors; v++) w[v] = unpack<Bits>(weights + v * sizeof(Vector), quad);
       NANO_UNROLL for (int t = 0; t < Tokens; t++) {
-        const Vector x = broadcast(codes + t * stride + quad * kQuad);
+        const Vector x = broadcast(codes[t] + group * kGroupColumns + quad * kQuad);
         NANO_UNROLL for (int v = 0; v < Vectors; v++) sums[t][v] = Isa::dot<Bits>(sums[t][v], w[v], x);
       }
     }
@@ -65,13 +65,13 @@ NANO_INLINE void dense_tile(const uint8_t* weights, const int8_t* codes, int64_t
 
 // Every column of `count` tokens.
 template <int Bits, int Tokens = Isa::kTileTokens>
-void dense_sums(const Panel& panel, const int8_t* codes, int64_t stride, int64_t groups, int count,
+void dense_sums(const Panel& panel, const int8_t* const* codes, int64_t groups, int count,
                 Lookahead& lookahead, Sums* out) {
   if constexpr (Tokens > 1)
-    if (count < Tokens) return dense_sums<Bits, Tokens - 1>(panel, codes, stride, groups, count, lookahead, out);
+    if (count < Tokens) return dense_sums<Bits, Tokens - 1>(panel, codes, groups, count, lookahead, out);
   constexpr int kVectors = Isa::vectors(Tokens);
   for (int v = 0; v < kPanelVectors; v += kVectors)
-    dense_tile<Bits, Tokens, kVectors>(panel.weights() + v * sizeof(Vector), codes, stride, groups, lookahead,
+    dense_tile<Bits, Tokens, kVectors>(panel.weights() + v * sizeof(Vector), codes, groups, lookahead,
                                        *out + v * kLanes);
 }
 
@@ -107,7 +107,7 @@ template <int Bits>
 void multiply_panel(const MultiplyJob& job, int64_t index, Range tokens) {
   const Matrix& matrix = *job.matrix;
   const Panel& panel = matrix.panel(index);
-  const int64_t padded = matrix.padded_columns(), stride = Token::bytes(padded), groups = padded / kGroupColumns;
+  const int64_t padded = matrix.padded_columns(), groups = padded / kGroupColumns;
   const int rows = matrix.rows - index * kPanelRows < kPanelRows ? matrix.rows - index * kPanelRows : kPanelRows;
 
   alignas(kCacheLine) float shift[kPanelRows] = {};
@@ -126,16 +126,19 @@ void multiply_panel(const MultiplyJob& job, int64_t index, Range tokens) {
     const int64_t first = tokens.begin + count * tile / tiles;
     const int size = tokens.begin + count * (tile + 1) / tiles - first;
     Token* members[Isa::kTileTokens] = {};
+    const int8_t *low_codes[Isa::kTileTokens] = {}, *high_codes[Isa::kTileTokens] = {};
     int64_t wide = 0;
     for (int t = 0; t < size; t++) {
-      members[t] = reinterpret_cast<Token*>(job.tokens + (first + t) * stride);
+      members[t] = &job.token(first + t);
+      low_codes[t] = members[t]->low();
+      high_codes[t] = members[t]->high(padded);
       wide += members[t]->wide_count;
     }
     alignas(kCacheLine) Sums low[Isa::kTileTokens], high[Isa::kTileTokens];
-    dense_sums<Bits>(panel, members[0]->low(), stride, groups, size, lookahead, low);
+    dense_sums<Bits>(panel, low_codes, groups, size, lookahead, low);
     // Both ways give the same integers; the dense one is faster once a quarter of the quads are wide.
     if (wide > size * groups)
-      dense_sums<Bits>(panel, members[0]->high(padded), stride, groups, size, none, high);
+      dense_sums<Bits>(panel, high_codes, groups, size, none, high);
     else
       for (int t = 0; t < size; t++) wide_sums<Bits>(panel, *members[t], padded, high[t]);
 

@@ -23,11 +23,14 @@ constexpr int kHighUnit = 255;     // not 256: AVX2's sign trick cannot negate -
 constexpr int kLargestCode = 127 * kHighUnit + 127;
 
 enum Dtype : int64_t { kFloat32, kFloat16, kBFloat16 };
+enum Activation : int64_t { kNone, kSiluGate, kGeluGate, kGeluTanhGate, kReluSquared };
 enum IsaId : int64_t { kAvx2, kAvxVnni, kAvx512Vnni, kAvx512 };
 
 constexpr int64_t round_up(int64_t value, int64_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
 }
+// A gate's input is twice as wide as its output: the gate's values, then those that it multiplies.
+constexpr int64_t input_parts(Activation activation) { return activation == kNone || activation == kReluSquared ? 1 : 2; }
 constexpr int64_t size_of(Dtype dtype) { return dtype == kFloat32 ? 4 : 2; }
 
 // Weights are stored unsigned, as value + zero point.
@@ -90,12 +93,12 @@ struct Token {
   uint16_t* wide(int64_t padded) { return reinterpret_cast<uint16_t*>(low() + 2 * padded); }
 };
 
-// Float rows to tokens. With `gamma` the row is RMSNorm(x + residual); with `gated`, silu(a) * b.
+// Float rows to tokens. With `gamma` the row is RMSNorm(x + residual).
 struct EncodeJob {
   const Matrix* matrix;
   Dtype dtype;
   const char* x;
-  bool gated;
+  Activation activation;
   const char* gamma;
   float epsilon;
   const char* residual;
@@ -109,6 +112,21 @@ struct MultiplyJob {
   char* tokens;
   const char* bias;
   char* out;
+  const int32_t* order;  // the token for each row of `out`, or null if they come in order
+
+  Token& token(int64_t row) const {
+    return *reinterpret_cast<Token*>(tokens + (order ? order[row] : row) * Token::bytes(matrix->padded_columns()));
+  }
+};
+
+// out[token] = the sum over its slots of weight * results[row], where a row of -1 adds nothing.
+struct MixJob {
+  const float* results;
+  const int32_t* rows;
+  const float* weights;
+  int64_t slots, columns;
+  Dtype dtype;
+  char* out;
 };
 
 struct Range {
@@ -119,8 +137,17 @@ struct Range {
 struct Routines {
   void (*encode)(const EncodeJob&, Range tokens);
   void (*multiply)(const MultiplyJob&, Range tokens, Range panels);
+  void (*mix)(const MixJob&, Range tokens);
 };
 extern const Routines kAvx2Routines, kAvxVnniRoutines, kAvx512VnniRoutines, kAvx512Routines;
+
+const Routines& routines(const Matrix& matrix);
+
+constexpr int64_t kBlockTokens = 512;   // their codes stay in cache while the panels pass by
+constexpr int64_t kGrainValues = 8192;  // less is not worth waking a thread for
+
+void encode_all(const EncodeJob& job, int64_t count);  // shared between threads
+int64_t thread_count();
 
 // Runs `body(begin, end)` on torch's threads, which vLLM has already pinned.
 using Body = void (*)(int64_t begin, int64_t end, void* context);

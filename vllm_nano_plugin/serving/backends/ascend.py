@@ -1,5 +1,6 @@
 """Ascend NPUs, through torch_npu's operators. docs/ascend.md lists the rules that each call follows."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,10 @@ from vllm_ascend import ascend_config, utils
 
 from ...errors import OptionError
 from ...kernels.base import Kernel, Layer, LayerConfig, Quantized, rows_with_scales_in, set_tensors
+from ...kernels.experts import ExpertsConfig, ExpertsKernel
 from .. import compat
+from ..experts import activation_of
+from ..settings import MethodSettings
 from .base import SCHEMES, Backend, Scheme
 
 MAX_MATMUL_SIZE = 65535
@@ -47,6 +51,8 @@ class AscendKernel(Kernel):
         else:
             set_tensors(layer, matmul_scale=scale)
 
+        if not config.is_table:  # vllm-ascend would multiply by a shared expert that has one, in a layout of its own
+            del layer.weight_scale
         # An NZ tensor cannot be indexed or sliced, and the weight-only operator documents NZ for graph mode alone.
         self._row_major = config.is_table or config.rows > MAX_MATMUL_SIZE or config.activations == "weight_only"
         if self._row_major:
@@ -152,6 +158,29 @@ class AscendBackend(Backend):
 
     def float_experts_method(self, layer: Any) -> Any:
         return compat.ascend_float_experts_method()(layer.moe_config)
+
+    def why_no_int8_experts(self, layer: Any) -> str | None:
+        if activation_of(layer) != "silu":  # the scheme would compute SiLU regardless
+            return "vllm-ascend's int8 experts have only SiLU"
+        if layer.moe_config.in_dtype == torch.float16 and _chip() != "310P":
+            return "vllm-ascend's int8 experts need --dtype bfloat16"
+        settings = ascend_config.get_ascend_config()
+        balancing = settings.eplb_config
+        if balancing.dynamic_eplb or balancing.expert_map_path or getattr(settings, "mix_placement", False):
+            return "vllm-ascend's load balancing or mix_placement moves them"
+        return None
+
+    def experts_method(self, layer: Any, settings: MethodSettings, **vendor_arguments: Any) -> Any:
+        from .ascend_experts import AscendExpertsMethod  # imports all of the vendor's schemes
+
+        return AscendExpertsMethod(layer, settings, _chip() == "310P", **vendor_arguments)
+
+    def experts_kernel(self, config: ExpertsConfig, wanted: str = "auto") -> ExpertsKernel:
+        from .ascend_experts import GroupedMatmulExperts
+
+        if _chip() == "310P" or config.dtype != torch.bfloat16:
+            raise OptionError("experts are checked in bfloat16, which the 310P lacks")
+        return GroupedMatmulExperts(replace(config, activations="dynamic"))
 
     def check_settings(self) -> None:
         if getattr(getattr(ascend_config.get_ascend_config(), "xlite_graph_config", None), "enabled", False):

@@ -6,7 +6,10 @@ from vllm.platforms import current_platform
 
 from ...errors import OptionError
 from ...kernels.base import Activations, Kernel, LayerConfig
-from ...kernels.selection import CPU_KERNELS
+from ...kernels.experts import ExpertsConfig, ExpertsKernel
+from ...kernels.selection import CPU_KERNELS, choose_experts_kernel
+from ..experts import NanoExpertsMethod
+from ..settings import MethodSettings
 
 
 class Scheme(NamedTuple):
@@ -51,6 +54,16 @@ class Backend:
 
     def float_experts_method(self, layer: Any) -> Any:
         return None  # vLLM then picks its own
+
+    def why_no_int8_experts(self, layer: Any) -> str | None:
+        """What this device adds to the limits in experts.py."""
+        return None
+
+    def experts_method(self, layer: Any, settings: MethodSettings, **vendor_arguments: Any) -> Any:
+        return NanoExpertsMethod(layer, settings)
+
+    def experts_kernel(self, config: ExpertsConfig, wanted: str = "auto") -> ExpertsKernel:
+        return choose_experts_kernel(config, self.kernels, wanted)
 
     def check_settings(self) -> None:
         """Refuse the engine's settings if they cannot work with int8 weights."""

@@ -6,11 +6,15 @@ import torch
 from torch.nn.functional import pad
 from vllm import _custom_ops as ops
 from vllm.model_executor.kernels.linear.mixed_precision.marlin import MarlinLinearKernel
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.config import int8_w8a8_moe_quant_config, int8_w8a16_moe_quant_config
+from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 from vllm.model_executor.layers.quantization.compressed_tensors.triton_scaled_mm import triton_scaled_mm
 from vllm.model_executor.parameter import ChannelQuantScaleParameter, PackedvLLMParameter
 from vllm.platforms import current_platform
 
 from ...kernels.base import Kernel, Layer, LayerConfig, Quantized, rows_with_scales_in, set_tensors
+from ...kernels.experts import ExpertsConfig, ExpertsKernel, PortableExperts
 from .. import compat
 from .base import Backend
 
@@ -137,8 +141,39 @@ class TritonKernel(CutlassKernel):
     _scaled_mm = staticmethod(triton_scaled_mm)
 
 
+class TritonExperts(ExpertsKernel):
+    """vLLM's own fused kernel, weight-only or W8A8."""
+
+    name = "triton"
+
+    def experts(
+        self, layer: Layer, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, expert_map: torch.Tensor | None
+    ) -> torch.Tensor:
+        scales = layer.w13_weight_scale, layer.w2_weight_scale
+        if self.config.activations == "dynamic":
+            # Without that flag the kernel would read one scale an expert.
+            columns = (scale[..., None] for scale in scales)
+            quantization = int8_w8a8_moe_quant_config(*columns, None, None, per_act_token_quant=True)
+        else:
+            quantization = int8_w8a16_moe_quant_config(*scales)
+        return fused_experts(
+            x.contiguous(),
+            layer.w13_weight,
+            layer.w2_weight,
+            weights,
+            ids,
+            activation=MoEActivation.from_str(self.config.function),
+            global_num_experts=-1 if expert_map is None else len(expert_map),
+            expert_map=expert_map,
+            quant_config=quantization,
+        )
+
+
 class CudaBackend(Backend):
     kernels = (MarlinKernel, CutlassKernel, TritonKernel)
+
+    def experts_kernel(self, config: ExpertsConfig, wanted: str = "auto") -> ExpertsKernel:
+        return PortableExperts(config) if wanted == PortableExperts.name else TritonExperts(config)
 
     def start_without_engine(self) -> None:
         compat.start_single_rank()  # vLLM's parameter classes ask for their rank

@@ -1,0 +1,161 @@
+"""Kernels for a layer of routed experts: the contract, the portable kernel and our CPU kernel."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+from ..numerics.activations import quantize_per_token
+from ..numerics.rows import Rows, multiply_rows
+from . import native
+from .base import Activations, Layer, LayerConfig, set_tensors
+from .cpu import NativeKernel
+from .ops import opaque
+
+# By vLLM's names. Each of these is applied to the gate, and the result multiplies the up projection.
+GATES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+RELU_SQUARED = "relu2_no_mul"  # it has no gate
+EXPERT_ACTIVATIONS = (*GATES, RELU_SQUARED)
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    hidden_size: int
+    intermediate_size: int  # on this rank
+    dtype: torch.dtype
+    device_type: str
+    activations: Activations
+    function: str = "silu"  # one of EXPERT_ACTIVATIONS
+    may_narrow: bool = False
+
+    @property
+    def inner_rows(self) -> int:
+        return self.intermediate_size * (2 if self.function in GATES else 1)
+
+    @property
+    def widest_linear(self) -> LayerConfig:
+        columns = max(self.hidden_size, self.intermediate_size)
+        return LayerConfig(columns, columns, self.dtype, self.device_type, self.activations, may_narrow=self.may_narrow)
+
+
+class ExpertsKernel(ABC):
+    """Before `prepare`, a layer has vLLM's tensors, for E experts with I inner values and a hidden size of H.
+
+    `w13_weight` is int8 [E, 2I, H], the gate's rows first, and `w2_weight` is [E, H, I].
+    `w13_weight_scale` and `w2_weight_scale` are float32, with a last dimension of 1.
+    """
+
+    name: str
+    keeps_narrow_rows = False
+
+    def __init__(self, config: ExpertsConfig) -> None:
+        self.config = config
+
+    def allocate(self, shape: tuple[int, ...]) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch.int8)
+
+    def prepare(self, layer: Layer) -> None:
+        """As `Kernel.prepare`."""
+        set_tensors(
+            layer,
+            w13_weight_scale=layer.w13_weight_scale.data.squeeze(-1),
+            w2_weight_scale=layer.w2_weight_scale.data.squeeze(-1),
+        )
+
+    @abstractmethod
+    def experts(
+        self, layer: Layer, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, expert_map: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Each token's weighted sum over the experts in `ids`, which has a column for each of its choices.
+
+        `expert_map` gives an expert's place in this layer, or -1 if another rank holds it.
+        """
+
+
+def _local(ids: torch.Tensor, expert_map: torch.Tensor | None) -> torch.Tensor:
+    return ids if expert_map is None else expert_map[ids]
+
+
+def _activate(function: str, values: torch.Tensor) -> torch.Tensor:
+    if function == RELU_SQUARED:
+        return values.relu().square()
+    gate, up = values.chunk(2, dim=-1)
+    return GATES[function](gate) * up
+
+
+def _rounded(x: torch.Tensor) -> torch.Tensor:
+    codes, scales = quantize_per_token(x)
+    return codes * scales[:, None]
+
+
+# Opaque, since its shapes depend on the routing.
+@opaque(lambda x, *_: x.new_empty(x.shape))
+def portable_experts(
+    x: torch.Tensor,
+    inner: torch.Tensor,
+    inner_scale: torch.Tensor,
+    outer: torch.Tensor,
+    outer_scale: torch.Tensor,
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    function: str,
+    rounds_inputs: bool,
+) -> torch.Tensor:
+    total = torch.zeros_like(x, dtype=torch.float32)
+    inputs = _rounded(x) if rounds_inputs else x
+    for expert in ids[ids >= 0].unique().tolist():
+        tokens, slots = (ids == expert).nonzero(as_tuple=True)
+        hidden = _activate(function, multiply_rows(inputs[tokens], inner[expert], inner_scale[expert]))
+        results = multiply_rows(_rounded(hidden) if rounds_inputs else hidden, outer[expert], outer_scale[expert])
+        total.index_add_(0, tokens, results * weights[tokens, slots, None])
+    return total.to(x.dtype)
+
+
+class PortableExperts(ExpertsKernel):
+    """The reference for the others. It waits for the device, so it cannot be captured in a graph."""
+
+    name = "portable"
+
+    def experts(
+        self, layer: Layer, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, expert_map: torch.Tensor | None
+    ) -> torch.Tensor:
+        tensors = layer.w13_weight, layer.w13_weight_scale, layer.w2_weight, layer.w2_weight_scale
+        rounds_inputs = self.config.activations == "dynamic"
+        return portable_experts(x, *tensors, weights, _local(ids, expert_map), self.config.function, rounds_inputs)
+
+
+class NativeExperts(ExpertsKernel):
+    keeps_narrow_rows = True
+
+    def __init__(self, config: ExpertsConfig, linear: NativeKernel) -> None:
+        """`linear` is the kernel of the instruction set to use."""
+        super().__init__(config)
+        self.name, self._linear = linear.name, linear
+
+    def allocate(self, shape: tuple[int, ...]) -> torch.Tensor:
+        return native.mapped_bytes(math.prod(shape)).view(shape)
+
+    def prepare(self, layer: Layer) -> None:
+        # In one buffer, since a single expert is often smaller than a huge page.
+        matrices = []
+        for expert in range(len(layer.w13_weight)):
+            matrices.append(Rows(layer.w13_weight[expert], layer.w13_weight_scale[expert]))
+            matrices.append(Rows(layer.w2_weight[expert], layer.w2_weight_scale[expert]))
+        packed, starts = self._linear.pack(matrices)
+        set_tensors(layer, w13_weight=None, w13_weight_scale=None, w2_weight=None, w2_weight_scale=None)
+        set_tensors(layer, qweight=packed, starts=torch.tensor(starts, device="cpu").view(-1, 2))
+
+    def experts(
+        self, layer: Layer, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, expert_map: torch.Tensor | None
+    ) -> torch.Tensor:
+        return native.cpu_experts(
+            x, layer.qweight, layer.starts, _local(ids, expert_map), weights, self.config.function
+        )

@@ -1,0 +1,62 @@
+"""Makes each projection of each expert a module of its own, inside a transformers model.
+
+The model's own code still routes and activates. Where it multiplies by one of its two stacks, it calls those modules.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..checkpoint.experts import Experts
+from ..errors import CheckpointError
+
+
+class _Stack:
+    """Stands in for a parameter of shape [experts, rows, columns], or for one expert's matrix of it."""
+
+    def __init__(
+        self, holder: nn.Module, projections: tuple[str, ...], shape: tuple[int, ...], number: int = 0
+    ) -> None:
+        self._holder, self._projections, self._number = holder, projections, number
+        self.shape = shape
+
+    def __getitem__(self, number: int | torch.Tensor) -> "_Stack":
+        return _Stack(self._holder, self._projections, self.shape[1:], int(number))
+
+    def multiply(self, x: torch.Tensor) -> torch.Tensor:
+        if len(self.shape) == 3:
+            return torch.stack([self[number].multiply(tokens) for number, tokens in enumerate(x)])
+        expert = self._holder.get_submodule(str(self._number))
+        return torch.cat([expert.get_submodule(projection)(x) for projection in self._projections], dim=-1)
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_product = function in (nn.functional.linear, torch.bmm, torch.matmul, torch.Tensor.matmul)
+        if not is_product or len(args) != 2 or kwargs or not isinstance(args[1], cls):
+            raise CheckpointError(
+                f"This model passes its experts to {function.__name__}, which int8 experts do not support in "
+                "transformers. Serve it with vLLM, or quantize it with `--exclude experts`."
+            )
+        return args[1].multiply(args[0])
+
+
+def split_experts(network: Any, experts: Experts, modules: dict[str, nn.Module]) -> None:
+    """`experts` has the names that `network` uses, and `modules` holds every projection, under those names."""
+    mixture = network.get_submodule(experts.name.rpartition(".")[0])
+    if not hasattr(mixture, "experts"):  # the stacks are in two modules of their own
+        mixture.experts = nn.Module()
+    for number in range(experts.count):
+        projections = {name: modules[f"{experts.name}.{number}.{name}"] for name in experts.projections}
+        mixture.experts.add_module(str(number), nn.ModuleDict(projections))
+    for stack, projections_held in experts.stacked_projections.items():
+        owner_name, _, attribute = stack.rpartition(".")
+        owner = network.get_submodule(owner_name)
+        delattr(owner, attribute)
+        setattr(
+            owner, attribute, _Stack(mixture.experts, projections_held, experts.stack_shape(stack, experts.transposed))
+        )
+        owner._is_hf_initialized = True  # or transformers would fill the stack with random values
+        if hasattr(owner, "config"):
+            owner.config._experts_implementation = "eager"  # the others hand whole stacks to one operator

@@ -1,0 +1,80 @@
+"""Turns a checkpoint's entries into what vLLM's layers load."""
+
+from collections.abc import Iterable
+
+import torch
+from vllm.distributed import get_pp_group
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from ..checkpoint.experts import split_module
+from ..checkpoint.spelling import Spelling, Tensors
+from ..checkpoint.stored import Entry, StoredModule
+from ..numerics.rows import Rows, quantize_rows
+from .experts import is_on_this_rank, load_expert
+from .methods import parameters_of
+from .placement import Placement
+
+Value = torch.Tensor | StoredModule
+
+
+class Parameters:
+    """Whole matrices are rounded before vLLM shards them, so the result is the offline checkpoint's."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._placement, self._architecture = placement, placement.plan.served.architecture
+        claims = placement.claims
+        self._int8 = {module for claim in claims for module in claim.modules}
+        self._float_parts = {module for claim in claims for module in claim.float_modules}
+        self._tables = {modules[0]: layer for layer, modules, _ in claims if isinstance(layer, VocabParallelEmbedding)}
+
+    def of(self, entries: Iterable[Entry], spelling: Spelling) -> Tensors:
+        """Under the names that they came with, which vLLM's loader knows how to place."""
+        return spelling.stored_tensors(self._canonical(entries))
+
+    def _canonical(self, entries: Iterable[Entry]) -> Tensors:
+        for name, value in entries:
+            module = name.removesuffix(".weight")
+            if module not in self._architecture.matrices:
+                assert isinstance(value, torch.Tensor)
+                yield name, value
+            elif self._architecture.is_expert(module):
+                yield from self._expert(module, value)
+            else:
+                yield from self._matrix(module, value)
+
+    def _matrix(self, module: str, value: Value) -> Tensors:
+        transposed = self._architecture.matrices[module].transposed
+
+        def oriented(weight: torch.Tensor) -> torch.Tensor:
+            return weight.T if transposed else weight
+
+        if module in self._int8:
+            rows = value.rows() if isinstance(value, StoredModule) else quantize_rows(oriented(value))
+            parts = parameters_of(Rows(oriented(rows.q), rows.scale))
+        else:
+            weight = oriented(value.rows().dequantize()) if isinstance(value, StoredModule) else value
+            parts = {"float_weight" if module in self._float_parts else "weight": weight}
+        if isinstance(value, StoredModule) and value.bias is not None:
+            parts["bias"] = value.bias
+        for part, tensor in parts.items():
+            if part == "weight_scale" and module in self._tables:  # some loaders rename only a `weight`
+                scale = self._tables[module].weight_scale
+                scale.weight_loader(scale, tensor)
+            else:
+                yield f"{module}.{part}", tensor
+
+    def _expert(self, module: str, value: Value) -> Tensors:
+        """An int8 expert is loaded here and now. A float one is left to the model's own loader."""
+        name, number, projection = split_module(module)
+        layer = self._placement.expert_layers.get(name)
+        if layer is None and not self._is_on_another_stage(name):
+            yield f"{module}.weight", value.rows().dequantize() if isinstance(value, StoredModule) else value
+        elif layer is not None and is_on_this_rank(layer, number):
+            rows = value.rows() if isinstance(value, StoredModule) else quantize_rows(value)
+            load_expert(layer, self._architecture.experts[name], number, projection, rows)
+
+    def _is_on_another_stage(self, experts: str) -> bool:
+        """Under pipeline parallel. Widening them only for vLLM to drop them would take minutes."""
+        placement = self._placement
+        has_no_layer = experts in placement.plan.served.int8_experts and experts not in placement.float_experts
+        return has_no_layer and bool(placement.expert_layers) and get_pp_group().world_size > 1
