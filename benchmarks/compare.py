@@ -38,6 +38,15 @@ def bytes_read_a_second(block: torch.Tensor) -> float:
     return max(timed() for _ in range(5))
 
 
+def bytes_read_a_step(checkpoint: Checkpoint) -> float:
+    """For one stream, which reads only the experts that its token chose."""
+    architecture, total = checkpoint.manifest.architecture, 0.0
+    for name, header in checkpoint.tensors.headers.items():
+        experts = architecture.is_expert(architecture.module_of(name)) and architecture.experts_beside(name)
+        total += header.nbytes * (checkpoint.config["num_experts_per_tok"] / experts.count if experts else 1)
+    return total
+
+
 def compare(name: str, scratch: Path, contenders: list[str], modes: list[str], rounds: int) -> dict:
     workloads = (
         [Decode(1, 64), Decode(16, 32), Prefill(512)] if name == MODELS[0] else [Decode(1), Decode(16, 6), Prefill(512)]
@@ -54,8 +63,9 @@ def compare(name: str, scratch: Path, contenders: list[str], modes: list[str], r
                 settings = engine_size(workloads) | arguments | {"enforce_eager": mode == "eager"}
                 runners[contender, mode] = stack.enter_context(EngineProcess(str(make(name, scratch)), **settings))
         trials = {(*key, w.name): partial(runner.run, w) for w in workloads for key, runner in runners.items()}
-        block, weight_bytes = torch.ones(1 << 28), Checkpoint(nano_model(name, scratch)).tensors.nbytes
-        trials[LIMIT, "", workloads[0].name] = lambda: bytes_read_a_second(block) / weight_bytes
+        checkpoint, block = Checkpoint(nano_model(name, scratch)), torch.ones(1 << 28)
+        step_bytes = bytes_read_a_step(checkpoint)
+        trials[LIMIT, "", workloads[0].name] = lambda: bytes_read_a_second(block) / step_bytes
         results: dict = {}
         for (contender, mode, workload), rate in take_turns(trials, rounds, progress).items():
             best = results.setdefault(contender, {"rates": {}, "footprints": {}})["rates"]
@@ -64,7 +74,7 @@ def compare(name: str, scratch: Path, contenders: list[str], modes: list[str], r
         for (contender, mode), runner in runners.items():
             footprint = {"peak_bytes": runner.peak_bytes} if contender == LLAMA else asdict(runner.footprint())
             results[contender]["footprints"][mode] = footprint
-    return {"model": name, "file_bytes": weight_bytes, "contenders": results}
+    return {"model": name, "file_bytes": checkpoint.tensors.nbytes, "contenders": results}
 
 
 if __name__ == "__main__":

@@ -3,9 +3,11 @@
 import json
 import os
 import subprocess
+from collections import defaultdict
 from pathlib import Path
 
 import gguf
+import torch
 
 from vllm_nano_plugin.bench.workloads import DECODE_PROMPT_TOKENS, Decode, Workload
 from vllm_nano_plugin.checkpoint.reader import Checkpoint
@@ -15,10 +17,20 @@ SETTINGS = {"flash attention": ["-fa", "on", "-dev", "none"], "BLAS": ["-fa", "o
 
 
 def tensor_names(source: Checkpoint) -> dict[str, str]:
-    """GGUF's name for each tensor."""
-    architecture = gguf.MODEL_ARCH[source.config["model_type"].upper()]
-    mapping = gguf.get_tensor_name_map(architecture, source.config["num_hidden_layers"])
-    return {name: mapping.get_name(name, try_suffixes=(".weight", ".bias")) for name in source.names}
+    """GGUF's name for each tensor. It stacks a projection of all of a layer's experts under one name."""
+    mapping = gguf.get_tensor_name_map(_architecture(source), source.config["num_hidden_layers"])
+    architecture, names = source.manifest.architecture, {}
+    for name in source.names:
+        if architecture.is_expert(architecture.module_of(name)):
+            projection = name.split(".")[-2].removesuffix("_proj")
+            names[name] = f"blk.{architecture.layer_of(name)}.ffn_{projection}_exps.weight"
+        else:
+            names[name] = mapping.get_name(source.spelling.of_tensor(name), try_suffixes=(".weight", ".bias"))
+    return names
+
+
+def _architecture(source: Checkpoint) -> gguf.MODEL_ARCH:
+    return next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == source.config["model_type"])
 
 
 def gguf_model(folder: Path, kind: str, stem: Path) -> Path:
@@ -46,9 +58,21 @@ def _write_half(source: Checkpoint, path: Path) -> None:
     writer.add_key_length(head_dim)
     writer.add_value_length(head_dim)
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    if config["model_type"] == "granitemoe":
+        writer.add_expert_count(config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
+    parts = defaultdict(list)
     for name, theirs in tensor_names(source).items():
-        tensor = source.tensors.read(name)
-        writer.add_tensor(theirs, (tensor.half() if tensor.ndim == 2 else tensor.float()).numpy())
+        parts[theirs].append(name)
+    for theirs, names in parts.items():
+        names.sort(key=lambda name: (len(name), name))  # experts in the order of their numbers
+        tensor = torch.stack([source.tensors.read(name) for name in names]).squeeze(0)
+        is_float32 = tensor.ndim == 1 or "ffn_gate_inp" in theirs  # norms and routers, as its converter has them
+        writer.add_tensor(theirs, (tensor.float() if is_float32 else tensor.half()).numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -28,13 +28,17 @@ GEOMETRIES = {
     "qwen3-1.7b": QWEN3 | dict(zip(SIZE_KEYS, (2048, 6144, 28, 16), strict=True)),
     "qwen3-4b": QWEN3 | dict(zip(SIZE_KEYS, (2560, 9728, 36, 32), strict=True)),
 }
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MODELS = ["smollm2-135m", *GEOMETRIES]
+HUB_MODELS = {
+    "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "granite-1b-a400m": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
+MODELS = [*HUB_MODELS, *GEOMETRIES]
 
 
 def float_model(name: str, scratch: Path) -> Path:
     if name not in GEOMETRIES:
-        return files.locate(SMOL)
+        return files.locate(HUB_MODELS[name])
     path = scratch / f"{name}-bf16"
     if not path.exists():
         with staged_folder(path, overwrite=False) as folder:

@@ -24,8 +24,8 @@ from vllm.plugins import load_general_plugins
 from tests.support.engine import engine, inspect_models_in_process, score
 from tests.support.families import engine_settings_for, float_share
 from tests.support.models import logprobs, mean_kl
-from tests.support.tiny import tiny_of_type
-from vllm_nano_plugin import load_model, quantize_checkpoint
+from tests.support.tiny import tiny_of_type, with_loud_experts
+from vllm_nano_plugin import inspect_checkpoint, load_model, quantize_checkpoint
 
 MAX_KL, MAX_FLOAT_SHARE, SECONDS = 0.004, 0.05, 240
 SILENTLY_WRONG_KL = 0.02
@@ -43,6 +43,12 @@ def try_type(model_type, scratch, report):
         report(reference_kl=mean_kl(exact, logprobs(load_model(nano))))
     except ValueError as error:
         report(refusal=str(error))
+    has_int8_experts = nano.exists() and "expert_linear" in inspect_checkpoint(nano).kinds
+    if has_int8_experts:
+        with_loud_experts(model).save_pretrained(scratch / "loud")
+        quantize_checkpoint(scratch / "loud", scratch / "loud nano")
+        loud_reference = logprobs(load_model(scratch / "loud nano"))
+        report(loud_reference_kl=mean_kl(logprobs(model), loud_reference))
     settings = engine_settings_for(model.config)
     report(stage="stock vLLM")
     with engine(source, **settings) as llm:
@@ -56,6 +62,10 @@ def try_type(model_type, scratch, report):
         report(kl=mean_kl(exact, served), kl_from_stock=mean_kl(stock, served), float_share=float_share(llm))
     with engine(source, quantization="nano_int8", **settings) as llm:
         report(on_load_kl=mean_kl(exact, score(llm)))
+    if has_int8_experts:
+        # Against the same rows in transformers, since rounding alone can change which expert a token gets.
+        with engine(scratch / "loud nano", **settings) as llm:
+            report(loud_kl=mean_kl(loud_reference, score(llm)))
 
 
 def in_child(model_type, scratch):
@@ -75,14 +85,14 @@ def in_child(model_type, scratch):
 
 def verdict(facts):
     # Where stock vLLM itself differs from transformers, we must still agree with each of them.
-    if not all(facts.get(key, 0) < SILENTLY_WRONG_KL for key in ("reference_kl", "kl_from_stock")):
+    if not all(facts.get(key, 0) < SILENTLY_WRONG_KL for key in ("reference_kl", "loud_reference_kl", "kl_from_stock")):
         return "WRONG"
     if not facts.get("stock_kl", 1) < MAX_KL:
         return "no tiny model" if facts["stage"] == "making a tiny model" else "stock vLLM fails or differs"
-    divergences = [facts[key] for key in ("reference_kl", "kl", "on_load_kl") if key in facts]
+    divergences = [facts[key] for key in ("reference_kl", "kl", "on_load_kl", "loud_kl") if key in facts]
     if not all(kl < SILENTLY_WRONG_KL for kl in divergences):
         return "WRONG"
-    if len(divergences) < 3:
+    if len(divergences) < 3 or "error" in facts:
         return "refused"
     if max(divergences) >= MAX_KL:
         return "above the KL limit"

@@ -24,7 +24,8 @@ newest=$(scripts/environment.sh vllm-0.32)
     [[ $(uname -m) == x86_64 ]] || exit 0
     vendors=$(scripts/environment.sh ascend-0.23)
     suite "$vendors" tests/ascend "$@"
-    VLLM_PLUGINS=nano_int8 suite "$vendors" tests/cuda "$@" # this environment has vLLM's CUDA wheel
+    # That environment has vLLM's CUDA wheel. With no device visible, vLLM keeps Triton, whose interpreter needs none.
+    VLLM_PLUGINS=nano_int8 TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES='' suite "$vendors" tests/cuda "$@"
     # No CPU build of 0.35 exists, so its official wheel is put before 0.32, whose dependencies it borrows.
     source=$PWD/.venvs/vllm-0.35-source
     [[ -d $source/vllm ]] || .venvs/uv/bin/uv pip install --quiet --python "$newest/bin/python" --no-deps \

@@ -45,7 +45,7 @@ def test_every_layout_is_rounded_by_output_row_and_comes_back(family, tmp_path):
     summary = quantize_checkpoint(source, tmp_path / "nano").output
     assert summary.format_version == 4 and not any(name.endswith("experts") for name in summary.float_modules)
     dense = [name for name in Folder.read(tmp_path / "nano").config["nanollm_modules"] if not name.endswith(".experts")]
-    quantize_checkpoint(source, tmp_path / "experts", exclude=[name.rpartition(".")[2] for name in dense])
+    quantize_checkpoint(source, tmp_path / "experts", exclude=[name.rpartition(".")[2] + "*" for name in dense])
     expected = logprobs(round_experts(model))
     assert_close(logprobs(load_model(tmp_path / "experts")), expected, 1e-4, 1e-5)
 

@@ -3,7 +3,7 @@ import torch
 
 pytest.importorskip("torch_npu", reason="needs an environment from `scripts/environment.sh ascend-0.23`")
 
-from . import operators, stack
+from . import expert_operators, operators, stack  # noqa: F401 (it registers them)
 
 stack.start()
 

@@ -76,7 +76,9 @@ def _static(y, dtype, scales, zero_points, div_mode):
 
 @operator
 def npu_format_cast(tensor, acl_format, **_):
-    assert acl_format == 29 and tensor.is_contiguous() and tensor.dtype == torch.int8
+    assert acl_format == 29 and tensor.is_contiguous()
+    if tensor.is_floating_point():  # not ours, so its layout is not checked
+        return tensor
     cast = ~tensor
     NZ[cast.untyped_storage().data_ptr()] = cast
     return cast

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from contextlib import contextmanager
 from functools import cache
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import torch
 
@@ -32,8 +32,11 @@ def start():
 @cache
 def _start_worker():
     from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+    from vllm.distributed import parallel_state as groups
     from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.layers.fused_moe.runner import moe_runner
     from vllm_ascend import utils
+    from vllm_ascend.distributed import parallel_state
     from vllm_ascend.ops import register_custom_ops
 
     # vllm-ascend's compiled extension needs CANN. Its norms call one operator of it, as they do on an A2.
@@ -47,9 +50,16 @@ def _start_worker():
     _LIBRARY.impl("unquantized_gemm", torch.nn.functional.linear, "CPU")
     _LIBRARY.impl("npu_rotary_embedding", _rotate, "CPU")
     Attention.forward = attend
+    for name in ("moe_forward", "moe_forward_shared"):
+        _LIBRARY.impl(name, getattr(moe_runner, f"_{name}"), "CPU")
+    _LIBRARY.impl("maybe_all_reduce_tensor_model_parallel", lambda x: x, "CPU")
+    stream = SimpleNamespace(record_event=lambda: None, wait_event=lambda event: None)
+    torch.npu.current_stream = torch.npu.Stream = lambda: stream
+    parallel_state._MC2 = SimpleNamespace()  # a group for several NPUs, which the experts' scheme asks for its name
     with tempfile.NamedTemporaryFile(delete=False) as store:
         init_distributed_environment(1, 0, f"file://{store.name}", 0, backend="gloo")
     ensure_model_parallel_initialized(1, 1, backend="gloo")
+    groups._EP = groups.get_tp_group()  # vLLM makes one only if the first model has experts
 
 
 def _rotate(positions, query, key, cos_sin_cache, head_size, *_):
@@ -85,6 +95,7 @@ def configured(folder, dtype="bfloat16", nano=None, **arguments):
     utils.adapt_patch()
     utils.register_ascend_customop(config)
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+        utils._IS_MOE_MODEL = None  # it would remember the first model's answer
         if hasattr(utils, "set_weight_prefetch_method"):
             utils.set_weight_prefetch_method(settings.weight_prefetch_config)
         _start_worker()
@@ -93,16 +104,21 @@ def configured(folder, dtype="bfloat16", nano=None, **arguments):
 
 @contextmanager
 def loaded(folder, **arguments):
-    from vllm.forward_context import set_forward_context
     from vllm.model_executor.model_loader import get_model
+    from vllm_ascend.ascend_forward_context import set_ascend_forward_context
 
     with configured(folder, **arguments) as config:
         config.device_config.device = torch.device("cpu")
         model = get_model(vllm_config=config)
-        with set_forward_context(None, config), torch.inference_mode():
+        with set_ascend_forward_context(None, config), torch.inference_mode():
             yield model
 
 
 def score(model, ids=IDS):
-    rows = [model.compute_logits(model(row, torch.arange(len(row)))) for row in ids]
+    from vllm.forward_context import get_forward_context
+
+    rows = []
+    for row in ids:
+        get_forward_context().moe_layer_index = 0
+        rows.append(model.compute_logits(model(row, torch.arange(len(row)))))
     return torch.stack(rows).float().log_softmax(-1)

@@ -1,7 +1,5 @@
 """Whole models, built from vllm-ascend's own layers and loaded by vLLM's loader."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -9,7 +7,7 @@ from vllm_nano_plugin import export_checkpoint
 from vllm_nano_plugin.serving.fusion import AddRMSNormW8A8Quant, describe_fusion
 
 from ..support.models import EVERY_KIND, IDS, Folder, assert_close, encode, logprobs, tiny_model, with_static_scales
-from .stack import configured, loaded, score
+from .stack import loaded, score
 
 # Rounding activations moves a log-probability by about 0.02, and a wrong scale or layout by 1.
 LIMITS = (0.5, 0.05)
@@ -83,14 +81,6 @@ def test_a_linear_that_gathers_its_input_gets_it_in_float(tmp_path, monkeypatch)
     with loaded(encode(tiny_model()).save(tmp_path / "nano")) as model:
         assert describe_fusion(model).startswith("2 of 4") and "MLPColumnParallelOp" in describe_fusion(model)
         assert isinstance(model.model.layers[0].input_layernorm, AddRMSNormW8A8Quant)
-
-
-def test_experts_get_the_float_method_of_vllm_ascend(tmp_path):
-    experts = torch.nn.Module()
-    experts.moe_config = SimpleNamespace(moe_backend="auto", is_lora_enabled=False)  # a real layer needs the device
-    with configured(encode(tiny_model()).save(tmp_path / "nano")) as config:
-        method = config.quant_config.get_quant_method(experts, "model.layers.0.mlp.experts", tid2eid=None)
-    assert type(method).__name__ == "AscendUnquantizedFusedMoEMethod"
 
 
 def test_matmul_allreduce_is_refused(tmp_path):

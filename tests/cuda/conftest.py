@@ -16,12 +16,12 @@ import torch
 if os.environ.get("VLLM_PLUGINS") != "nano_int8":
     pytest.skip("needs vLLM's CUDA wheel and a process of its own; see scripts/test.sh", allow_module_level=True)
 
-LIBRARY = torch.library.Library("_C", "FRAGMENT")
+LIBRARIES = {name: torch.library.Library(name, "FRAGMENT") for name in ("_C", "_moe_C")}
 CALLS = []
 
 
-def _schema(name):
-    for path in Path(find_spec("vllm").origin).parent.glob("_C*.so"):
+def _schema(library, name):
+    for path in Path(find_spec("vllm").origin).parent.glob(f"{library}*.so"):
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
             if (start := content.find(b"\0" + name.encode() + b"(Tensor")) >= 0:
                 return re.sub(r"\s+", " ", content[start + 1 : content.find(b"\0", start + 1)].decode())
@@ -30,8 +30,9 @@ def _schema(name):
 
 def operator(function):
     """`function` is given the real schema's arguments by their names."""
-    name = LIBRARY.define(_schema(function.__name__))
-    real = getattr(torch.ops._C, name).default
+    library = "_moe_C" if function.__name__.startswith("moe_") else "_C"
+    name = LIBRARIES[library].define(_schema(library, function.__name__))
+    real = getattr(getattr(torch.ops, library), name).default
 
     def run(*values):
         CALLS.append(name)
@@ -42,7 +43,7 @@ def operator(function):
             assert (result.shape, result.dtype) == (shape.shape, shape.dtype)
         return result
 
-    LIBRARY.impl(name, run, "CPU")
+    LIBRARIES[library].impl(name, run, "CPU")
 
 
 @operator
@@ -97,6 +98,43 @@ def rms_norm_dynamic_per_token_quant(result, input, weight, scale, epsilon, scal
     total = input.float() + residual.float()
     residual.copy_(total)
     _round_tokens(torch.nn.functional.rms_norm(total, weight.shape, weight.float(), epsilon), result, scale)
+
+
+@operator
+def silu_and_mul(result, input):
+    gate, up = input.float().chunk(2, -1)
+    result.copy_(torch.nn.functional.silu(gate) * up)
+
+
+@operator
+def moe_sum(input, output):
+    output.copy_(input.float().sum(1))
+
+
+@operator
+def moe_align_block_size(
+    topk_ids, num_experts, block_size, sorted_token_ids, experts_ids, num_tokens_post_pad, maybe_expert_map=None
+):
+    """Lists each expert's pairs in whole blocks, padded with a number past the last pair."""
+    ids, block = topk_ids.flatten(), 0
+    sorted_token_ids.fill_(len(ids))
+    experts_ids.fill_(-1)
+    for expert in range(num_experts):
+        place = expert if maybe_expert_map is None else int(maybe_expert_map[expert])
+        pairs = (ids == expert).nonzero()[:, 0]
+        for part in pairs.split(block_size) if len(pairs) and place >= 0 else ():
+            sorted_token_ids[block * block_size :][: len(part)] = part
+            experts_ids[block] = place
+            block += 1
+    num_tokens_post_pad.fill_(block * block_size)
+
+
+@pytest.fixture(autouse=True)
+def interpreted_rounding(monkeypatch):
+    """Triton's interpreter cannot call CUDA's own `round`."""
+    import triton.language as tl
+
+    monkeypatch.setattr(tl.extra.cuda.libdevice, "round", lambda x: tl.floor(x + 0.5))
 
 
 @pytest.fixture(autouse=True)

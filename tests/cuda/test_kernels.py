@@ -67,10 +67,11 @@ def test_a_kernel_declines_what_the_card_cannot_do(capability, dtype, mode, is_t
 
 
 def test_doctor(gpu):
-    gpu(7, 5)  # rules out Triton, which needs the device
+    gpu(7, 5)  # rules out Triton's linear kernel
     checks = diagnose(CudaBackend(), torch.device("cpu")).checks
-    assert {check.kernel for check in checks} == {"marlin", "cutlass"}
-    assert all(check.passed for check in checks), checks
+    assert {check.kernel for check in checks} == {"marlin", "cutlass", "triton"}
+    failed = [(check.operation, check.dtype) for check in checks if not check.passed]
+    assert failed == [("experts, weight_only", "bfloat16")]  # Triton's interpreter really does get that wrong
 
 
 def test_faint_rows_keep_the_precision_of_float16_weights():

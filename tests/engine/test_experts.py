@@ -23,7 +23,13 @@ def quantized(family, path, **options):
 
 
 @pytest.mark.parametrize(
-    "family", ["granitemoe", "qwen2_moe", "llama4_text", pytest.param("mixtral", marks=pytest.mark.slow)]
+    "family",
+    [
+        "granitemoe",
+        "qwen2_moe",
+        "llama4_text",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("mixtral", "gemma4_text", "nemotron_h")),
+    ],
 )
 def test_a_checkpoint_and_a_float_model(family, tmp_path, nano_log):
     source, nano, expected = quantized(family, tmp_path)

@@ -7,11 +7,14 @@ from .tiny import saved_type
 
 # One for each layout: w1/w3/w2; stacked under Granite's names; gate/up/down; transposed; without a gate.
 LAYOUTS = ["mixtral", "granitemoe", "qwen3_moe", "llama4_text", "nemotron_h"]
-_NEMOTRON = {"layers_block_type": ["attention", "moe"], "moe_shared_expert_intermediate_size": 64}
+_SPECIAL = {
+    "nemotron_h": {"layers_block_type": ["attention", "moe"]},
+    "gemma4_text": {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
+}
 
 
 def saved_mixture(family, path, **options):
-    return saved_type(family, path, **(_NEMOTRON if family == "nemotron_h" else {}) | options)
+    return saved_type(family, path, loud_experts=True, **_SPECIAL.get(family, {}) | options)
 
 
 def round_experts(model):

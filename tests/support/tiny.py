@@ -66,14 +66,21 @@ _SPECIAL = {
     "falcon_h1": {"mamba_d_ssm": 256},
     "bamba": {"attn_layer_indices": [1]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "nemotron_h": {"layers_block_type": ["mamba", "attention", "mlp"]},
+    "nemotron_h": {
+        "layers_block_type": ["mamba", "attention", "mlp", "moe"],
+        "moe_shared_expert_intermediate_size": 64,
+    },
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "deepseek_v2": _LATENT,
     "deepseek_v3": _LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "gemma4_text": {"num_experts": None, "top_k_experts": None, "moe_intermediate_size": None},
+    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
+    "glm4_moe_lite": _LATENT | {"first_k_dense_replace": 1},
+    "hy_v3": {"first_k_dense_replace": 1, "route_norm": True},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "glm4_moe": {"head_dim": 64},
     "llama4_text": {"num_experts_per_tok": 1},
-    "minimax_m2": {"rotary_dim": 64},
+    "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
     "zamba2": {"attention_head_dim": 128, "num_key_value_heads": 2, "n_mamba_heads": 4, "adapter_rank": 16},
     "siglip_vision_model": {"image_size": 28, "patch_size": 14},
     "gemma3": {"mm_tokens_per_image": 4},
@@ -100,7 +107,7 @@ def tiny_config(model_type, vocab_size=256, **overrides):
     return config_class(**fields | _SPECIAL.get(model_type, {}) | overrides)
 
 
-def tiny_of_type(model_type, seed=0, auto=None, **overrides):
+def tiny_of_type(model_type, seed=0, auto=None, loud_experts=False, **overrides):
     """Biases and norm gains are random too, so that losing one shows."""
     config = tiny_config(model_type, **overrides)
     has_vision = getattr(config, "vision_config", None) and type(config) in AutoModelForImageTextToText._model_mapping
@@ -112,12 +119,18 @@ def tiny_of_type(model_type, seed=0, auto=None, **overrides):
             is_transposed = type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"
             spread = parameter.shape[not is_transposed] ** -0.5 * (0.5 + torch.rand(len(parameter), 1))
             parameter.copy_(torch.randn_like(parameter) * spread)
-        elif parameter.ndim == 3 and ("experts" in name or "_linear" in name):  # loud enough for a fault to show
-            spread = 128**-0.5 * (0.5 + torch.rand(len(parameter), parameter.shape[1], 1))
-            parameter.copy_(torch.randn_like(parameter) * spread)
         elif parameter.ndim == 1:
             parameter.add_(0.2 * torch.randn_like(parameter))
         parameter.copy_(parameter.bfloat16())
+    return with_loud_experts(model) if loud_experts else model
+
+
+def with_loud_experts(model):
+    """As transformers makes them, experts add so little that a fault in one would not show."""
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 3 and ("experts" in name or "_linear" in name):
+            spread = 128**-0.5 * (0.5 + torch.rand(len(parameter), parameter.shape[1], 1))
+            parameter.copy_((torch.randn_like(parameter) * spread).bfloat16())
     return model
 
 

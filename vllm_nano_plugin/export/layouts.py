@@ -79,6 +79,8 @@ class _W8A8Layout(Layout):
         for group in architecture.fused_groups():
             if not self.int8.issuperset(group):
                 self.int8 -= set(group)
+        if self.manifest.int8_experts:  # vLLM builds the head of several such families in float, whatever the files say
+            self.int8.discard(architecture.head or "")
         layouts = {name: _int8_layout(self.manifest.expert_layouts[name]) for name in self.manifest.int8_experts}
         self.spelling = source.spelling.with_layouts(layouts)
 

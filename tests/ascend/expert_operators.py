@@ -1,0 +1,84 @@
+"""CPU arithmetic for the operators behind vllm-ascend's experts, as in operators.py."""
+
+import torch
+
+from .operators import _DTYPE_CODES, CALLS, _is_nz, _per_token, _weight, npu_swiglu, operator
+
+_EXTENSION = torch.library.Library("_C_ascend", "FRAGMENT")
+
+
+def extension(schema):
+    """An operator of vllm-ascend's own library, which needs CANN to load."""
+
+    def register(function):
+        def run(*arguments, **keywords):
+            CALLS.append(function.__name__)
+            return function(*arguments, **keywords)
+
+        _EXTENSION.define(function.__name__ + schema)
+        _EXTENSION.impl(function.__name__, run, "CPU")
+
+    return register
+
+
+@extension(
+    "(Tensor x, int k, int k_group, int group_count, int group_select_mode, int renorm, int norm_type, bool out_flag, "
+    "float routed_scaling_factor, float eps, Tensor? bias_opt) -> (Tensor, Tensor, Tensor)"
+)
+def moe_gating_top_k(x, k, k_group, group_count, group_select_mode, renorm, norm_type, out_flag, factor, eps, bias):
+    assert k_group == group_count == 1
+    scores = x.float().sigmoid() if norm_type else x.float().softmax(-1)
+    ids = (scores if bias is None else scores + bias).topk(k).indices
+    weights = scores.gather(1, ids)
+    weights = weights / weights.sum(-1, keepdim=True) if renorm or norm_type else weights
+    return (weights * factor).to(x.dtype), ids.int(), scores
+
+
+@extension(
+    "(Tensor x, Tensor ids, Tensor? scale, int active_num, int expert_num, int expert_tokens_num_type, "
+    "bool expert_tokens_num_flag, int[] active_expert_range, int quant_mode) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+def npu_moe_init_routing_custom(
+    x, ids, scale, active_num, expert_num, count_type, count_flag, expert_range, quant_mode
+):
+    assert scale is None and count_type == 1 and list(expert_range) == [0, expert_num] and quant_mode in (-1, 1)
+    order = ids.flatten().argsort(stable=True)
+    rows = x[order // ids.shape[1]]
+    rows, scales = _per_token(rows.float()) if quant_mode == 1 else (rows, torch.ones(len(rows)))
+    return rows, order.argsort().int(), ids.flatten().bincount(minlength=expert_num), scales
+
+
+def _grouped(x, weight, scale, token_scale, counts):
+    assert x.dtype == torch.int8 and _is_nz(weight) and weight.ndim == 3 and scale.shape == weight.shape[::2]
+    assert token_scale.dtype == torch.float32 and counts.dtype == torch.int64 and len(counts) == len(weight)
+    parts = zip(x.split(counts.tolist()), ~weight, scale, strict=True)
+    return (
+        torch.cat([rows.double() @ _weight(rows, matrix) * row for rows, matrix, row in parts]) * token_scale[:, None]
+    )
+
+
+@extension(
+    "(Tensor x, Tensor weight, Tensor weight_scale, Tensor x_scale, Tensor group_list, Tensor? bias, "
+    "float swiglu_limit) -> (Tensor, Tensor, Tensor)"
+)
+def grouped_matmul_swiglu_quant_weight_nz(x, weight, scale, token_scale, ends, bias, limit):
+    assert scale.dtype == torch.float32 and bias is None and not limit
+    products = _grouped(x, weight, scale, token_scale, ends.diff(prepend=ends.new_zeros(1)))
+    codes, scales = _per_token(npu_swiglu(products.float()))
+    return codes, scales, torch.zeros_like(scales)
+
+
+@operator
+def npu_grouped_matmul(x, weight, *, group_list, scale=None, per_token_scale=None, output_dtype=None, **settings):
+    assert (settings["split_item"], settings["group_type"], settings["group_list_type"]) == (2, 0, 1)
+    if scale is None:
+        return [
+            torch.cat([rows @ matrix for rows, matrix in zip(x[0].split(group_list.tolist()), weight[0], strict=True)])
+        ]
+    assert _DTYPE_CODES[output_dtype] == scale[0].dtype == torch.bfloat16, "float16 would need float32 scales"
+    return [_grouped(x[0], weight[0], scale[0], per_token_scale[0], group_list).bfloat16()]
+
+
+@operator
+def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs):
+    return (permuted_tokens[sorted_indices].unflatten(0, probs.shape).float() * probs[..., None]).sum(1).to(probs.dtype)

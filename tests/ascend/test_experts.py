@@ -1,0 +1,53 @@
+"""Mixtures of experts through vllm-ascend's own layer, scheme and token dispatcher."""
+
+import pytest
+import torch
+
+from vllm_nano_plugin import export_checkpoint, load_model, quantize_checkpoint
+
+from ..support.experts import as_fp8, saved_mixture
+from ..support.models import Folder, logprobs, mean_kl
+from .stack import loaded, score
+
+INT8_EXPERTS = "grouped_matmul_swiglu_quant_weight_nz"
+MAX_KL = 0.01  # rounding gives 0.002, and a misplaced scale or expert 0.1
+
+
+def quantized(family, path):
+    model, source = saved_mixture(family, path / "float")
+    model.bfloat16().save_pretrained(source)
+    quantize_checkpoint(source, path / "nano")
+    return source, path / "nano", logprobs(load_model(path / "nano"))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe", "mixtral"])  # the second has a shared expert
+@pytest.mark.parametrize("on_load", [False, True])
+def test_experts_run_in_the_vendors_int8_scheme(family, on_load, tmp_path, calls):
+    source, nano, expected = quantized(family, tmp_path)
+    with loaded(source if on_load else nano) as model:
+        assert mean_kl(expected, score(model)) < MAX_KL
+    assert calls.count(INT8_EXPERTS) == 4
+
+
+def test_a_block_fp8_model_is_quantized_as_it_loads(tmp_path, calls):
+    fp8, plain = as_fp8(Folder.read(saved_mixture("qwen3_moe", tmp_path / "saved")[1]), [128, 128])
+    expected = logprobs(load_model(plain.save(tmp_path / "plain")))
+    with loaded(fp8.save(tmp_path / "fp8")) as model:
+        assert mean_kl(expected, score(model)) < MAX_KL and INT8_EXPERTS in calls
+
+
+def test_in_float16_they_get_the_vendors_float_method(tmp_path, calls):
+    _, nano, expected = quantized("qwen3_moe", tmp_path)
+    with loaded(nano, dtype="float16") as model:
+        assert type(model.model.layers[0].mlp.experts.quant_method).__name__ == "AscendUnquantizedFusedMoEMethod"
+        assert mean_kl(expected, score(model)) < MAX_KL and INT8_EXPERTS not in calls
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("format", ["ascend", "compressed-tensors"])
+def test_stock_vllm_ascend_serves_an_export(format, tmp_path, calls):
+    _, nano, expected = quantized("qwen3_moe", tmp_path)
+    export_checkpoint(nano, tmp_path / "out", format=format)
+    with loaded(tmp_path / "out", quantization=format) as model:
+        assert mean_kl(expected, score(model)) < MAX_KL and INT8_EXPERTS in calls
+        assert model.model.layers[0].mlp.experts.w13_weight.dtype == torch.int8
