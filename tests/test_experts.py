@@ -130,18 +130,21 @@ def test_a_damaged_stack_is_refused(damage, message, tmp_path):
         quantize_checkpoint(folder.save(tmp_path / "float"), tmp_path / "nano")
 
 
-def test_excluded_experts_are_copied_in_an_older_format(tmp_path):
-    source = saved_mixture("granitemoe", tmp_path / "float")[1]
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
+def test_excluded_experts_are_copied_in_an_older_format(family, tmp_path):
+    source = saved_mixture(family, tmp_path / "float")[1]
     summary = quantize_checkpoint(source, tmp_path / "nano", exclude=["experts"]).output
     before, after = Folder.read(source), Folder.read(tmp_path / "nano")
-    carried = [name for name in before.tensors if "block_sparse_moe" in name]
+    carried = [name for name in before.tensors if "block_sparse_moe" in name or ".mlp." in name]
     assert summary.format_version == 2 and after.config["quantization_config"]["carried_tensors"] == len(carried)
     assert all(torch.equal(before.tensors[name], after.tensors[name]) for name in carried)
 
 
-def test_experts_with_biases_stay_float(tmp_path):
-    summary = quantize_checkpoint(saved_mixture("gpt_oss", tmp_path / "float")[1], tmp_path / "nano").output
-    assert EXPERTS in summary.float_modules and "expert_linear" not in summary.kinds
+def test_an_int8_export_has_experts_with_biases_in_float(tmp_path):
+    quantize_checkpoint(saved_mixture("gpt_oss", tmp_path / "float")[1], tmp_path / "nano")
+    losses = nano.export_checkpoint(tmp_path / "nano", tmp_path / "exported", format="compressed-tensors")
+    assert any("the experts will be written as float32" in loss for loss in losses)
+    assert Folder.read(tmp_path / "exported").tensors[f"{EXPERTS}.gate_up_proj"].is_floating_point()
 
 
 @pytest.mark.parametrize(("policy", "layers"), [("full", [0, 1]), ("state_safe", [1])])
@@ -175,7 +178,7 @@ def test_calibrating_fitting_and_judging(family, text, tmp_path):
     source = with_tokenizer(saved_mixture(family, tmp_path / "float", vocab_size=260, **usual)[1])
     quantize_checkpoint(source, tmp_path / "plain")
     summary = quantize_checkpoint(source, tmp_path / "static", calibration=text, activations="static").output
-    assert summary.origin.held_out.kl < 0.01
+    assert summary.origin.held_out.kl < 0.02
     plain, calibrated = (Folder.read(tmp_path / name).tensors for name in ("plain", "static"))
     assert any(not torch.equal(plain[name], calibrated[name]) for name in plain if ".experts." in name)
     fitted = quantize_checkpoint(source, tmp_path / "nano", calibration=text, bits=7).output

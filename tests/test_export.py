@@ -96,10 +96,12 @@ def test_float32_scales_of_another_tool_are_kept_as_they_are(packed, tmp_path):
     assert not convert_checkpoint(tmp_path / "theirs", tmp_path / "all", quantize_rest=True).float_modules
 
 
-@pytest.mark.parametrize("weights", [{"num_bits": 4}, {"strategy": "group"}, {"symmetric": False}, {"type": "float"}])
+@pytest.mark.parametrize(
+    "weights", [{"num_bits": 4}, {"strategy": "group"}, {"symmetric": False}, {"type": "float", "num_bits": 4}]
+)
 def test_other_schemes_are_refused_and_convert_is_not_suggested(weights, tmp_path):
     source = foreign(weights)[0].save(tmp_path / "theirs")
-    with pytest.raises(CheckpointError, match=next(iter(weights))):
+    with pytest.raises(CheckpointError, match="|".join(weights)):
         convert_checkpoint(source, tmp_path / "nano")
     with pytest.raises(CheckpointError, match=r"\)\. Start from the float model"):
         quantize_checkpoint(source, tmp_path / "nano")

@@ -13,7 +13,7 @@ from vllm_nano_plugin.checkpoint.schema import FORMAT_VERSION
 from .support.models import assert_close, logprobs
 
 FIXTURES = Path(__file__).parent / "fixtures"
-EXPECTED = load_file(FIXTURES / "expected.safetensors") | load_file(FIXTURES / "expected-v3.safetensors")
+EXPECTED = {name: tensor for path in FIXTURES.glob("expected*.safetensors") for name, tensor in load_file(path).items()}
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -28,3 +28,8 @@ def test_a_draft_head_opens(version):
     target = FIXTURES / ("checkpoint-v1" if version == 1 else "draft-v2-target")
     wrapper = load_draft(target, FIXTURES / f"draft-v{version}")
     assert torch.equal(wrapper(EXPECTED["input_ids"], num_drafts=3), EXPECTED[f"draft-v{version}"])
+
+
+def test_a_checkpoint_whose_experts_were_carried_in_float_opens():
+    folder = FIXTURES / "float-experts-v2"
+    assert_close(logprobs(load_model(folder), EXPECTED["input_ids"]), EXPECTED[folder.name], 1e-3, 1e-4)

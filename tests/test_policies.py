@@ -114,7 +114,8 @@ def test_what_is_not_quantized_is_kept_and_listed(family, tmp_path):
     model = family_model(family)
     summary = quantize_checkpoint(saved(model, tmp_path / "float"), tmp_path / "nano").output
     before, after = Folder.read(tmp_path / "float"), Folder.read(tmp_path / "nano")
-    kept = [name for name in before.tensors if name.rpartition(".")[0] not in after.config["nanollm_modules"]]
+    quantized = tuple(f"{module}." for module in after.config["nanollm_modules"])
+    kept = [name for name in before.tensors if not name.startswith(quantized)]
     assert all(torch.equal(before.tensors[name], after.tensors[name]) for name in kept)
     carried = [name for name in kept if ".visual." in name or ".mlp." in name]
     assert bool(carried) == (family != "qwen3_5_text")
@@ -122,5 +123,5 @@ def test_what_is_not_quantized_is_kept_and_listed(family, tmp_path):
     assert (logprobs(load_model(tmp_path / "nano")) - logprobs(model)).abs().mean() < 0.06
     if carried:
         del after.tensors[carried[0]]
-        with pytest.raises(CheckpointError, match=r"carried_tensors|layers\.0\.mlp\.experts.*missing"):
+        with pytest.raises(CheckpointError, match=r"carried_tensors|layers\.0\.mlp\.gate.*missing"):
             inspect_checkpoint(after.save(tmp_path / "damaged"))

@@ -171,10 +171,9 @@ def _int8_experts(model: nn.Module, experts: Experts) -> dict[str, nn.Module]:
         if weights.is_meta or weights.dtype not in FLOAT_DTYPES:
             raise CheckpointError(f"{stack} is already quantized, or is not in memory")
         for number, entry in enumerate(weights.mT if experts.transposed else weights):
-            for projection, weight in zip(projections, entry.chunk(len(projections)), strict=True):
-                name, spec = (
-                    f"{experts.name}.{number}.{projection}",
-                    int8_spec(Matrix("expert", *experts.shape(projection))),
-                )
-                modules[name] = NanoInt8Linear(StoredModule.from_rows(name, spec, quantize_rows(weight), None))
+            for projection in projections:
+                name, rows = f"{experts.name}.{number}.{projection}", experts.rows_in_stack(projection)
+                bias = model.get_parameter(f"{stack}_bias").detach()[number, rows] if experts.has_bias else None
+                spec = int8_spec(Matrix("expert", *experts.shape(projection), experts.has_bias))
+                modules[name] = NanoInt8Linear(StoredModule.from_rows(name, spec, quantize_rows(entry[rows]), bias))
     return modules

@@ -28,7 +28,7 @@ def quantized(family, path, **options):
         "granitemoe",
         "qwen2_moe",
         "llama4_text",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("mixtral", "gemma4_text", "nemotron_h")),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("mixtral", "gemma4_text")),
     ],
 )
 def test_a_checkpoint_and_a_float_model(family, tmp_path, nano_log):
@@ -40,6 +40,15 @@ def test_a_checkpoint_and_a_float_model(family, tmp_path, nano_log):
     assert torch.equal(served_logprobs(source, quantization="nano_int8"), offline)
 
 
+@pytest.mark.skipif(IS_OLDEST, reason="vLLM 0.23 cannot run this model in float on a CPU either")
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_interleaved_experts_with_biases(ranks, tmp_path):
+    source, nano, expected = quantized("gpt_oss", tmp_path)
+    serve = served_logprobs if ranks == 1 else lambda *a, **k: logprobs_in_new_process(*a, tmp_path, **k)[0]
+    for model in (nano, source):
+        assert_close(serve(model, quantization="nano_int8", tensor_parallel_size=ranks), expected, *LIMITS)
+
+
 def test_stacks_that_this_familys_loader_may_not_know(tmp_path):
     model, _ = saved_mixture("qwen3_moe", tmp_path / "saved")
     source = Folder.of(model).save(tmp_path / "float")
@@ -49,11 +58,12 @@ def test_stacks_that_this_familys_loader_may_not_know(tmp_path):
 
 
 @pytest.mark.skipif(IS_OLDEST, reason="vLLM 0.23's float experts do not run on every CPU")
-def test_experts_that_no_kernel_suits_are_float_and_right(tmp_path, nano_log, monkeypatch):
+@pytest.mark.parametrize("family", ["granitemoe", pytest.param("gpt_oss", marks=pytest.mark.slow)])
+def test_experts_that_no_kernel_suits_are_float_and_right(family, tmp_path, nano_log, monkeypatch):
     monkeypatch.setattr("vllm_nano_plugin.serving.experts.EXPERT_ACTIVATIONS", ())
-    _, nano, expected = quantized("granitemoe", tmp_path)
+    _, nano, expected = quantized(family, tmp_path)
     assert_close(served_logprobs(nano), expected, *LIMITS)
-    assert "2 layers of experts are served in float, since their activation is silu" in nano_log.text
+    assert "2 layers of experts are served in float, since their activation is" in nano_log.text
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -33,11 +33,10 @@ IS_OLDEST = vllm.__version__.startswith("0.23")
         ("mistral", 4),
         ("glm4", 4),
         ("falcon_h1", 0),
-        ("gpt_oss", 2),
     ],
 )
 def test_a_checkpoint_and_a_float_model_are_served_under_their_own_name(family, fused_norms, tmp_path):
-    if IS_OLDEST and family in ("falcon_h1", "gpt_oss"):
+    if IS_OLDEST and family == "falcon_h1":
         pytest.skip("vLLM 0.23 cannot run this model in float on a CPU either")
     model, source = saved_type(family, tmp_path / "float")
     quantize_checkpoint(source, tmp_path / "nano")
@@ -45,7 +44,7 @@ def test_a_checkpoint_and_a_float_model_are_served_under_their_own_name(family, 
     with engine(tmp_path / "nano", **settings) as llm:
         assert llm.model_config.architectures == [type(model).__name__]
         assert_close(score(llm), expected, 0.02, 0.002)
-        assert family == "gpt_oss" or float_share(llm) < 0.05
+        assert float_share(llm) < 0.05
         assert describe_fusion(model_of(llm)).startswith(f"{fused_norms} of" if fused_norms else "no norm")
     assert_close(served_logprobs(source, quantization="nano_int8", **settings), expected, 0.02, 0.002)
 

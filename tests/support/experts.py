@@ -5,8 +5,9 @@ import torch
 from .models import Folder, round_rows
 from .tiny import saved_type
 
-# One for each layout: w1/w3/w2; stacked under Granite's names; gate/up/down; transposed; without a gate.
-LAYOUTS = ["mixtral", "granitemoe", "qwen3_moe", "llama4_text", "nemotron_h"]
+# One for each layout: w1/w3/w2; stacked under Granite's names; gate/up/down; transposed; without a gate;
+# interleaved, with biases.
+LAYOUTS = ["mixtral", "granitemoe", "qwen3_moe", "llama4_text", "nemotron_h", "gpt_oss"]
 _SPECIAL = {
     "nemotron_h": {"layers_block_type": ["attention", "moe"]},
     "gemma4_text": {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
@@ -22,7 +23,7 @@ def round_experts(model):
     stacks = [stack for name, stack in model.named_parameters() if stack.ndim == 3 and "conv" not in name]
     assert stacks
     for stack in stacks:
-        for matrix in stack.mT if model.config.model_type == "llama4_text" else stack:
+        for matrix in stack.mT if model.config.model_type in ("llama4_text", "gpt_oss") else stack:
             q, scale = round_rows(matrix)
             matrix.copy_(q * scale.float()[:, None])
     return model

@@ -63,10 +63,12 @@ class Mixture:
         torch.manual_seed(0)
         self.count, self.hidden, self.inner, self.function = count, hidden, inner, function
         self.tensors = {}
-        for stem, rows, columns in (("w13", inner * (1 + (function in _ACTIVATIONS)), hidden), ("w2", hidden, inner)):
+        for stem, rows, columns in (("w13", inner * (1 + (function != "relu2_no_mul")), hidden), ("w2", hidden, inner)):
             q, scale = random_rows(count * rows, columns, widths)
             self.tensors[f"{stem}_weight"] = q.view(count, rows, columns)
             self.tensors[f"{stem}_weight_scale"] = 3 * scale.float().view(count, rows, 1)
+            if function == "swigluoai":
+                self.tensors[f"{stem}_weight_offset"] = 4 * torch.randn(count, rows, 1)
 
     def route(self, tokens, slots, dtype=torch.float32):
         weights, ids = torch.rand(tokens, self.count).topk(slots)
@@ -90,9 +92,13 @@ class Mixture:
     def exact(self, x, weights, ids):
         inner, outer = (self.tensors[f"{s}_weight"] * self.tensors[f"{s}_weight_scale"].double() for s in ("w13", "w2"))
         values = torch.einsum("eih,th->tei", inner, x.double())
-        if self.function in _ACTIVATIONS:
+        if self.function == "swigluoai":
+            gate, up = (values + self.tensors["w13_weight_offset"][..., 0]).chunk(2, -1)
+            values = gate.clamp(max=7) * (1.702 * gate.clamp(max=7)).sigmoid() * (up.clamp(-7, 7) + 1)
+        elif self.function in _ACTIVATIONS:
             values = _ACTIVATIONS[self.function](values[..., : self.inner]) * values[..., self.inner :]
         else:
             values = values.clamp_min(0) ** 2
         shares = ((ids[..., None] == torch.arange(self.count)) * weights[..., None].double()).sum(1)
-        return torch.einsum("ehi,tei,te->th", outer, values, shares)
+        bias = self.tensors.get("w2_weight_offset", torch.zeros(self.count, 1, 1))[..., 0]
+        return torch.einsum("ehi,tei,te->th", outer, values, shares) + shares @ bias.double()

@@ -131,6 +131,8 @@ def with_loud_experts(model):
         if parameter.ndim == 3 and ("experts" in name or "_linear" in name):
             spread = 128**-0.5 * (0.5 + torch.rand(len(parameter), parameter.shape[1], 1))
             parameter.copy_((torch.randn_like(parameter) * spread).bfloat16())
+        elif name.endswith("_proj_bias"):
+            parameter.copy_(torch.randint_like(parameter, -32, 32) / 64)
     return model
 
 

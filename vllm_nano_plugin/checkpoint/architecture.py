@@ -49,7 +49,9 @@ class Matrix:
 
 
 def expert_matrices(experts: Experts) -> dict[str, Matrix]:
-    by_projection = {projection: Matrix("expert", *experts.shape(projection)) for projection in experts.projections}
+    by_projection = {
+        projection: Matrix("expert", *experts.shape(projection), experts.has_bias) for projection in experts.projections
+    }
     return {module: by_projection[module.rpartition(".")[2]] for module in experts.modules()}
 
 

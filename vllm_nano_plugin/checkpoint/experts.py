@@ -21,6 +21,8 @@ class Experts:
     # transformers holds them in two parameters, each a stack with an entry for each expert: gate and up, then down.
     stacks: tuple[str, str] = field(compare=False)
     transposed: bool = field(compare=False)  # those entries have a row for each input
+    interleaved: bool = False  # the first stack's outputs alternate between gate and up
+    has_bias: bool = False  # then each stack has one of biases, under its name and `_bias`
 
     @property
     def projections(self) -> tuple[str, ...]:
@@ -35,11 +37,25 @@ class Experts:
         sizes = self.hidden_size, self.intermediate_size
         return sizes if projection == DOWN else sizes[::-1]
 
+    def rows_in_stack(self, projection: str) -> slice:
+        rows = self.shape(projection)[0]
+        if projection == DOWN or not self.is_gated:
+            return slice(rows)
+        place = (GATE, UP).index(projection)
+        return slice(place, None, 2) if self.interleaved else slice(place * rows, (place + 1) * rows)
+
     def stack_shape(self, stack: str, transposed: bool) -> tuple[int, int, int]:
         projections = self.stacked_projections[stack]
         rows, columns = self.shape(projections[0])
         rows *= len(projections)
         return (self.count, columns, rows) if transposed else (self.count, rows, columns)
+
+    def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of all that transformers holds for them."""
+        shapes: dict[str, tuple[int, ...]] = {stack: self.stack_shape(stack, self.transposed) for stack in self.stacks}
+        if self.has_bias:
+            shapes |= {f"{stack}_bias": self.stack_shape(stack, False)[:2] for stack in self.stacks}
+        return shapes
 
     def modules(self) -> list[str]:
         return [f"{self.name}.{number}.{projection}" for number in range(self.count) for projection in self.projections]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from .experts import Experts
@@ -13,7 +14,7 @@ _KNOWN_CONVERSIONS = (["MergeModulelist"], ["MergeModulelist", "Concatenate"], [
 
 
 def find_experts(model: Any, layers: dict[str, nn.Module]) -> Iterator[Experts]:
-    """A layer has one set at most. Experts with biases or other parameters of their own are not found."""
+    """A layer has one set at most. Experts with other parameters than weights and biases are not found."""
     converted_oddly = _odd_conversions(model)
     for layer_name, layer in layers.items():
         found = [
@@ -44,7 +45,8 @@ def _experts_of(mixture: nn.Module, name: str, layer: str) -> Experts | None:
         stacks = {key: value for key, value in mixture.named_parameters(prefix=name) if value.ndim == 3}
     else:
         return None
-    if [stack.ndim for stack in stacks.values()] != [3, 3]:
+    biases = [stacks.pop(f"{stack}_bias") for stack in list(stacks) if f"{stack}_bias" in stacks]
+    if [stack.ndim for stack in stacks.values()] != [3, 3] or len(biases) == 1:
         return None
     (first_name, first), (second_name, second) = stacks.items()
     declared = getattr(children.get("experts"), "is_transposed", None)
@@ -57,5 +59,23 @@ def _experts_of(mixture: nn.Module, name: str, layer: str) -> Experts | None:
         fits = is_gated or (rows == intermediate_size and declared is not None)
         if fits and down_shape[:2] == (count, hidden_size):
             sizes = count, hidden_size, intermediate_size
-            return Experts(f"{name}.experts", layer, *sizes, is_gated, (first_name, second_name), transposed)
+            return Experts(
+                f"{name}.experts",
+                layer,
+                *sizes,
+                is_gated,
+                (first_name, second_name),
+                transposed,
+                interleaved=is_gated and _is_interleaved(children.get("experts")),
+                has_bias=bool(biases),
+            )
     return None
+
+
+def _is_interleaved(experts: Any) -> bool:
+    """By experiment, since only newer releases say: whether the second value reaches the first output."""
+    if not hasattr(experts, "_apply_gate"):
+        return False
+    trials = torch.tensor([[1.0, 1, 1, 1], [1, 2, 1, 1]], device="cpu")
+    outputs = experts._apply_gate(trials)
+    return bool(outputs[0, 0] != outputs[1, 0])

@@ -48,7 +48,7 @@ def _describe(model: Any) -> Architecture:
     config, text_config, decoder = model.config, model.config.get_text_config(), model.get_decoder()
     layers = decoder_layers(decoder)
     experts = {found.name: found for found in find_experts(model, {names[layer]: layer for layer in layers})}
-    stacks = {stack for found in experts.values() for stack in found.stacks}
+    stacks = {stack for found in experts.values() for stack in found.parameter_shapes()}
     carried = {name: count for name, count in _carried_modules(model, names[decoder], "") if name not in experts}
     for number in range(len(layers), len(layers) + (getattr(text_config, "num_nextn_predict_layers", 0) or 0)):
         carried[f"{names[layers]}.{number}"] = 0  # a draft head that is stored as one more layer

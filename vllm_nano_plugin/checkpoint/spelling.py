@@ -12,10 +12,11 @@ from .architecture import Architecture
 from .experts import Experts, ExpertTensor, split_module
 from .header import Header, Index
 from .schema import ExpertsLayout
+from .stored import Entry, StoredModule
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
-# Other int8 formats name a weight's scales after it, and stack them as they stack the weight.
-_STACK = re.compile(r"(?P<weight>.+?)(?P<ending>_scale|_offset|_zero_point)?")
+# A stack's biases are named after it, and so are its scales in other int8 formats.
+_STACK = re.compile(r"(?P<weight>.+?)(?P<ending>_bias|_scale|_offset|_zero_point)?")
 
 
 class Spelling:
@@ -52,13 +53,16 @@ class Spelling:
         experts, number, projection = split_module(module)
         return f"{self.layouts[experts].stem}.{number}.{projection}"
 
-    def of_tensor(self, name: str) -> str:
-        """For an expert's weight, this may be the stack that holds it."""
+    def of_tensor(self, name: str, is_quantized: bool = False) -> str:
+        """For an expert that is not in Nano's own form, this may be the stack that holds it."""
         module, dot, part = name.rpartition(".")
-        if not (self._architecture.is_expert(module) and part.startswith("weight")):
+        if is_quantized or not self._architecture.is_expert(module):
             return self._tensors.get(name) or self.of_module(module) + dot + part
         experts, number, projection = split_module(module)
-        return self.layouts[experts].names[projection].replace("*", str(number)) + part.removeprefix("weight")
+        weight = self.layouts[experts].names[projection].replace("*", str(number))
+        if part != "bias":
+            return weight + part.removeprefix("weight")
+        return weight.removesuffix("weight") + part if ExpertTensor.parse(weight) else f"{weight}_bias"
 
     def canonical_headers(self, headers: Iterable[Header], where: str) -> Iterator[tuple[str, Header]]:
         """Learns every name, and cuts each stack of experts into its matrices."""
@@ -86,7 +90,8 @@ class Spelling:
             return None, ""
         weight = _split_ending(stored)[0]
         stack = next((name for name in (weight, self._architecture.rename(weight)) if name in experts.stacks), None)
-        return (experts, stack) if stack else (None, "")
+        is_stray_bias = stored.endswith("_bias") and not experts.has_bias
+        return (experts, stack) if stack and not is_stray_bias else (None, "")
 
     def _cut(self, experts: Experts, stack: str, header: Header, transposed: bool) -> Iterator[tuple[str, Header]]:
         weight, ending = _split_ending(header.stored_name)
@@ -94,17 +99,25 @@ class Spelling:
         for projection in projections:
             self._note_layout(experts.name, projection, weight, transposed)
         for number in range(experts.count):
-            for place, projection in enumerate(projections):
+            for projection in projections:
                 rows, columns = experts.shape(projection)
-                own_rows = slice(place * rows, (place + 1) * rows)
-                read = partial(_read_from_stack, header, number, own_rows, transposed and not ending)
-                piece = header._replace(shape=(rows, 1 if ending else columns), read=read)
-                yield f"{experts.name}.{number}.{projection}.weight{ending}", piece
+                part, shape = {"": ("weight", (rows, columns)), "_bias": ("bias", (rows,))}.get(
+                    ending, (f"weight{ending}", (rows, 1))
+                )
+                read = partial(
+                    _read_from_stack, header, number, experts.rows_in_stack(projection), transposed and not ending
+                )
+                yield f"{experts.name}.{number}.{projection}.{part}", header._replace(shape=shape, read=read)
 
-    def stored_tensors(self, tensors: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
+    def stored_tensors(self, entries: Iterable[Entry]) -> Iterator[tuple[str, torch.Tensor]]:
         """The way back. A stack is held until all of its matrices have come."""
         stacks: dict[str, tuple[torch.Tensor, int]] = {}  # with the number of matrices that it still lacks
-        for name, tensor in tensors:
+        for name, tensor in entries:
+            if isinstance(tensor, StoredModule):
+                yield from (
+                    (self.of_tensor(f"{name}.{part}", True), value) for part, value in tensor.file_tensors().items()
+                )
+                continue
             stored, (module, _, part) = self.of_tensor(name), name.rpartition(".")
             if not self._architecture.is_expert(module) or ExpertTensor.parse(stored):
                 yield stored, tensor
@@ -113,15 +126,15 @@ class Spelling:
             experts = self._architecture.experts[experts_name]
             neighbours = next(held for held in experts.stacked_projections.values() if projection in held)
             if stored not in stacks:
-                empty = tensor.new_empty(experts.count, len(neighbours), *tensor.shape)
+                empty = tensor.new_empty(experts.count, len(neighbours) * len(tensor), *tensor.shape[1:])
                 stacks[stored] = empty, experts.count * len(neighbours)
             stack, lacking = stacks.pop(stored)
-            stack[number, neighbours.index(projection)] = tensor
+            stack[number, experts.rows_in_stack(projection)] = tensor
             if lacking > 1:
                 stacks[stored] = stack, lacking - 1
             else:
                 is_transposed = self.layouts[experts_name].transposed and part == "weight"
-                yield stored, stack.flatten(1, 2).mT if is_transposed else stack.flatten(1, 2)
+                yield stored, stack.mT if is_transposed else stack
         if stacks:
             raise CheckpointError(f"{min(stacks)}: only some of its experts came. Give all of a layer's together.")
 
@@ -134,9 +147,11 @@ def _split_ending(stored: str) -> tuple[str, str]:
 
 def _orientation(experts: Experts, stack: str, header: Header, where: str) -> bool | None:
     """Whether the stack is transposed, if its shape tells."""
-    shapes = {transposed: experts.stack_shape(stack, transposed) for transposed in (False, True)}
-    if _split_ending(header.stored_name)[1]:
-        shapes = dict.fromkeys(shapes, (*shapes[False][:2], 1))
+    shapes: dict[bool, tuple[int, ...]] = {
+        transposed: experts.stack_shape(stack, transposed) for transposed in (False, True)
+    }
+    if ending := _split_ending(header.stored_name)[1]:
+        shapes = dict.fromkeys(shapes, shapes[False][:2] + (() if ending == "_bias" else (1,)))
     fitting = [transposed for transposed, shape in shapes.items() if shape == header.shape]
     if not fitting:
         raise CheckpointError(

@@ -47,6 +47,11 @@ class StoredModule:
     def bias(self) -> torch.Tensor | None:
         return self.tensors.get("bias")
 
+    def file_tensors(self) -> dict[str, torch.Tensor]:
+        """Readers expect a tensor for an empty group too."""
+        lacks_rows = "deg_idx" in self.tensors and "deg_q_packed" not in self.tensors
+        return self.tensors | {"deg_q": self.group("deg").q} if lacks_rows else self.tensors
+
     def group(self, group: str) -> Rows:
         """The `prot` or `deg` rows of a truequant module, in stored order."""
         assert isinstance(self.spec, TrueQuantSpec)

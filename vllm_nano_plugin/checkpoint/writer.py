@@ -20,13 +20,10 @@ DEFAULT_SHARD_BYTES = 256 << 20
 
 def flatten(entries: Iterable[Entry]) -> Iterator[tuple[str, torch.Tensor]]:
     for name, value in entries:
-        if not isinstance(value, StoredModule):
+        if isinstance(value, StoredModule):
+            yield from ((f"{name}.{part}", tensor) for part, tensor in value.file_tensors().items())
+        else:
             yield name, value
-            continue
-        tensors = dict(value.tensors)
-        if "deg_idx" in tensors and "deg_q_packed" not in tensors:  # readers expect an empty group's tensor too
-            tensors["deg_q"] = value.group("deg").q
-        yield from ((f"{name}.{part}", tensor) for part, tensor in tensors.items())
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
@@ -53,8 +50,7 @@ def write_weights(
         held.clear()
         held_bytes = 0
 
-    tensors = flatten(entries)
-    for name, tensor in spelling.stored_tensors(tensors) if spelling else tensors:
+    for name, tensor in spelling.stored_tensors(entries) if spelling else flatten(entries):
         if held and held_bytes + tensor.nbytes > shard_bytes:
             flush()
         held[name] = tensor.contiguous()

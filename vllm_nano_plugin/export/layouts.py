@@ -81,7 +81,12 @@ class _W8A8Layout(Layout):
                 self.int8 -= set(group)
         if self.manifest.int8_experts:  # vLLM builds the head of several such families in float, whatever the files say
             self.int8.discard(architecture.head or "")
-        layouts = {name: _int8_layout(self.manifest.expert_layouts[name]) for name in self.manifest.int8_experts}
+        layouts = {}
+        for name in self.manifest.int8_experts:
+            if architecture.experts[name].has_bias:
+                self.int8 -= set(architecture.experts[name].modules())
+            else:
+                layouts[name] = _int8_layout(self.manifest.expert_layouts[name])
         self.spelling = source.spelling.with_layouts(layouts)
 
     def float_tensors(self) -> list[str]:
@@ -96,7 +101,10 @@ class _W8A8Layout(Layout):
             yield f"the int8 embedding{' and its tied head' * self.manifest.tied} will be written as {dtype}."
         if head in modules and head not in self.int8:
             yield f"the int8 head will be written as {dtype}."
-        if beside_float := sorted(set(modules) - self.int8 - self.tables - {head}):
+        widened = set(modules) - self.int8 - self.tables - {head}
+        if experts := {name for name in widened if self.manifest.architecture.is_expert(name)}:
+            yield f"the experts will be written as {dtype}, since int8 ones have no biases in this format."
+        if beside_float := sorted(widened - experts):
             yield f"these will be written as {dtype}, like the float parts fused with them: {', '.join(beside_float)}."
         if any(isinstance(spec, TrueQuantSpec) and spec.deg_rows for spec in modules.values()):
             yield "rows of fewer bits keep their values but take a byte a weight."

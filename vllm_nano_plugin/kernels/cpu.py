@@ -44,13 +44,14 @@ class NativeKernel(Kernel):
         return native.mapped_bytes(self.config.rows * self.config.columns).view(self.config.rows, -1)
 
     def prepare(self, layer: Layer) -> None:
-        matrix, _ = self.pack([Rows(layer.qweight.data, layer.weight_scale.data)])
+        matrix, _ = self.pack([Rows(layer.qweight.data, layer.weight_scale.data)], [None])
         self._token_bytes = native.library().nano_token_bytes(self.config.columns)
         set_tensors(layer, qweight=matrix, weight_scale=None)
 
-    def pack(self, matrices: Sequence[Rows]) -> tuple[torch.Tensor, list[int]]:
+    def pack(self, matrices: Sequence[Rows], biases: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor, list[int]]:
         packed, starts = native.pack(
             matrices,
+            biases,
             may_narrow=self.config.may_narrow and not self.config.is_table,
             isa=self.isa,
             wide_quads=self._wide_quads,

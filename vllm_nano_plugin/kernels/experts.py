@@ -23,7 +23,8 @@ GATES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
 RELU_SQUARED = "relu2_no_mul"  # it has no gate
-EXPERT_ACTIVATIONS = (*GATES, RELU_SQUARED)
+CLAMPED_GATE = "swigluoai"  # gpt-oss's
+EXPERT_ACTIVATIONS = (*GATES, RELU_SQUARED, CLAMPED_GATE)
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class ExpertsConfig:
 
     @property
     def inner_rows(self) -> int:
-        return self.intermediate_size * (2 if self.function in GATES else 1)
+        return self.intermediate_size * (1 if self.function == RELU_SQUARED else 2)
 
     @property
     def widest_linear(self) -> LayerConfig:
@@ -50,7 +51,8 @@ class ExpertsKernel(ABC):
     """Before `prepare`, a layer has vLLM's tensors, for E experts with I inner values and a hidden size of H.
 
     `w13_weight` is int8 [E, 2I, H], the gate's rows first, and `w2_weight` is [E, H, I].
-    `w13_weight_scale` and `w2_weight_scale` are float32, with a last dimension of 1.
+    `w13_weight_scale` and `w2_weight_scale` are float32, with a last dimension of 1. So are the biases,
+    `w13_weight_offset` and `w2_weight_offset`, if there are any: vLLM's loader shards whatever has that name by row.
     """
 
     name: str
@@ -84,10 +86,17 @@ def _local(ids: torch.Tensor, expert_map: torch.Tensor | None) -> torch.Tensor:
     return ids if expert_map is None else expert_map[ids]
 
 
+def _biases(layer: Layer) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    return getattr(layer, "w13_weight_offset", None), getattr(layer, "w2_weight_offset", None)
+
+
 def _activate(function: str, values: torch.Tensor) -> torch.Tensor:
     if function == RELU_SQUARED:
         return values.relu().square()
     gate, up = values.chunk(2, dim=-1)
+    if function == CLAMPED_GATE:
+        gate = gate.clamp(max=7)
+        return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
     return GATES[function](gate) * up
 
 
@@ -104,6 +113,8 @@ def portable_experts(
     inner_scale: torch.Tensor,
     outer: torch.Tensor,
     outer_scale: torch.Tensor,
+    inner_bias: torch.Tensor | None,
+    outer_bias: torch.Tensor | None,
     weights: torch.Tensor,
     ids: torch.Tensor,
     function: str,
@@ -113,8 +124,10 @@ def portable_experts(
     inputs = _rounded(x) if rounds_inputs else x
     for expert in ids[ids >= 0].unique().tolist():
         tokens, slots = (ids == expert).nonzero(as_tuple=True)
-        hidden = _activate(function, multiply_rows(inputs[tokens], inner[expert], inner_scale[expert]))
-        results = multiply_rows(_rounded(hidden) if rounds_inputs else hidden, outer[expert], outer_scale[expert])
+        first, second = (None if bias is None else bias[expert, :, 0] for bias in (inner_bias, outer_bias))
+        hidden = _activate(function, multiply_rows(inputs[tokens], inner[expert], inner_scale[expert], first))
+        hidden = _rounded(hidden) if rounds_inputs else hidden
+        results = multiply_rows(hidden, outer[expert], outer_scale[expert], second)
         total.index_add_(0, tokens, results * weights[tokens, slots, None])
     return total.to(x.dtype)
 
@@ -129,7 +142,9 @@ class PortableExperts(ExpertsKernel):
     ) -> torch.Tensor:
         tensors = layer.w13_weight, layer.w13_weight_scale, layer.w2_weight, layer.w2_weight_scale
         rounds_inputs = self.config.activations == "dynamic"
-        return portable_experts(x, *tensors, weights, _local(ids, expert_map), self.config.function, rounds_inputs)
+        return portable_experts(
+            x, *tensors, *_biases(layer), weights, _local(ids, expert_map), self.config.function, rounds_inputs
+        )
 
 
 class NativeExperts(ExpertsKernel):
@@ -145,11 +160,12 @@ class NativeExperts(ExpertsKernel):
 
     def prepare(self, layer: Layer) -> None:
         # In one buffer, since a single expert is often smaller than a huge page.
-        matrices = []
+        matrices, biases = [], []
         for expert in range(len(layer.w13_weight)):
             matrices.append(Rows(layer.w13_weight[expert], layer.w13_weight_scale[expert]))
             matrices.append(Rows(layer.w2_weight[expert], layer.w2_weight_scale[expert]))
-        packed, starts = self._linear.pack(matrices)
+            biases += [None if bias is None else bias[expert] for bias in _biases(layer)]
+        packed, starts = self._linear.pack(matrices, biases)
         set_tensors(layer, w13_weight=None, w13_weight_scale=None, w2_weight=None, w2_weight_scale=None)
         set_tensors(layer, qweight=packed, starts=torch.tensor(starts, device="cpu").view(-1, 2))
 

@@ -18,7 +18,7 @@ from ..numerics.rows import Rows
 from .ops import opaque
 
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-_ACTIVATIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3, "relu2_no_mul": 4}
+_ACTIVATIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3, "relu2_no_mul": 4, "swigluoai": 5}
 _HUGE_PAGE = 2 << 20
 
 # Argument types: i for an integer or an address, d for a double.
@@ -26,7 +26,7 @@ _SIGNATURES = {
     "nano_use_threads": "ii",
     "nano_supports": "i",
     "nano_packed_bytes": "iiii",
-    "nano_pack": "iiiiiiiddi",
+    "nano_pack": "iiiiiiiiddi",
     "nano_lookup": "iiiiii",
     "nano_token_bytes": "i",
     "nano_linear": "iiiiiiiiii",
@@ -67,6 +67,7 @@ def mapped_bytes(size: int) -> torch.Tensor:
 
 def pack(
     matrices: Sequence[Rows],
+    biases: Sequence[torch.Tensor | None],
     *,
     may_narrow: bool,
     isa: int,
@@ -87,8 +88,9 @@ def pack(
     if needed > (size or needed):
         raise ValueError("nano_int8: the new rows have more bits than those that they replace. Restart the engine.")
     packed = mapped_bytes(size or needed)
-    for (q, scale), source, start in zip(matrices, sources, starts, strict=True):
-        library().nano_pack(*source, _address(scale), isa, wide_quads(q.shape[1]), *static, packed.data_ptr() + start)
+    for (q, scale), bias, source, start in zip(matrices, biases, sources, starts, strict=True):
+        rows = _address(scale), _vector_address(bias, len(q), torch.float32)
+        library().nano_pack(*source, *rows, isa, wide_quads(q.shape[1]), *static, packed.data_ptr() + start)
     return packed, starts
 
 

@@ -4,6 +4,7 @@ The model's own code still routes and activates. Where it multiplies by one of i
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,23 +14,28 @@ from ..checkpoint.experts import Experts
 from ..errors import CheckpointError
 
 
+@dataclass(eq=False, repr=False)
 class _Stack:
     """Stands in for a parameter of shape [experts, rows, columns], or for one expert's matrix of it."""
 
-    def __init__(
-        self, holder: nn.Module, projections: tuple[str, ...], shape: tuple[int, ...], number: int = 0
-    ) -> None:
-        self._holder, self._projections, self._number = holder, projections, number
-        self.shape = shape
+    holder: nn.Module
+    experts: Experts
+    stack: str
+    number: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.experts.stack_shape(self.stack, self.experts.transposed)[0 if self.number is None else 1 :]
 
     def __getitem__(self, number: int | torch.Tensor) -> "_Stack":
-        return _Stack(self._holder, self._projections, self.shape[1:], int(number))
+        return replace(self, number=int(number))
 
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
-        if len(self.shape) == 3:
+        if self.number is None:
             return torch.stack([self[number].multiply(tokens) for number, tokens in enumerate(x)])
-        expert = self._holder.get_submodule(str(self._number))
-        return torch.cat([expert.get_submodule(projection)(x) for projection in self._projections], dim=-1)
+        expert = self.holder.get_submodule(str(self.number))
+        outputs = [expert.get_submodule(projection)(x) for projection in self.experts.stacked_projections[self.stack]]
+        return torch.stack(outputs, dim=-1).flatten(-2) if self.experts.interleaved else torch.cat(outputs, dim=-1)
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -50,13 +56,14 @@ def split_experts(network: Any, experts: Experts, modules: dict[str, nn.Module])
     for number in range(experts.count):
         projections = {name: modules[f"{experts.name}.{number}.{name}"] for name in experts.projections}
         mixture.experts.add_module(str(number), nn.ModuleDict(projections))
-    for stack, projections_held in experts.stacked_projections.items():
+    for stack in experts.stacks:
         owner_name, _, attribute = stack.rpartition(".")
         owner = network.get_submodule(owner_name)
         delattr(owner, attribute)
-        setattr(
-            owner, attribute, _Stack(mixture.experts, projections_held, experts.stack_shape(stack, experts.transposed))
-        )
+        setattr(owner, attribute, _Stack(mixture.experts, experts, stack))
+        if experts.has_bias:  # the modules add their own
+            delattr(owner, f"{attribute}_bias")
+            setattr(owner, f"{attribute}_bias", [0.0] * experts.count)
         owner._is_hf_initialized = True  # or transformers would fill the stack with random values
         if hasattr(owner, "config"):
             owner.config._experts_implementation = "eager"  # the others hand whole stacks to one operator

@@ -64,15 +64,13 @@ def build_model(
 def _placeholders(manifest: Manifest, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     """Zeros for the float tensors of the quantized modules."""
     architecture, shapes = manifest.architecture, dict[str, tuple[int, ...]]()
-    for name in manifest.modules:
+    for name in (name for name in manifest.modules if not architecture.is_expert(name)):
         matrix = architecture.matrices[name]
-        if matrix.role != "expert":
-            shapes[f"{name}.weight"] = matrix.float_shape
+        shapes[f"{name}.weight"] = matrix.float_shape
         if matrix.has_bias:
             shapes[f"{name}.bias"] = (matrix.rows,)
     for name in manifest.int8_experts:
-        experts = architecture.experts[name]
-        shapes |= {stack: experts.stack_shape(stack, experts.transposed) for stack in experts.stacks}
+        shapes |= architecture.experts[name].parameter_shapes()
     zero = torch.zeros((), dtype=dtype)
     return {name: zero.expand(shape) for name, shape in shapes.items()}
 

@@ -54,7 +54,7 @@ class StreamedLinear(_StreamedMatrix):
 
     def __init__(self, checkpoint: Checkpoint, name: str, original: Any) -> None:
         super().__init__(checkpoint, name, original)
-        has_bias = original is not None and original.bias is not None
+        has_bias = self._matrix.has_bias if original is None else original.bias is not None  # an expert has no original
         bias = checkpoint.tensors.read(f"{name}.bias").to(torch.float32, copy=True) if has_bias else None
         self.register_buffer("bias", bias)
 

@@ -9,14 +9,14 @@ from vllm.model_executor.utils import set_weight_attrs
 from ..checkpoint.experts import DOWN, GATE, UP, Experts
 from ..errors import CheckpointError
 from ..kernels.base import Layer, set_tensors
-from ..kernels.experts import EXPERT_ACTIVATIONS, GATES, ExpertsConfig, ExpertsKernel
+from ..kernels.experts import CLAMPED_GATE, EXPERT_ACTIVATIONS, RELU_SQUARED, ExpertsConfig, ExpertsKernel
 from ..numerics.rows import Rows
 from . import compat
 from .arrivals import has_whole_rows, marking_absent_rows
+from .methods import parameters_of
 from .settings import MethodSettings
 
 _SHARDS = {GATE: "w1", UP: "w3", DOWN: "w2"}
-_SCALES = ("w13_weight_scale", "w2_weight_scale")
 
 
 def activation_of(layer: Layer) -> str:
@@ -28,10 +28,9 @@ def why_not_int8(layer: Layer, experts: Experts) -> str | None:
     config, function = layer.moe_config, activation_of(layer)
     if function not in EXPERT_ACTIVATIONS:
         return f"their activation is {function}"
-    if any(getattr(layer, f"swiglu_{setting}", None) for setting in ("limit", "alpha", "beta")):
+    usual = {"limit": 7, "alpha": 1.702, "beta": 1} if function == CLAMPED_GATE else {}
+    if any(getattr(layer, f"swiglu_{key}", 0) not in (0, None, usual.get(key)) for key in ("limit", "alpha", "beta")):
         return "their activation is clamped or scaled"
-    if config.has_bias:
-        return "they have biases"
     if config.is_lora_enabled:
         return "vLLM wraps them for LoRA"
     if config.moe_parallel_config.enable_eplb:
@@ -39,8 +38,8 @@ def why_not_int8(layer: Layer, experts: Experts) -> str | None:
     if getattr(layer, "apply_router_weight_on_input", False) and config.experts_per_token > 1:
         return "several router weights scale one input"
     intermediate_size = config.intermediate_size_per_partition * config.tp_size
-    theirs = config.num_experts, config.hidden_dim, intermediate_size, function in GATES
-    if theirs != (experts.count, experts.hidden_size, experts.intermediate_size, experts.is_gated):
+    theirs = config.num_experts, config.hidden_dim, intermediate_size, function != RELU_SQUARED, config.has_bias
+    if theirs != (experts.count, experts.hidden_size, experts.intermediate_size, experts.is_gated, experts.has_bias):
         return "vLLM gives them other sizes than transformers does"
     return None
 
@@ -49,13 +48,24 @@ def is_on_this_rank(layer: Layer, number: int) -> bool:
     return layer._map_global_expert_id_to_local_expert_id(number) >= 0
 
 
-def load_expert(layer: Layer, experts: Experts, number: int, projection: str, rows: Rows) -> None:
+def load_expert(
+    layer: Layer, experts: Experts, number: int, projection: str, rows: Rows | None, bias: torch.Tensor | None
+) -> None:
     """vLLM's loader takes this rank's share of the whole matrix."""
     shard = _SHARDS[projection if experts.is_gated or projection == DOWN else GATE]
-    stem = "w2" if projection == DOWN else "w13"
-    for name, tensor in ((f"{stem}_weight", rows.q), (f"{stem}_weight_scale", rows.scale.float()[:, None])):
+    parts = {} if rows is None else parameters_of(rows)
+    if bias is not None:
+        is_added_elsewhere = projection == DOWN and layer.moe_config.tp_rank > 0  # the ranks' results are summed
+        parts["weight_offset"] = bias.float()[:, None] * (not is_added_elsewhere)
+    for part, tensor in parts.items():
+        name = f"{'w2' if projection == DOWN else 'w13'}_{part}"
         parameter = getattr(layer, name)
         parameter.weight_loader(parameter, tensor, name, shard_id=shard, expert_id=number)
+
+
+def _row_values(layer: Layer) -> list[Any]:
+    parts = ["scale", "offset"] if layer.moe_config.has_bias else ["scale"]
+    return [getattr(layer, f"{stem}_weight_{part}") for stem in ("w13", "w2") for part in parts]
 
 
 class Int8Experts:
@@ -66,12 +76,11 @@ class Int8Experts:
     keeps_narrow_rows = False
 
     def watch_arrivals(self, layer: Layer) -> None:
-        for name in _SCALES:
-            scale = getattr(layer, name)
-            scale.weight_loader = marking_absent_rows(scale.weight_loader)
+        for parameter in _row_values(layer):
+            parameter.weight_loader = marking_absent_rows(parameter.weight_loader)
 
     def require_arrivals(self, layer: Layer) -> None:
-        if not all(has_whole_rows(getattr(layer, name), self.settings.has_random_weights) for name in _SCALES):
+        if not all(has_whole_rows(parameter, self.settings.has_random_weights) for parameter in _row_values(layer)):
             raise CheckpointError(
                 f"{layer.layer_name}: some of its int8 rows did not arrive. An update must hold all of its experts."
             )
@@ -114,11 +123,12 @@ class NanoExpertsMethod(Int8Experts, FusedMoEMethodBase):
         self.keeps_narrow_rows = self.kernel.keeps_narrow_rows
         shapes = {"w13": (config.inner_rows, hidden_size), "w2": (hidden_size, config.intermediate_size)}
         for stem, (rows, columns) in shapes.items():
-            weight = self.kernel.allocate((num_experts, rows, columns))
-            scale = torch.ones(num_experts, rows, 1, dtype=torch.float32)
-            set_tensors(layer, **{f"{stem}_weight": weight, f"{stem}_weight_scale": scale})
-            set_weight_attrs(getattr(layer, f"{stem}_weight"), extra_weight_attrs)
-            set_weight_attrs(getattr(layer, f"{stem}_weight_scale"), extra_weight_attrs | {"quant_method": "channel"})
+            parts = {"weight": self.kernel.allocate((num_experts, rows, columns))}
+            for part in ["weight_scale", "weight_offset"] if self.moe.has_bias else ["weight_scale"]:
+                parts[part] = torch.ones(num_experts, rows, 1, dtype=torch.float32)
+            for part, tensor in parts.items():
+                set_tensors(layer, **{f"{stem}_{part}": tensor})
+                set_weight_attrs(getattr(layer, f"{stem}_{part}"), extra_weight_attrs | {"quant_method": "channel"})
         self.watch_arrivals(layer)
 
     def process_weights_after_loading(self, layer: Layer) -> None:

@@ -1,6 +1,7 @@
 """Turns a checkpoint's entries into what vLLM's layers load."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import torch
 from vllm.distributed import get_pp_group
@@ -34,11 +35,12 @@ class Parameters:
     def _canonical(self, entries: Iterable[Entry]) -> Tensors:
         for name, value in entries:
             module = name.removesuffix(".weight")
-            if module not in self._architecture.matrices:
-                assert isinstance(value, torch.Tensor)
-                yield name, value
-            elif self._architecture.is_expert(module):
+            if self._architecture.is_expert(module):
                 yield from self._expert(module, value)
+            elif self._architecture.is_expert(owner := name.removesuffix(".bias")):
+                yield from self._expert(owner, None, cast(torch.Tensor, value))
+            elif module not in self._architecture.matrices:
+                yield name, cast(torch.Tensor, value)
             else:
                 yield from self._matrix(module, value)
 
@@ -63,18 +65,26 @@ class Parameters:
             else:
                 yield f"{module}.{part}", tensor
 
-    def _expert(self, module: str, value: Value) -> Tensors:
+    def _expert(self, module: str, value: Value | None, bias: torch.Tensor | None = None) -> Tensors:
         """An int8 expert is loaded here and now. A float one is left to the model's own loader."""
         name, number, projection = split_module(module)
         layer = self._placement.expert_layers.get(name)
+        bias = value.bias if isinstance(value, StoredModule) else bias
         if layer is None and not self._is_on_another_stage(name):
-            yield f"{module}.weight", value.rows().dequantize() if isinstance(value, StoredModule) else value
+            if value is not None:
+                yield f"{module}.weight", value.rows().dequantize() if isinstance(value, StoredModule) else value
+            if bias is not None:
+                yield f"{module}.bias", bias.float()
         elif layer is not None and is_on_this_rank(layer, number):
-            rows = value.rows() if isinstance(value, StoredModule) else quantize_rows(value)
-            load_expert(layer, self._architecture.experts[name], number, projection, rows)
+            rows = None if value is None else _as_rows(value)
+            load_expert(layer, self._architecture.experts[name], number, projection, rows, bias)
 
     def _is_on_another_stage(self, experts: str) -> bool:
         """Under pipeline parallel. Widening them only for vLLM to drop them would take minutes."""
         placement = self._placement
         has_no_layer = experts in placement.plan.served.int8_experts and experts not in placement.float_experts
         return has_no_layer and bool(placement.expert_layers) and get_pp_group().world_size > 1
+
+
+def _as_rows(value: Value) -> Rows:
+    return value.rows() if isinstance(value, StoredModule) else quantize_rows(value)

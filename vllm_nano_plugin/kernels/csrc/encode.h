@@ -33,6 +33,11 @@ inline void activate(Activation activation, float* __restrict row, const float* 
       const float twice_angle = 1.59576912f * (row[i] + 0.044715f * row[i] * row[i] * row[i]);
       row[i] = row[i] / (1 + exponential(-twice_angle)) * other[i];  // (1 + tanh a) / 2 is the sigmoid of 2a
     }
+  } else if (activation == kClampedGate) {  // gpt-oss's
+    for (int64_t i = 0; i < columns; i++) {
+      const float gate = row[i] > 7 ? 7 : row[i], up = other[i] > 7 ? 7 : other[i] < -7 ? -7 : other[i];
+      row[i] = gate / (1 + exponential(-1.702f * gate)) * (up + 1);
+    }
   } else if (activation == kReluSquared) {
     for (int64_t i = 0; i < columns; i++) row[i] = row[i] < 0 ? 0 : row[i] * row[i];
   }

@@ -23,7 +23,7 @@ constexpr int kHighUnit = 255;     // not 256: AVX2's sign trick cannot negate -
 constexpr int kLargestCode = 127 * kHighUnit + 127;
 
 enum Dtype : int64_t { kFloat32, kFloat16, kBFloat16 };
-enum Activation : int64_t { kNone, kSiluGate, kGeluGate, kGeluTanhGate, kReluSquared };
+enum Activation : int64_t { kNone, kSiluGate, kGeluGate, kGeluTanhGate, kReluSquared, kClampedGate };
 enum IsaId : int64_t { kAvx2, kAvxVnni, kAvx512Vnni, kAvx512 };
 
 constexpr int64_t round_up(int64_t value, int64_t multiple) {
@@ -48,7 +48,7 @@ struct Rounding {
 //   2 bits: one slab, quad j at bit 2j    6 bits: the low four bits as for 4, then the top two as for 2
 struct alignas(kCacheLine) Panel {
   float scale[kPanelRows];
-  float shift[kPanelRows];  // cancels the static offset
+  float shift[kPanelRows];  // a bias that was packed in, and what cancels the static offset
   int32_t row[kPanelRows];  // where each result goes
   int32_t bits;
 

@@ -59,7 +59,8 @@ void pack_group(const uint8_t* fields, int bits, uint8_t* slab) {
   for (int j = 0; j < bits / 2; j++) memcpy(slab + j * kSlabBytes, words + j, kQuad);
 }
 
-void pack_panel(const Matrix& matrix, const Plan& plan, int64_t index, const int8_t* weights, const float* scales) {
+void pack_panel(const Matrix& matrix, const Plan& plan, int64_t index, const int8_t* weights, const float* scales,
+                const float* bias) {
   auto& panel = const_cast<Panel&>(matrix.panel(index));
   auto* slabs = const_cast<uint8_t*>(panel.weights());
   const int bits = plan.panel_bits[index];
@@ -82,6 +83,7 @@ void pack_panel(const Matrix& matrix, const Plan& plan, int64_t index, const int
     panel.row[r] = row;
     panel.scale[r] = scales[row];
     panel.shift[r] = -matrix.rounding.static_offset * sum * matrix.rounding.static_step * scales[row];
+    if (bias) panel.shift[r] += bias[row];
   }
 }
 
@@ -92,13 +94,14 @@ NANO_API int64_t nano_packed_bytes(const int8_t* weights, int64_t rows, int64_t 
 }
 
 NANO_API void nano_pack(const int8_t* weights, int64_t rows, int64_t columns, int64_t may_narrow, const float* scales,
-                        IsaId isa, int64_t wide_quads, double static_step, double static_offset, Matrix* matrix) {
+                        const float* bias, IsaId isa, int64_t wide_quads, double static_step, double static_offset,
+                        Matrix* matrix) {
   const Plan plan(weights, rows, columns, may_narrow);
   const Rounding rounding = {wide_quads, static_cast<float>(static_step), static_cast<float>(static_offset)};
   *matrix = {Matrix::kMark, rows, columns, static_cast<int64_t>(plan.panel_bits.size()), isa, rounding, plan.reordered};
   std::copy(plan.offsets.begin(), plan.offsets.end(), const_cast<int64_t*>(matrix->offsets()));
   parallel_for(matrix->panels, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t index = begin; index < end; index++) pack_panel(*matrix, plan, index, weights, scales);
+    for (int64_t index = begin; index < end; index++) pack_panel(*matrix, plan, index, weights, scales, bias);
   });
 }
 

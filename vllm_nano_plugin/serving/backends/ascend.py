@@ -160,8 +160,8 @@ class AscendBackend(Backend):
         return compat.ascend_float_experts_method()(layer.moe_config)
 
     def why_no_int8_experts(self, layer: Any) -> str | None:
-        if activation_of(layer) != "silu":  # the scheme would compute SiLU regardless
-            return "vllm-ascend's int8 experts have only SiLU"
+        if activation_of(layer) != "silu" or layer.moe_config.has_bias:  # the scheme would ignore either
+            return "vllm-ascend's int8 experts have only SiLU, and no biases"
         if layer.moe_config.in_dtype == torch.float16 and _chip() != "310P":
             return "vllm-ascend's int8 experts need --dtype bfloat16"
         settings = ascend_config.get_ascend_config()

@@ -14,8 +14,9 @@ from vllm.model_executor.parameter import ChannelQuantScaleParameter, PackedvLLM
 from vllm.platforms import current_platform
 
 from ...kernels.base import Kernel, Layer, LayerConfig, Quantized, rows_with_scales_in, set_tensors
-from ...kernels.experts import ExpertsConfig, ExpertsKernel, PortableExperts
+from ...kernels.experts import CLAMPED_GATE, ExpertsConfig, ExpertsKernel, PortableExperts
 from .. import compat
+from ..experts import activation_of
 from .base import Backend
 
 
@@ -171,6 +172,10 @@ class TritonExperts(ExpertsKernel):
 
 class CudaBackend(Backend):
     kernels = (MarlinKernel, CutlassKernel, TritonKernel)
+
+    def why_no_int8_experts(self, layer: Layer) -> str | None:
+        is_gpt_oss = layer.moe_config.has_bias or activation_of(layer) == CLAMPED_GATE
+        return "our call of vLLM's kernel takes neither biases nor interleaved gates" if is_gpt_oss else None
 
     def experts_kernel(self, config: ExpertsConfig, wanted: str = "auto") -> ExpertsKernel:
         return PortableExperts(config) if wanted == PortableExperts.name else TritonExperts(config)
