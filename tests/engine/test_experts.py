@@ -4,12 +4,12 @@ import pytest
 import torch
 import vllm
 
-from vllm_nano_plugin import greedy_token_trace, load_model, quantize_checkpoint
+from vllm_nano_plugin import load_model, quantize_checkpoint
 
 from ..support.engine import engine, generate, model_of, score, served_logprobs
 from ..support.experts import as_fp8, saved_mixture, with_extra_layer_head
 from ..support.families import float_share
-from ..support.models import IDS, Folder, assert_close, logprobs, tiny_model, with_tokenizer
+from ..support.models import IDS, Folder, assert_close, logprobs, mean_kl, tiny_model, with_tokenizer
 from ..support.process import logprobs_in_new_process
 
 IS_OLDEST = vllm.__version__.startswith("0.23")
@@ -28,7 +28,7 @@ def quantized(family, path, **options):
         "granitemoe",
         "qwen2_moe",
         "llama4_text",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("mixtral", "gemma4_text")),
+        pytest.param("mixtral", marks=pytest.mark.slow),
     ],
 )
 def test_a_checkpoint_and_a_float_model(family, tmp_path, nano_log):
@@ -43,10 +43,17 @@ def test_a_checkpoint_and_a_float_model(family, tmp_path, nano_log):
 @pytest.mark.skipif(IS_OLDEST, reason="vLLM 0.23 cannot run this model in float on a CPU either")
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_interleaved_experts_with_biases(ranks, tmp_path):
-    source, nano, expected = quantized("gpt_oss", tmp_path)
+    source, nano, expected = quantized("gpt_oss", tmp_path, num_key_value_heads=2)
     serve = served_logprobs if ranks == 1 else lambda *a, **k: logprobs_in_new_process(*a, tmp_path, **k)[0]
     for model in (nano, source):
         assert_close(serve(model, quantization="nano_int8", tensor_parallel_size=ranks), expected, *LIMITS)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(IS_OLDEST, reason="it is newer than vLLM 0.23")
+def test_experts_with_gelu(tmp_path, nano_log):
+    _, nano, expected = quantized("gemma4_text", tmp_path)
+    assert mean_kl(expected, served_logprobs(nano)) < 1e-4 and "2 layers of experts use kernel" in nano_log.text
 
 
 def test_stacks_that_this_familys_loader_may_not_know(tmp_path):
@@ -116,7 +123,8 @@ def test_a_models_own_head_drafts_in_int8(family, tmp_path, nano_log):
     source = with_extra_layer_head(folder).save(tmp_path / "float")
     quantize_checkpoint(source, tmp_path / "nano")
     quantize_checkpoint(source, tmp_path / "float head", exclude=["layers.2"])
-    expected = greedy_token_trace(load_model(tmp_path / "nano"), IDS, 12)
+    with engine(tmp_path / "nano", kv_cache_memory_bytes=64 << 20) as llm:
+        expected = [output.outputs[0].token_ids for output in generate(llm, IDS, max_tokens=12, ignore_eos=True)]
 
     def drafts(model):
         proposals = []
@@ -128,7 +136,7 @@ def test_a_models_own_head_drafts_in_int8(family, tmp_path, nano_log):
             propose = proposer.propose
             proposer.propose = lambda *args, **kwargs: proposals.append(propose(*args, **kwargs)) or proposals[-1]
             outputs = generate(llm, IDS, max_tokens=12, ignore_eos=True)
-        assert [output.outputs[0].token_ids for output in outputs] == expected.tolist()
+        assert [output.outputs[0].token_ids for output in outputs] == expected
         return torch.cat(proposals[:8]).flatten()
 
     int8 = drafts(tmp_path / "nano")
