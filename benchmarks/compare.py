@@ -3,6 +3,7 @@
 import argparse
 import json
 import shutil
+import statistics
 import time
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -14,7 +15,7 @@ from llama_cpp import SETTINGS, LlamaCpp, gguf_model
 from models import MODELS, compressed_tensors_model, float_model, nano_model
 
 from vllm_nano_plugin.bench.process import EngineProcess
-from vllm_nano_plugin.bench.rounds import take_turns
+from vllm_nano_plugin.bench.rounds import Rate, sample_in_turns
 from vllm_nano_plugin.bench.workloads import Decode, Prefill, engine_size
 from vllm_nano_plugin.checkpoint.reader import Checkpoint
 from vllm_nano_plugin.progress import Progress
@@ -26,6 +27,8 @@ ENGINES = {
     "vLLM fp32": (float_model, {"dtype": "float32"}),
     "compressed-tensors W8A8": (compressed_tensors_model, {}),
 }
+MODES = {"eager": {"enforce_eager": True}, "compiled": {"optimization_level": 3}}  # ours is replayed when eager
+OURS = "nano_int8"
 LLAMA, LIMIT = "llama.cpp Q8_0", "memory limit"
 
 
@@ -47,9 +50,27 @@ def bytes_read_a_step(checkpoint: Checkpoint) -> float:
     return total
 
 
-def compare(name: str, scratch: Path, contenders: list[str], modes: list[str], rounds: int) -> dict:
+def in_best_modes(samples: dict) -> dict:
+    """Ratios are taken within each round, so that a shared machine's slow spells cancel."""
+    best = {}
+    for (contender, mode, workload), rates in sorted(samples.items(), key=lambda item: statistics.median(item[1])):
+        best[contender, workload] = mode, rates
+    results: dict = {}
+    for contender, workload in dict.fromkeys((contender, workload) for contender, _, workload in samples):
+        (mode, rates), (_, ours) = best[contender, workload], best[OURS, workload]
+        ratio = statistics.median(own / theirs for own, theirs in zip(ours, rates, strict=True))
+        entry = results.setdefault(contender, {"rates": {}, "footprints": {}})
+        entry["rates"][workload] = asdict(Rate.of(rates)) | {"mode": mode, "ours_against_it": ratio}
+    return results
+
+
+def compare(
+    name: str, scratch: Path, contenders: list[str], our_modes: list[str], modes: list[str], rounds: int
+) -> dict:
     workloads = (
-        [Decode(1, 64), Decode(16, 32), Prefill(512)] if name == MODELS[0] else [Decode(1), Decode(16, 6), Prefill(512)]
+        [Decode(1, 32), Decode(16, 16), Prefill(512)]
+        if name == MODELS[0]
+        else [Decode(1, 10), Decode(16, 8), Prefill(512)]
     )
     progress, runners = Progress(True), {}
     if LLAMA in contenders:
@@ -58,19 +79,15 @@ def compare(name: str, scratch: Path, contenders: list[str], modes: list[str], r
     with ExitStack() as stack:
         for contender in (contender for contender in ENGINES if contender in contenders):
             make, arguments = ENGINES[contender]
-            for mode in modes:
+            for mode in our_modes if contender.startswith(OURS) else modes:
                 progress.say(f"Starting {contender}, {mode}")
-                settings = engine_size(workloads) | arguments | {"enforce_eager": mode == "eager"}
+                settings = engine_size(workloads) | arguments | MODES[mode]
                 runners[contender, mode] = stack.enter_context(EngineProcess(str(make(name, scratch)), **settings))
         trials = {(*key, w.name): partial(runner.run, w) for w in workloads for key, runner in runners.items()}
         checkpoint, block = Checkpoint(nano_model(name, scratch)), torch.ones(1 << 28)
         step_bytes = bytes_read_a_step(checkpoint)
         trials[LIMIT, "", workloads[0].name] = lambda: bytes_read_a_second(block) / step_bytes
-        results: dict = {}
-        for (contender, mode, workload), rate in take_turns(trials, rounds, progress).items():
-            best = results.setdefault(contender, {"rates": {}, "footprints": {}})["rates"]
-            if rate.median > best.get(workload, {"median": 0})["median"]:
-                best[workload] = asdict(rate) | {"mode": mode}
+        results = in_best_modes(sample_in_turns(trials, rounds, progress))
         for (contender, mode), runner in runners.items():
             footprint = {"peak_bytes": runner.peak_bytes} if contender == LLAMA else asdict(runner.footprint())
             results[contender]["footprints"][mode] = footprint
@@ -82,10 +99,16 @@ if __name__ == "__main__":
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("scratch", type=Path, help="a folder for the models")
     parser.add_argument("--only", nargs="+", choices=[*ENGINES, LLAMA], default=[*ENGINES, LLAMA])
-    parser.add_argument("--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES), help="of the peers")
+    parser.add_argument("--our-modes", nargs="+", choices=MODES, default=["eager"])
+    parser.add_argument("--rounds", type=int, default=7)
     given = parser.parse_args()
+    given.only.append(OURS)
     if LLAMA in given.only and not (shutil.which("llama-batched-bench") and shutil.which("time")):
         parser.error("llama.cpp's tools and GNU time must be on PATH; --only leaves it out")
     given.scratch.mkdir(exist_ok=True)
-    print(json.dumps(compare(given.model, given.scratch, given.only, given.modes, given.rounds), indent=1))
+    print(
+        json.dumps(
+            compare(given.model, given.scratch, given.only, given.our_modes, given.modes, given.rounds), indent=1
+        )
+    )

@@ -10,15 +10,16 @@ from hypothesis import strategies as st
 from vllm_nano_plugin import OptionError
 from vllm_nano_plugin.kernels import native
 from vllm_nano_plugin.kernels.base import Gated, LayerConfig
+from vllm_nano_plugin.kernels.cpu import give_the_same_bits
 from vllm_nano_plugin.kernels.portable import PortableKernel
 from vllm_nano_plugin.kernels.selection import CPU_KERNELS, choose_kernel
 from vllm_nano_plugin.numerics.activations import StaticScale
 
-from .support.kernels import prepared, random_rows
+from .support.kernels import prepared, random_rows, threads
 
 every_kernel = pytest.mark.parametrize("kernel_class", [*CPU_KERNELS, PortableKernel], ids=lambda kernel: kernel.name)
 native_kernels = pytest.mark.parametrize("kernel_class", CPU_KERNELS, ids=lambda kernel: kernel.name)
-on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the native library is for x86-64")
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it names an instruction set of x86-64")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 MODES = ["weight_only", "outliers", "dynamic"]
 CONFIG = LayerConfig(64, 64, torch.float32, "cpu", "weight_only")
@@ -131,6 +132,42 @@ def test_a_token_does_not_depend_on_its_batch_or_on_the_instruction_set(kernel_c
     assert torch.equal(kernel.linear(layer, x, None), alone)
 
 
+@native_kernels
+@pytest.mark.parametrize("widths", [(8,), (2, 4, 6, 8)])
+def test_the_number_of_threads_changes_no_bit(kernel_class, widths):
+    torch.manual_seed(0)
+    kernel, layer = prepared(kernel_class, *random_rows(1000, 600, widths), activations="outliers")
+    x = torch.randn(100, 600)
+    with threads(1):
+        expected = kernel.linear(layer, x, None)
+    for count in (3, 37, 128):
+        with threads(count):
+            for tokens in (1, 7, 100):
+                assert torch.equal(kernel.linear(layer, x[:tokens], None), expected[:tokens])
+
+
+@native_kernels
+@given(seed=st.integers(0, 2**31), width=st.integers(1, 130), dtype=st.sampled_from(DTYPES), adds=st.booleans())
+def test_the_norm_of_each_head_of_a_slice(kernel_class, seed, width, dtype, adds):
+    torch.manual_seed(seed)
+    kernel, _ = prepared(kernel_class, *random_rows(1, 1))
+    x, gain = torch.randn(3, 5, width).to(dtype)[:, 1:3], torch.randn(width).to(dtype)
+    residual = torch.randn_like(x) if adds else None
+    normed, total = native.cpu_norm(x, residual, gain, 0.1, kernel.isa)
+    exact = torch.nn.functional.rms_norm(x.double() + (residual if adds else 0), [width], gain.double(), 0.1)
+    assert ((normed - exact).abs() <= 4 * torch.finfo(dtype).eps * exact.abs() + 1e-6).all()
+    assert not adds or torch.equal(total, x + residual)
+
+
+def test_the_trial_product_notices_a_kernel_that_disagrees():
+    class Coarse(CPU_KERNELS[-1]):
+        def _wide_quads(self, columns):
+            return 15
+
+    assert give_the_same_bits(CPU_KERNELS[-1], CPU_KERNELS[-1])
+    assert not give_the_same_bits(Coarse, CPU_KERNELS[-1])
+
+
 @every_kernel
 @pytest.mark.parametrize("activations", MODES)
 def test_float16_does_not_overflow_before_scaling(kernel_class, activations):
@@ -178,14 +215,12 @@ def test_inputs_that_would_read_past_a_buffer_are_refused(kernel_class):
     assert torch.equal(kernel.linear(layer, x.T.contiguous().T, None), kernel.linear(layer, x, None))
 
 
-@on_x86
 @pytest.mark.parametrize("bits", [2, 4, 6, 8])
 def test_narrow_rows_stay_narrow_in_memory(bits):
     _, layer = prepared(CPU_KERNELS[-1], *random_rows(512, 2048, [bits]))
     assert layer.qweight.nbytes <= 1.05 * 512 * 2048 * bits / 8
 
 
-@on_x86
 def test_operators_agree_with_their_fakes():
     kernel, layer = prepared(CPU_KERNELS[-1], *random_rows(8, 32), is_table=True)
     norm = (torch.randn(3, 32), torch.randn(3, 32), torch.randn(32), 1e-6)
@@ -194,6 +229,7 @@ def test_operators_agree_with_their_fakes():
         "cpu_norm_encode": (*norm, layer.qweight, tokens.shape[1]),
         "cpu_multiply": (tokens, layer.qweight, None, 8, torch.float16),
         "cpu_linear": (torch.randn(3, 32), layer.qweight, torch.randn(8), 8, False),
+        "cpu_norm": (*norm, kernel.isa),
         "cpu_lookup": (torch.tensor([1, 2]), layer.qweight, 32),
         "portable_multiply": (torch.randn(3, 32).half(), *random_rows(8, 32)),
     }

@@ -13,7 +13,7 @@ def logprobs_in_new_process(model, scratch, compiled=False, environment=None, **
     environment = os.environ | {"OMP_NUM_THREADS": "1"} | (environment or {})
     if compiled:
         del environment["TORCH_COMPILE_DISABLE"]
-        arguments["enforce_eager"] = False
+        arguments |= {"enforce_eager": False, "optimization_level": 3}
     out = scratch / "logprobs.pt"
     command = [sys.executable, "-m", __name__, str(model), str(out), json.dumps(arguments)]
     result = subprocess.run(

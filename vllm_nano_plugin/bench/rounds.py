@@ -25,10 +25,16 @@ class Rate:
         return f"{self.median:.{digits}f} ({self.low:.{digits}f}-{self.high:.{digits}f})"
 
 
-def take_turns(trials: Mapping[Key, Callable[[], float]], rounds: int, progress: Progress) -> dict[Key, Rate]:
-    """Run every trial once in each round."""
+def sample_in_turns(
+    trials: Mapping[Key, Callable[[], float]], rounds: int, progress: Progress
+) -> dict[Key, list[float]]:
+    """Run every trial once in each round. A first round, in which steps are recorded or compiled, is not counted."""
     samples: dict[Key, list[float]] = {key: [] for key in trials}
-    schedule = [key for _ in range(rounds) for key in trials]
+    schedule = [key for _ in range(1 + rounds) for key in trials]
     for key in progress.track(schedule, "Measuring", len(schedule)):
         samples[key].append(trials[key]())
-    return {key: Rate.of(rates) for key, rates in samples.items()}
+    return {key: rates[1:] for key, rates in samples.items()}
+
+
+def take_turns(trials: Mapping[Key, Callable[[], float]], rounds: int, progress: Progress) -> dict[Key, Rate]:
+    return {key: Rate.of(rates) for key, rates in sample_in_turns(trials, rounds, progress).items()}

@@ -1,7 +1,8 @@
-"""Our own x86 kernels. vLLM has none for int8 weights at weight-only accuracy, and its W8A8 one saturates on AVX2."""
+"""Our own CPU kernels. vLLM has none for int8 weights at weight-only accuracy, and its W8A8 one saturates on AVX2."""
 
 import os
 from collections.abc import Sequence
+from functools import cache
 from typing import ClassVar
 
 import torch
@@ -104,3 +105,34 @@ class Avx512VnniKernel(NativeKernel):
 class Avx512Kernel(NativeKernel):
     name = "avx512"
     isa = 3
+
+
+class AmxKernel(NativeKernel):
+    name = "amx"
+    isa = 4
+
+    @classmethod
+    def why_not(cls, config: LayerConfig) -> str | None:
+        if reason := super().why_not(config):
+            return reason
+        return None if give_the_same_bits(cls, Avx512VnniKernel) else "its tiles and VNNI disagree on a trial product"
+
+
+class SdotKernel(NativeKernel):
+    name = "sdot"
+    isa = 5
+    excluded_by = ()  # torch calls plain NEON its default
+
+
+@cache
+def give_the_same_bits(first: type[NativeKernel], second: type[NativeKernel]) -> bool:
+    """On a product that has whole and partial tiles, and outliers."""
+    generator = torch.Generator().manual_seed(0)
+    q = torch.randint(-128, 128, (4100, 592), dtype=torch.int8, generator=generator, device="cpu")
+    x = torch.randn(77, q.shape[1], dtype=torch.float32, generator=generator, device="cpu")
+    results = []
+    for kernel_class in (first, second):
+        kernel = kernel_class(LayerConfig(len(q), q.shape[1], x.dtype, "cpu", "outliers"))
+        matrix, _ = kernel.pack([Rows(q, x.new_ones(len(q)))], [None])
+        results.append(native.cpu_linear(x, matrix, None, len(q), False))
+    return torch.equal(*results)

@@ -7,7 +7,7 @@ import contextlib
 import ctypes
 import mmap
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from itertools import accumulate
 from pathlib import Path
@@ -16,6 +16,7 @@ import torch
 
 from ..numerics.rows import Rows
 from .ops import opaque
+from .recording import RECORDER
 
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _ACTIVATIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3, "relu2_no_mul": 4, "swigluoai": 5}
@@ -27,9 +28,13 @@ _SIGNATURES = {
     "nano_supports": "i",
     "nano_packed_bytes": "iiii",
     "nano_pack": "iiiiiiiiddi",
-    "nano_lookup": "iiiiii",
     "nano_token_bytes": "i",
+}
+# These return 0 if their arguments do not fit.
+_CHECKED_SIGNATURES = {
+    "nano_lookup": "iiiiii",
     "nano_linear": "iiiiiiiiii",
+    "nano_norm": "iiiiiiiidiii",
     "nano_norm_encode": "iiiiiiidiiii",
     "nano_multiply": "iiiiiiiii",
     "nano_experts": "iiiiiiiiiiiii",
@@ -41,12 +46,14 @@ def library() -> ctypes.CDLL:
     """Raises OSError, with the reason, if the library cannot be used."""
     spec = find_spec(f"{__package__}._native")
     if spec is None or spec.origin is None:
-        raise OSError("the native library was not built; install the plugin again on x86-64 with a C++ compiler")
+        raise OSError(
+            "the native library was not built; install the plugin again on x86-64 or AArch64 with a C++ compiler"
+        )
     loaded = ctypes.CDLL(spec.origin)
-    for name, signature in _SIGNATURES.items():
+    for name, signature in (_SIGNATURES | _CHECKED_SIGNATURES).items():
         function = getattr(loaded, name)
         function.argtypes = [ctypes.c_double if letter == "d" else ctypes.c_int64 for letter in signature]
-        function.restype = ctypes.c_int64
+        function.restype = _require if name in _CHECKED_SIGNATURES else ctypes.c_int64
     torch_library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
     if not hasattr(torch_library, "torch_parallel_for"):
         raise OSError(f"torch {torch.__version__} does not share its threads; 2.10 and later do")
@@ -99,6 +106,13 @@ def _require(holds: object) -> None:
         raise ValueError("nano_int8: an input's shape, dtype or range does not match the packed weight")
 
 
+def _run(name: str, *arguments: float) -> None:
+    function = getattr(library(), name)
+    function(*arguments)
+    if recorder := RECORDER.get():
+        recorder.recording.calls.append(partial(function, *arguments))
+
+
 def _address(tensor: torch.Tensor) -> int:
     _require(tensor.is_cpu and tensor.is_contiguous())
     return tensor.data_ptr()
@@ -124,19 +138,8 @@ def cpu_linear(
     (count, width), dtype = x.shape, x.dtype
     out = x.new_empty((count, rows))
     bias_address = _vector_address(bias, rows, dtype)
-    _require(
-        library().nano_linear(
-            *_packed(matrix),
-            _DTYPES[dtype],
-            _address(x),
-            count,
-            width,
-            gated,
-            bias_address,
-            out.data_ptr(),
-            rows,
-        )
-    )
+    tokens = _DTYPES[dtype], _address(x), count, width
+    _run("nano_linear", *_packed(matrix), *tokens, gated, bias_address, out.data_ptr(), rows)
     return out
 
 
@@ -155,7 +158,7 @@ def cpu_norm_encode(
     tokens, total = x.new_empty((count, token_bytes), dtype=torch.int8), torch.empty_like(x)
     source = (*_packed(matrix), _DTYPES[dtype], _address(x), count, width)
     norm = (_vector_address(gain, width, dtype), epsilon, _vector_address(residual, count * width, dtype))
-    _require(library().nano_norm_encode(*source, *norm, total.data_ptr(), tokens.data_ptr(), token_bytes))
+    _run("nano_norm_encode", *source, *norm, total.data_ptr(), tokens.data_ptr(), token_bytes)
     return tokens, total
 
 
@@ -166,7 +169,7 @@ def cpu_multiply(
     count, width = tokens.shape
     out = tokens.new_empty((count, rows), dtype=dtype)
     source = (*_packed(matrix), _DTYPES[dtype], _vector_address(tokens, count * width, torch.int8), count, width)
-    _require(library().nano_multiply(*source, _vector_address(bias, rows, dtype), out.data_ptr(), rows))
+    _run("nano_multiply", *source, _vector_address(bias, rows, dtype), out.data_ptr(), rows)
     return out
 
 
@@ -174,7 +177,7 @@ def cpu_multiply(
 def cpu_lookup(ids: torch.Tensor, matrix: torch.Tensor, columns: int) -> torch.Tensor:
     ids = ids.long().contiguous()
     out = ids.new_empty((*ids.shape, columns), dtype=torch.float32)
-    _require(library().nano_lookup(*_packed(matrix), _address(ids), ids.numel(), columns, out.data_ptr()))
+    _run("nano_lookup", *_packed(matrix), _address(ids), ids.numel(), columns, out.data_ptr())
     return out
 
 
@@ -194,5 +197,23 @@ def cpu_experts(
     experts = (*_packed(packed), _vector_address(starts, 2 * len(starts), torch.int64), len(starts))
     routing = (_vector_address(ids, count * slots, torch.int32), _vector_address(weights, count * slots, torch.float32))
     tokens = (_DTYPES[x.dtype], _address(x), count, width)
-    _require(library().nano_experts(*experts, _ACTIVATIONS[activation], *tokens, *routing, slots, out.data_ptr()))
+    _run("nano_experts", *experts, _ACTIVATIONS[activation], *tokens, *routing, slots, out.data_ptr())
     return out
+
+
+@opaque(lambda x, residual, gain, epsilon, isa: (x.new_empty(x.shape), x.new_empty(0 if residual is None else x.shape)))
+def cpu_norm(
+    x: torch.Tensor, residual: torch.Tensor | None, gain: torch.Tensor, epsilon: float, isa: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """RMSNorm of `x + residual` over the last dimension, and that sum if there is a residual."""
+    out, total = x.new_empty(x.shape), x.new_empty(0 if residual is None else x.shape)
+    residual = None if residual is None else residual.contiguous()
+    width, dtype = x.shape[-1], x.dtype
+    # Queries and keys are [tokens, heads, width], with gaps between the tokens.
+    is_in_place = x.ndim == 3 and x.stride()[1:] == (width, 1)
+    heads = x if is_in_place else x.contiguous().view(-1, 1, width)
+    _require(heads.is_cpu)
+    source = _DTYPES[dtype], heads.data_ptr(), len(heads), heads.stride(0), heads.shape[1], width
+    norm = _vector_address(gain, width, dtype), epsilon, _vector_address(residual, x.numel(), dtype)
+    _run("nano_norm", isa, *source, *norm, total.data_ptr(), out.data_ptr())
+    return out, total

@@ -5,6 +5,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from .recording import RECORDER
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("vllm_nano", "FRAGMENT")
@@ -22,7 +24,10 @@ def opaque(fake: Callable[..., Any]) -> Callable[[Function], Function]:
 
         def call(*arguments: Any) -> Any:
             # The dispatcher costs as much as a small matmul, and only a traced graph needs it.
-            return operator(*arguments) if torch.compiler.is_compiling() else function(*arguments)
+            if torch.compiler.is_compiling():
+                return operator(*arguments)
+            recorder = RECORDER.get()
+            return recorder.run_own_operator(function, arguments) if recorder else function(*arguments)
 
         return cast(Function, call)
 

@@ -1,15 +1,17 @@
 """Picks the first kernel that can serve a layer, and keeps the reasons why those before it could not."""
 
+import platform
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..errors import OptionError
 from .base import Kernel, LayerConfig
-from .cpu import Avx2Kernel, Avx512Kernel, Avx512VnniKernel, AvxVnniKernel, NativeKernel
+from .cpu import AmxKernel, Avx2Kernel, Avx512Kernel, Avx512VnniKernel, AvxVnniKernel, NativeKernel, SdotKernel
 from .experts import ExpertsConfig, ExpertsKernel, NativeExperts, PortableExperts
 from .portable import PortableKernel
 
-CPU_KERNELS: tuple[type[Kernel], ...] = (Avx512VnniKernel, AvxVnniKernel, Avx512Kernel, Avx2Kernel)
+_X86_KERNELS = (AmxKernel, Avx512VnniKernel, AvxVnniKernel, Avx512Kernel, Avx2Kernel)
+CPU_KERNELS: tuple[type[Kernel], ...] = (SdotKernel,) if platform.machine() == "aarch64" else _X86_KERNELS
 
 
 class Choice(NamedTuple):

@@ -15,13 +15,16 @@ from ..checkpoint.schema import PACKED_BITS
 from ..errors import CheckpointError, OptionError
 from . import compat
 from .backends import current_backend
+from .backends.base import CpuBackend
 from .config import NanoConfig
 from .fusion import describe_fusion, fuse_layers
 from .loading import WeightLoader
 from .methods import NanoLinearMethod
+from .norms import use_native_norms
 from .placement import Placement
 from .plan import Plan
 from .reloading import guard_loaders
+from .replay.replayer import Replayer, why_no_replay
 from .sampler import repair_sampler
 from .tables import convert_tables, find_own_head
 
@@ -61,11 +64,22 @@ def build_model(vllm_config: Any, model_config: Any, prefix: str, construct: Cal
     with set_current_vllm_config(vllm_config):
         convert_tables(model, placement, own_head, keep_embedding_float=is_reranker and plan.served.tied)
         fuse_layers(model, vllm_config)
+    if isinstance(current_backend(), CpuBackend):
+        _shorten_cpu_steps(model, placement, vllm_config, model_config)
     reads_head = own_head is not None or (is_reranker and not plan.served.tied)
     model.load_weights = WeightLoader(model, placement, vllm_config, reads_head)
     record_metadata_for_reloading(model)  # vLLM has recorded the float tables
     _log_choices(model, placement)
     return model
+
+
+def _shorten_cpu_steps(model: Any, placement: Placement, vllm_config: Any, model_config: Any) -> None:
+    if not vllm_config.compilation_config.mode:  # the compiler fuses norms by itself
+        use_native_norms(model, placement)
+    if reason := why_no_replay(vllm_config, model_config) if placement.plan.options.replay else "replay is off":
+        compat.logger.info("nano_int8: steps are not replayed, since %s", reason)
+    else:
+        model.forward = Replayer(model)
 
 
 def _reads_rows_of_head(hf_config: Any) -> bool:

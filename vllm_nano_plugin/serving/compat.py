@@ -26,6 +26,8 @@ CONFIG_READERS = (
 )
 MODEL_BUILDER = "vllm.model_executor.model_loader.base_loader", "initialize_model"
 
+ENGINE_CONFIG_CHECK = "vllm.config.vllm", "VllmConfig.try_verify_and_update_config"  # runs before the defaults are set
+CPU_MODEL_LOADER = "vllm.v1.worker.cpu_model_runner", "CPUModelRunner.load_model"
 # These build a model without the loader that we wrap, or fill it without calling its `load_weights`.
 _UNSUPPORTED_LOADERS = ("tensorizer", "gguf", "ipc_cache", "sharded_state", "runai_streamer_sharded", "modelexpress")
 

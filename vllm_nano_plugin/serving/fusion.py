@@ -66,7 +66,7 @@ def fuse_layer(layer: nn.Module, config: VllmConfig) -> None:
 
 def _fuse_children(module: Any, config: VllmConfig) -> None:
     """Each norm and activation is fused, or not, on its own."""
-    norms = [name for name, child in module.named_children() if _is_plain_norm(child)]
+    norms = [name for name, child in module.named_children() if is_plain_norm(child)]
     activations = [name for name, child in module.named_children() if _is_exactly(child, SiluAndMul)]
     if not norms and not activations:
         return
@@ -88,7 +88,7 @@ def _is_exactly(module: nn.Module, operator: type) -> bool:
     return type(module) in (operator, op_registry_oot.get(operator.__name__))
 
 
-def _is_plain_norm(norm: Any) -> bool:
+def is_plain_norm(norm: Any) -> bool:
     if not _is_exactly(norm, RMSNorm):
         return False
     has_only_a_gain = [name for name, _ in norm.named_parameters()] == ["weight"]

@@ -17,7 +17,10 @@ from ..checkpoint.schema import LEGACY_ALIAS, LEGACY_ARCHITECTURE, QUANT_METHOD
 from ..errors import OptionError
 from . import compat
 from .config import NanoConfig
-from .options import OPTIONS_KEY
+from .nucleus import use_quick_nucleus
+from .options import OPTIONS_KEY, read_options
+
+_DEFAULT_OPTIMIZATION_LEVEL = 2
 
 
 class DraftConfig(PreTrainedConfig):
@@ -36,16 +39,50 @@ def install() -> None:
     compat.on_model_config(DRAFT_ARCHITECTURE, _check_draft)
     for module, name in compat.CONFIG_READERS:
         after_import(module, partial(_wrap, module, name, _reading_nano_configs))
-    module, name = compat.MODEL_BUILDER
-    after_import(module, partial(_wrap, module, name, _building_nano_models))
+    for (module, name), wrapper in (
+        (compat.MODEL_BUILDER, _building_nano_models),
+        (compat.ENGINE_CONFIG_CHECK, _preferring_replay),
+        (compat.CPU_MODEL_LOADER, _sampling_quickly),
+    ):
+        after_import(module, partial(_wrap, module, name, wrapper))
 
 
-def _wrap(module: str, name: str, wrapper: Callable[[Any], Any]) -> None:
-    function = getattr(sys.modules[module], name, None)
+def _wrap(module: str, path: str, wrapper: Callable[[Any], Any]) -> None:
+    """`path` is a function's name, or a class's and a method's."""
+    class_name, _, name = path.rpartition(".")
+    owner = getattr(sys.modules[module], class_name, None) if class_name else sys.modules[module]
+    function = getattr(owner, name, None)
     if function is not None and not hasattr(function, "serves_nano"):
         wrapped = wraps(function)(wrapper(function))
         wrapped.serves_nano = True  # type: ignore[attr-defined]
-        setattr(sys.modules[module], name, wrapped)
+        setattr(owner, name, wrapped)
+
+
+def _preferring_replay(check: Callable[[Any], None]) -> Callable[[Any], None]:
+    """On a CPU, compiling takes minutes and replay none, so a Nano model is compiled only on request."""
+
+    def check_config(vllm_config: Any) -> None:
+        from vllm.config import CompilationMode
+        from vllm.platforms import current_platform
+
+        check(vllm_config)
+        model_config, compilation = vllm_config.model_config, vllm_config.compilation_config
+        if getattr(model_config, "quantization", None) != QUANT_METHOD or not current_platform.is_cpu():
+            return
+        is_requested = compilation.mode is not None or vllm_config.optimization_level > _DEFAULT_OPTIMIZATION_LEVEL
+        if not is_requested and read_options(model_config.hf_config).replay:
+            compilation.mode = CompilationMode.NONE
+
+    return check_config
+
+
+def _sampling_quickly(load_model: Callable[..., None]) -> Callable[..., None]:
+    def load(runner: Any, *args: Any, **kwargs: Any) -> None:
+        load_model(runner, *args, **kwargs)
+        if isinstance(runner.vllm_config.quant_config, NanoConfig):
+            use_quick_nucleus(runner)
+
+    return load
 
 
 def _check_draft(model_config: Any) -> None:

@@ -20,6 +20,7 @@ from .experts import Int8Experts
 from .methods import NanoLinearMethod
 from .parameters import Parameters
 from .placement import Placement
+from .replay.replayer import Replayer
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class WeightLoader:
                 "nano_int8 repacks its weights, so they cannot be written in place. "
                 "Use the engine's reload_weights or its weight transfer."
             )
+        if isinstance(self._model.forward, Replayer):  # a float linear's new weight is held outside torch
+            self._model.forward.forget()
         if not self.is_loaded and not isinstance(weights, WholeModel):
             weights = WholeModel(weights, self.plan.stored, self.plan.model_name)
         if not isinstance(weights, WholeModel):

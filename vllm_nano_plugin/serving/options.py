@@ -14,6 +14,7 @@ OPTIONS_KEY = "nano"
 class Options(Strict):
     activations: Literal["auto", "weight_only", "fused", "dynamic", "static"] = "auto"
     fuse_norms: bool = True
+    replay: bool = True
     kernel: str = "auto"
     # For a float model, which is quantized as it loads.
     mode: Mode = "int8"

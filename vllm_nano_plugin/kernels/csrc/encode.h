@@ -1,28 +1,6 @@
 // Float rows to tokens (see nano.h). Included once for each instruction set.
 // numerics/activations.py states the same arithmetic in torch.
 
-inline void add_and_normalize(const EncodeJob& job, int64_t index, float* __restrict row, float* __restrict other) {
-  const int64_t columns = job.matrix->columns, padded = job.matrix->padded_columns();
-  if (job.residual) {
-    const int64_t start = index * columns * size_of(job.dtype);
-    load_floats(job.residual + start, job.dtype, columns, other);
-    for (int64_t i = 0; i < columns; i++) row[i] += other[i];
-    store_floats(row, columns, job.dtype, job.new_residual + start);
-  }
-  // A fixed number of partial sums gives the same bits at every vector width.
-  using Partials = float __attribute__((vector_size(kGroupColumns * sizeof(float))));
-  Partials squares = {}, values;
-  for (int64_t i = 0; i < padded; i += kGroupColumns) {
-    memcpy(&values, row + i, sizeof values);
-    squares += values * values;
-  }
-  float total = 0;
-  for (int lane = 0; lane < kGroupColumns; lane++) total += squares[lane];
-  const float factor = 1 / __builtin_sqrtf(total / columns + job.epsilon);
-  load_floats(job.gamma, job.dtype, columns, other);
-  for (int64_t i = 0; i < columns; i++) row[i] = row[i] * factor * other[i];
-}
-
 inline void activate(Activation activation, float* __restrict row, const float* __restrict other, int64_t columns) {
   if (activation == kSiluGate) {
     for (int64_t i = 0; i < columns; i++) row[i] = row[i] / (1 + exponential(-row[i])) * other[i];
@@ -50,7 +28,7 @@ inline void load_row(const EncodeJob& job, int64_t index, float* __restrict row,
   for (int64_t i = columns; i < job.matrix->padded_columns(); i++) row[i] = 0;
   if (input_parts(job.activation) == 2) load_floats(source + row_bytes, job.dtype, columns, other);
   activate(job.activation, row, other, columns);
-  if (job.gamma) add_and_normalize(job, index, row, other);
+  if (job.gamma) add_and_normalize(job, index, columns, row, other);
 }
 
 // Magnitudes are compared as integers, which puts infinity and NaN above every finite value.
@@ -96,12 +74,41 @@ inline float choose_step(const float* row, int64_t padded, Rounding rounding, in
   return clamp(bits_as<float>(narrow) / 127, finest, __FLT_MAX__);
 }
 
-inline void round_row(const float* __restrict row, int64_t padded, Rounding rounding, Token* token) {
-  const bool is_static = rounding.static_step > 0;
+// Adds the quads that are not zero to a list, and returns its new end.
+inline Extra* append_quads(const int8_t* codes, int64_t padded, Extra* end) {
+  for (int64_t first = 0; first < padded; first += kGroupColumns) {
+    uint64_t halves[2];
+    memcpy(halves, codes + first, sizeof halves);
+    if (!(halves[0] | halves[1])) continue;
+    NANO_UNROLL for (int64_t i = first; i < first + kGroupColumns; i += kQuad) {
+      end->quad = i / kQuad;
+      memcpy(&end->codes, codes + i, kQuad);
+      end += end->codes != 0;
+    }
+  }
+  return end;
+}
+
+// Without VNNI, two neighbouring products are added in 16 bits, which hold 255 * 128 at most.
+// So where two codes add up to more than that, the second is moved to `moved`, for a list of extras.
+inline void separate_large_pairs(int8_t* __restrict codes, int64_t padded, int8_t* __restrict moved) {
+  using Pair = int16_t __attribute__((may_alias));
+  for (int64_t i = 0; i < padded / 2; i++) {
+    const int16_t both = reinterpret_cast<Pair*>(codes)[i];
+    const int16_t sum = static_cast<int8_t>(both) + (both >> 8);
+    const int16_t second = sum > 128 || sum < -128 ? both & 0xFF00 : 0;
+    reinterpret_cast<Pair*>(moved)[i] = second;
+    reinterpret_cast<Pair*>(codes)[i] = both ^ second;
+  }
+}
+
+inline void round_row(const float* __restrict row, const Matrix& matrix, Token* token, int8_t* scratch) {
+  const int64_t padded = matrix.padded_columns();
+  const bool is_static = matrix.rounding.static_step > 0;
   const float least = is_static ? -128 : -kLargestCode, most = is_static ? 127 : kLargestCode;
-  const float step = token->step, offset = rounding.static_offset;
-  int8_t* __restrict low = token->low();
-  int8_t* __restrict high = token->high(padded);
+  const float step = token->step, offset = matrix.rounding.static_offset;
+  int8_t* __restrict low = token->dense(kLow, padded);
+  int8_t* __restrict high = matrix.is_all_wide() ? token->dense(kHigh, padded) : scratch + padded;
   int32_t low_sum = 0, high_sum = 0;
   for (int64_t i = 0; i < padded; i++) {
     const float code = __builtin_rintf(clamp(row[i] / step + offset, least, most));
@@ -112,29 +119,28 @@ inline void round_row(const float* __restrict row, int64_t padded, Rounding roun
     low_sum += lower;
     high_sum += upper;
   }
-  uint16_t* wide = token->wide(padded);
-  int32_t count = 0;
-  for (int64_t i = 0; i < padded; i += kGroupColumns) {
-    const __m128i group = _mm_loadu_si128(reinterpret_cast<const __m128i*>(high + i));
-    int set = 0xF ^ _mm_movemask_ps(_mm_castsi128_ps(_mm_cmpeq_epi32(group, _mm_setzero_si128())));
-    for (; set; set &= set - 1) wide[count++] = i / kQuad + __builtin_ctz(set);
+  for (Term term : {kLow, kHigh}) {
+    int8_t* codes = term == kLow ? low : high;
+    Extra *first = token->extras(term, padded), *end = first;
+    if constexpr (Isa::kAddsPairsIn16Bits) {
+      separate_large_pairs(codes, padded, scratch);
+      end = append_quads(scratch, padded, end);
+    }
+    if (term == kHigh && !matrix.is_all_wide()) end = append_quads(codes, padded, end);
+    token->sum[term] = term == kLow ? low_sum : high_sum;
+    token->extra_count[term] = end - first;
   }
-  *token = {step, low_sum, high_sum, count};
 }
 
 void encode(const EncodeJob& job, Range tokens) {
   const int64_t padded = job.matrix->padded_columns();
-  static thread_local std::vector<float> floats;
   static thread_local std::vector<int32_t> peaks;
-  if (static_cast<int64_t>(floats.size()) < 2 * padded) {
-    floats.resize(2 * padded);
-    peaks.resize(padded / kQuad);
-  }
-  float* row = floats.data();
+  if (static_cast<int64_t>(peaks.size()) < padded / kQuad) peaks.resize(padded / kQuad);
+  float *row = scratch_rows(padded), *other = row + padded;
   for (int64_t index = tokens.begin; index < tokens.end; index++) {
     auto* token = reinterpret_cast<Token*>(job.tokens + index * Token::bytes(padded));
-    load_row(job, index, row, row + padded);
+    load_row(job, index, row, other);
     token->step = choose_step(row, padded, job.matrix->rounding, peaks.data());
-    round_row(row, padded, job.matrix->rounding, token);
+    round_row(row, *job.matrix, token, reinterpret_cast<int8_t*>(other));
   }
 }

@@ -11,6 +11,7 @@ namespace {
 
 constexpr int64_t kScratchBytes = 256 << 20;  // a longer prompt is taken in several blocks
 constexpr int64_t kTasksPerThread = 8;        // experts get uneven numbers of tokens, so threads draw small tasks
+constexpr int64_t kTaskRows = 192;            // their codes stay in cache while the panels pass by
 
 enum Projection { kInner, kOuter };  // gate and up, then down
 
@@ -64,7 +65,7 @@ struct Routing {
 
 struct Task {
   const Matrix* matrix;
-  Range rows, panels;
+  Range rows, strips;
 };
 
 // `job` is that of every expert, but for its matrix.
@@ -73,14 +74,19 @@ void multiply_all(const Experts& experts, Projection projection, const Routing& 
   std::vector<Task>& tasks = own_tasks;  // the other threads must see this thread's
   tasks.clear();
   const int64_t threads = thread_count(), panels = experts.matrix(0, projection)->panels;
-  const int64_t task_size = 1 + routing.firsts.back() * panels / (threads * kTasksPerThread);  // in rows times panels
+  const int64_t pairs = routing.firsts.back();
+  const int64_t task_size = 1 + pairs * panels / (threads * kTasksPerThread);  // in rows times panels
+  const int64_t unit = pairs * panels < threads ? 1 : kPanelStrips;             // whole panels, if there are enough
+  const int64_t units = panels * kPanelStrips / unit;
   for (int64_t expert = 0; expert < experts.count; expert++) {
     const int64_t last = routing.firsts[expert + 1];
-    for (int64_t first = routing.firsts[expert]; first < last; first += kBlockTokens) {
-      const Range rows = {first, std::min(first + kBlockTokens, last)};
-      const int64_t parts = std::min(panels, 1 + (rows.end - rows.begin) * panels / task_size);
-      for (int64_t part = 0; part < parts; part++)
-        tasks.push_back({experts.matrix(expert, projection), rows, {panels * part / parts, panels * (part + 1) / parts}});
+    for (int64_t first = routing.firsts[expert]; first < last; first += kTaskRows) {
+      const Range rows = {first, std::min(first + kTaskRows, last)};
+      const int64_t parts = std::min(units, 1 + (rows.end - rows.begin) * units / task_size);
+      for (int64_t part = 0; part < parts; part++) {
+        const Range strips = {units * part / parts * unit, units * (part + 1) / parts * unit};
+        tasks.push_back({experts.matrix(expert, projection), rows, strips});
+      }
     }
   }
   std::atomic<size_t> next{0};
@@ -88,7 +94,7 @@ void multiply_all(const Experts& experts, Projection projection, const Routing& 
     MultiplyJob own = job;
     for (size_t index = next++; index < tasks.size(); index = next++) {
       own.matrix = tasks[index].matrix;
-      routines(*own.matrix).multiply(own, tasks[index].rows, tasks[index].panels);
+      routines(*own.matrix).multiply(own, tasks[index].rows, tasks[index].strips);
     }
   });
 }

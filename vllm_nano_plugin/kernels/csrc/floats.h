@@ -7,6 +7,30 @@ inline To bits_as(From value) {
   return result;
 }
 
+#if defined(__x86_64__)
+inline void widen_halves(const uint16_t* halves, int64_t count, float* __restrict out) {
+  int64_t i = 0;
+  for (; i + 8 <= count; i += 8)
+    _mm256_storeu_ps(out + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(halves + i))));
+  for (; i < count; i++) out[i] = _cvtsh_ss(halves[i]);
+}
+
+inline void narrow_to_halves(const float* __restrict values, int64_t count, uint16_t* halves) {
+  int64_t i = 0;
+  for (; i + 8 <= count; i += 8)
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(halves + i), _mm256_cvtps_ph(_mm256_loadu_ps(values + i), 0));
+  for (; i < count; i++) halves[i] = _cvtss_sh(values[i], 0);
+}
+#else
+inline void widen_halves(const uint16_t* halves, int64_t count, float* __restrict out) {
+  for (int64_t i = 0; i < count; i++) out[i] = bits_as<__fp16>(halves[i]);
+}
+
+inline void narrow_to_halves(const float* __restrict values, int64_t count, uint16_t* halves) {
+  for (int64_t i = 0; i < count; i++) halves[i] = bits_as<uint16_t>(static_cast<__fp16>(values[i]));
+}
+#endif
+
 inline void load_floats(const char* source, Dtype dtype, int64_t count, float* __restrict out) {
   const auto* halves = reinterpret_cast<const uint16_t*>(source);
   if (dtype == kFloat32) {
@@ -14,15 +38,12 @@ inline void load_floats(const char* source, Dtype dtype, int64_t count, float* _
   } else if (dtype == kBFloat16) {
     for (int64_t i = 0; i < count; i++) out[i] = bits_as<float>(uint32_t{halves[i]} << 16);
   } else {
-    int64_t i = 0;
-    for (; i + 8 <= count; i += 8)
-      _mm256_storeu_ps(out + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(halves + i))));
-    for (; i < count; i++) out[i] = _cvtsh_ss(halves[i]);
+    widen_halves(halves, count, out);
   }
 }
 
 // Rounds to nearest, ties to even.
-inline void store_floats(const float* __restrict values, int64_t count, Dtype dtype, char* target) {
+NANO_INLINE void store_floats(const float* __restrict values, int64_t count, Dtype dtype, char* target) {
   auto* halves = reinterpret_cast<uint16_t*>(target);
   if (dtype == kFloat32) {
     memcpy(target, values, count * sizeof(float));
@@ -32,10 +53,7 @@ inline void store_floats(const float* __restrict values, int64_t count, Dtype dt
       halves[i] = (values[i] == values[i] ? bits + 0x7FFF + (bits >> 16 & 1) : 0x7FC00000) >> 16;
     }
   } else {
-    int64_t i = 0;
-    for (; i + 8 <= count; i += 8)
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(halves + i), _mm256_cvtps_ph(_mm256_loadu_ps(values + i), 0));
-    for (; i < count; i++) halves[i] = _cvtss_sh(values[i], 0);
+    narrow_to_halves(values, count, halves);
   }
 }
 

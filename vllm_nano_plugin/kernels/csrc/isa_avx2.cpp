@@ -1,4 +1,5 @@
-// AVX2 has no exact byte dot product: vpmaddubsw saturates when it adds two full-range products.
+// AVX2 has no byte dot product. vpmaddubsw adds two products in 16 bits, so encode.h keeps large pairs apart.
+#if defined(__x86_64__)
 #include <immintrin.h>
 
 #include "nano.h"
@@ -10,33 +11,26 @@ namespace {
 struct Isa {
   using Vector = int32_t __attribute__((vector_size(32), may_alias));
   using Bytes = uint32_t __attribute__((vector_size(32), may_alias));
-  static constexpr int kTileTokens = 4;
+  static constexpr int kTileTokens = 5;
+  static constexpr bool kAddsPairsIn16Bits = true;
   static constexpr int vectors(int tokens) { return tokens == 1 ? 8 : tokens == 2 ? 4 : 2; }
-  static constexpr int bias(int bits) { return bits == 8 ? 0 : zero_point(bits); }
+  static constexpr int bias(int bits) { return zero_point(bits); }
 
   template <int Bits>
   static Vector dot(Vector sums, Vector stored, Vector codes) {
-    __m256i w = __m256i(stored), x = __m256i(codes);
-    if constexpr (Bits == 8) {
-      // With the sign moved to the code, a pair of products is at most 2 * 128 * 127, which fits.
-      w = _mm256_xor_si256(w, _mm256_set1_epi8(-128));
-      x = _mm256_sign_epi8(x, w);
-      w = _mm256_abs_epi8(w);
-    }
-    sums += Vector(_mm256_madd_epi16(_mm256_maddubs_epi16(w, x), _mm256_set1_epi16(1)));
+    const __m256i pairs = _mm256_maddubs_epi16(__m256i(stored), __m256i(codes));
+    sums = Vector(Bytes(sums) + Bytes(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
     asm("" : "+x"(sums));  // keeps the compiler from reordering the additions, which spills registers
     return sums;
   }
 };
 
-#include "floats.h"
-#include "encode.h"
-#include "multiply.h"
-#include "mix.h"
+#include "routines.h"
 
 }  // namespace
 
-const Routines kAvx2Routines = {encode, multiply, mix};
+const Routines kAvx2Routines = {encode, multiply, mix, normalize};
 
 }  // namespace nano
 NANO_TARGET_END
+#endif

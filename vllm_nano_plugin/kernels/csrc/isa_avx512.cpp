@@ -1,4 +1,5 @@
-// AVX512 without VNNI, as on Skylake servers: the sign trick of isa_avx2.cpp, with masks for vpsignb.
+// AVX512 without VNNI, as on Skylake servers: isa_avx2.cpp at twice the width.
+#if defined(__x86_64__)
 #include <immintrin.h>
 
 #include "nano.h"
@@ -10,32 +11,26 @@ namespace {
 struct Isa {
   using Vector = int32_t __attribute__((vector_size(64), may_alias));
   using Bytes = uint32_t __attribute__((vector_size(64), may_alias));
-  static constexpr int kTileTokens = 5;
+  static constexpr int kTileTokens = 6;
+  static constexpr bool kAddsPairsIn16Bits = true;
   static constexpr int vectors(int) { return 4; }
-  static constexpr int bias(int bits) { return bits == 8 ? 0 : zero_point(bits); }
+  static constexpr int bias(int bits) { return zero_point(bits); }
 
   template <int Bits>
   static Vector dot(Vector sums, Vector stored, Vector codes) {
-    __m512i w = __m512i(stored), x = __m512i(codes);
-    if constexpr (Bits == 8) {
-      w = _mm512_xor_si512(w, _mm512_set1_epi8(-128));
-      x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), _mm512_setzero_si512(), x);
-      w = _mm512_abs_epi8(w);
-    }
-    sums += Vector(_mm512_madd_epi16(_mm512_maddubs_epi16(w, x), _mm512_set1_epi16(1)));
+    const __m512i pairs = _mm512_maddubs_epi16(__m512i(stored), __m512i(codes));
+    sums = Vector(Bytes(sums) + Bytes(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1))));
     asm("" : "+v"(sums));  // keeps the compiler from reordering the additions, which spills registers
     return sums;
   }
 };
 
-#include "floats.h"
-#include "encode.h"
-#include "multiply.h"
-#include "mix.h"
+#include "routines.h"
 
 }  // namespace
 
-const Routines kAvx512Routines = {encode, multiply, mix};
+const Routines kAvx512Routines = {encode, multiply, mix, normalize};
 
 }  // namespace nano
 NANO_TARGET_END
+#endif

@@ -1,4 +1,5 @@
-// The 512-bit byte dot product of Cascade Lake, Zen 4 and later.
+// AVX512-VNNI, and the AMX tiles of Sapphire Rapids and later, which leave small batches and the extras to it.
+#if defined(__x86_64__)
 #include <immintrin.h>
 
 #include "nano.h"
@@ -11,6 +12,7 @@ struct Isa {
   using Vector = int32_t __attribute__((vector_size(64), may_alias));
   using Bytes = uint32_t __attribute__((vector_size(64), may_alias));
   static constexpr int kTileTokens = 6;
+  static constexpr bool kAddsPairsIn16Bits = false;
   static constexpr int vectors(int) { return 4; }
   static constexpr int bias(int bits) { return zero_point(bits); }
 
@@ -22,14 +24,40 @@ struct Isa {
   }
 };
 
-#include "floats.h"
-#include "encode.h"
-#include "multiply.h"
-#include "mix.h"
+#include "routines.h"
+
+#if __GNUC__ >= 11 || __clang_major__ >= 12  // older assemblers lack the tile instructions
+// Written out, since GCC's intrinsics do not tell the compiler which memory they read.
+struct Tiles {
+  static void configure(const void* config) { asm volatile("ldtilecfg (%0)" : : "r"(config) : "memory"); }
+  template <int Tile>
+  static void zero() {
+    asm volatile("tilezero %%tmm%c0" : : "i"(Tile));
+  }
+  template <int Tile>
+  static void load(const void* rows, int64_t stride) {
+    asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(rows), "r"(stride), "i"(Tile) : "memory");
+  }
+  template <int Sums, int Codes, int Weights>
+  static void dot() {
+    asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(Codes), "i"(Weights));
+  }
+  template <int Tile>
+  static void store(void* rows, int64_t stride) {
+    asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(rows), "r"(stride), "i"(Tile) : "memory");
+  }
+};
+
+#include "tiles.h"
+#else
+constexpr auto multiply_with_tiles = nullptr;
+#endif
 
 }  // namespace
 
-const Routines kAvx512VnniRoutines = {encode, multiply, mix};
+const Routines kAvx512VnniRoutines = {encode, multiply, mix, normalize};
+const Routines kAmxRoutines = {encode, multiply_with_tiles, mix, normalize};
 
 }  // namespace nano
 NANO_TARGET_END
+#endif

@@ -1,4 +1,5 @@
 // The 256-bit byte dot product of Alder Lake and later desktop processors.
+#if defined(__x86_64__)
 #include <immintrin.h>
 
 #include "nano.h"
@@ -11,6 +12,7 @@ struct Isa {
   using Vector = int32_t __attribute__((vector_size(32), may_alias));
   using Bytes = uint32_t __attribute__((vector_size(32), may_alias));
   static constexpr int kTileTokens = 6;
+  static constexpr bool kAddsPairsIn16Bits = false;
   static constexpr int vectors(int tokens) { return tokens == 1 ? 8 : tokens == 2 ? 4 : 2; }
   static constexpr int bias(int bits) { return zero_point(bits); }
 
@@ -21,14 +23,12 @@ struct Isa {
   }
 };
 
-#include "floats.h"
-#include "encode.h"
-#include "multiply.h"
-#include "mix.h"
+#include "routines.h"
 
 }  // namespace
 
-const Routines kAvxVnniRoutines = {encode, multiply, mix};
+const Routines kAvxVnniRoutines = {encode, multiply, mix, normalize};
 
 }  // namespace nano
 NANO_TARGET_END
+#endif

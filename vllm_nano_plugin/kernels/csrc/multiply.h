@@ -1,17 +1,14 @@
 // Tokens times panels (see nano.h). Included once for each instruction set, after a struct `Isa` with:
 //   Vector, Bytes              its register, as 32-bit lanes and as unsigned 32-bit lanes for unpacking
 //   kTileTokens, vectors(n)    the tile that its registers hold: tokens, and weight vectors for n tokens
+//   kAddsPairsIn16Bits         whether `dot` is exact only for codes that encode.h has separated
 //   bias(bits)                 what `dot` adds to each weight
 //   dot<Bits>(sums, w, x)      sums + the products of stored weights and int8 codes, four to a lane
 
 using Vector = Isa::Vector;
 using Bytes = Isa::Bytes;
 constexpr int kLanes = sizeof(Vector) / sizeof(int32_t);
-constexpr int kPanelVectors = kPanelRows / kLanes;
 using Sums = uint32_t[kPanelRows];  // unsigned: biased sums may wrap before the bias is taken out
-
-#define NANO_INLINE inline __attribute__((always_inline))
-#define NANO_UNROLL _Pragma("GCC unroll 8")
 
 NANO_INLINE Bytes load(const uint8_t* source) { return *reinterpret_cast<const Bytes*>(source); }
 
@@ -63,30 +60,17 @@ NANO_INLINE void dense_tile(const uint8_t* weights, const int8_t* const* codes, 
       *reinterpret_cast<Vector*>(out + t * kPanelRows + v * kLanes) = sums[t][v];
 }
 
-// Every column of `count` tokens.
-template <int Bits, int Tokens = Isa::kTileTokens>
-void dense_sums(const Panel& panel, const int8_t* const* codes, int64_t groups, int count,
-                Lookahead& lookahead, Sums* out) {
-  if constexpr (Tokens > 1)
-    if (count < Tokens) return dense_sums<Bits, Tokens - 1>(panel, codes, groups, count, lookahead, out);
-  constexpr int kVectors = Isa::vectors(Tokens);
-  for (int v = 0; v < kPanelVectors; v += kVectors)
-    dense_tile<Bits, Tokens, kVectors>(panel.weights() + v * sizeof(Vector), codes, groups, lookahead,
-                                       *out + v * kLanes);
-}
+constexpr int vectors_for(int tokens, int rows) { return std::min(Isa::vectors(tokens), rows / kLanes); }
 
-// The wide quads of one token.
-template <int Bits>
-NANO_INLINE void wide_sums(const Panel& panel, Token& token, int64_t padded, Sums& out) {
-  Vector sums[kPanelVectors] = {};
-  const uint16_t* wide = token.wide(padded);
-  for (int i = 0; i < token.wide_count; i++) {
-    const uint8_t* group = panel.weights() + wide[i] / kGroupQuads * Panel::group_bytes(Bits);
-    const Vector x = broadcast(token.high(padded) + wide[i] * kQuad);
-    NANO_UNROLL for (int v = 0; v < kPanelVectors; v++)
-      sums[v] = Isa::dot<Bits>(sums[v], unpack<Bits>(group + v * sizeof(Vector), wide[i] % kGroupQuads), x);
-  }
-  NANO_UNROLL for (int v = 0; v < kPanelVectors; v++) *reinterpret_cast<Vector*>(out + v * kLanes) = sums[v];
+// Every column of `count` tokens, for `Rows` rows.
+template <int Bits, int Rows, int Tokens = Isa::kTileTokens>
+void dense_sums(const uint8_t* weights, const int8_t* const* codes, int64_t groups, int count, Lookahead& lookahead,
+                Sums* out) {
+  if constexpr (Tokens > 1)
+    if (count < Tokens) return dense_sums<Bits, Rows, Tokens - 1>(weights, codes, groups, count, lookahead, out);
+  constexpr int kVectors = vectors_for(Tokens, Rows);
+  for (int v = 0; v < Rows / kLanes; v += kVectors)
+    dense_tile<Bits, Tokens, kVectors>(weights + v * sizeof(Vector), codes, groups, lookahead, *out + v * kLanes);
 }
 
 template <class Element>
@@ -94,75 +78,113 @@ inline void scatter(const char* values, const int32_t* rows, int count, char* ou
   for (int i = 0; i < count; i++) memcpy(out + rows[i] * sizeof(Element), values + i * sizeof(Element), sizeof(Element));
 }
 
-NANO_INLINE void store_results(const MultiplyJob& job, const Panel& panel, int rows, const float* results, int64_t token) {
-  char* out = job.out + token * job.matrix->rows * size_of(job.dtype);
-  if (!job.matrix->reordered && rows == kPanelRows)
-    return store_floats(results, kPanelRows, job.dtype, out + panel.row[0] * size_of(job.dtype));
-  alignas(kCacheLine) char values[kPanelRows * sizeof(float)];
-  store_floats(results, kPanelRows, job.dtype, values);
-  (job.dtype == kFloat32 ? scatter<uint32_t> : scatter<uint16_t>)(values, panel.row, rows, out);
-}
+// A panel, or one strip of it. It turns the dense sums of a token into results.
+template <int Bits, int Rows>
+class Rowset {
+ public:
+  Rowset(const MultiplyJob& job, int64_t index, int first)
+      : job_(job), panel_(job.matrix->panel(index)), first_(first), padded_(job.matrix->padded_columns()) {
+    count_ = std::min<int64_t>(Rows, job.matrix->rows - index * kPanelRows - first);
+    for (int r = 0; job.bias && r < count_; r++)
+      load_floats(job.bias + panel_.row[first + r] * size_of(job.dtype), job.dtype, 1, shift_ + r);
+    for (int r = 0; r < Rows; r++) shift_[r] += panel_.shift[first + r];
+  }
 
-template <int Bits>
-void multiply_panel(const MultiplyJob& job, int64_t index, Range tokens) {
-  const Matrix& matrix = *job.matrix;
-  const Panel& panel = matrix.panel(index);
-  const int64_t padded = matrix.padded_columns(), groups = padded / kGroupColumns;
-  const int rows = matrix.rows - index * kPanelRows < kPanelRows ? matrix.rows - index * kPanelRows : kPanelRows;
+  const uint8_t* weights() const { return panel_.weights() + first_ * kQuad; }
 
-  alignas(kCacheLine) float shift[kPanelRows] = {};
-  if (job.bias)
-    for (int r = 0; r < rows; r++) load_floats(job.bias + panel.row[r] * size_of(job.dtype), job.dtype, 1, shift + r);
-  for (int r = 0; r < kPanelRows; r++) shift[r] += panel.shift[r];
+  // `high` is null if the token has no dense high term.
+  NANO_INLINE void finish(int64_t row, const uint32_t* low, const uint32_t* high) const {
+    Token& token = job_.token(row);
+    Floats lows[kVectors], highs[kVectors];
+    add_extras(token, kLow, low, lows);
+    add_extras(token, kHigh, high, highs);
+    alignas(kCacheLine) float results[Rows];
+    NANO_UNROLL for (int v = 0; v < kVectors; v++) {
+      const Floats scale = *reinterpret_cast<const Floats*>(panel_.scale + first_ + v * kLanes);
+      const Floats shift = *reinterpret_cast<const Floats*>(shift_ + v * kLanes);
+      const Floats sum = lows[v] + highs[v] * static_cast<float>(kHighUnit);
+      *reinterpret_cast<Floats*>(results + v * kLanes) = sum * token.step * scale + shift;
+    }
+    store(results, row);
+  }
 
+ private:
+  using Floats = float __attribute__((vector_size(sizeof(Vector)), may_alias));
+  static constexpr int kVectors = Rows / kLanes;
+
+  NANO_INLINE void add_extras(Token& token, Term term, const uint32_t* dense, Floats* out) const {
+    Vector sums[kVectors] = {};
+    if (dense) NANO_UNROLL for (int v = 0; v < kVectors; v++) sums[v] = *reinterpret_cast<const Vector*>(dense + v * kLanes);
+    const Extra* extra = token.extras(term, padded_);
+    for (const Extra* end = extra + token.extra_count[term]; extra < end; extra++) {
+      const uint8_t* group = weights() + extra->quad / kGroupQuads * Panel::group_bytes(Bits);
+      const Vector x = Vector{} + extra->codes;
+      NANO_UNROLL for (int v = 0; v < kVectors; v++)
+        sums[v] = Isa::dot<Bits>(sums[v], unpack<Bits>(group + v * sizeof(Vector), extra->quad % kGroupQuads), x);
+    }
+    const uint32_t bias = Isa::bias(Bits) * static_cast<uint32_t>(token.sum[term]);
+    NANO_UNROLL for (int v = 0; v < kVectors; v++) out[v] = __builtin_convertvector(Vector(Bytes(sums[v]) - bias), Floats);
+  }
+
+  NANO_INLINE void store(const float* results, int64_t row) const {
+    char* out = job_.out + row * job_.matrix->rows * size_of(job_.dtype);
+    if (!job_.matrix->reordered && count_ == Rows)
+      return store_floats(results, Rows, job_.dtype, out + panel_.row[first_] * size_of(job_.dtype));
+    alignas(kCacheLine) char values[Rows * sizeof(float)];
+    store_floats(results, Rows, job_.dtype, values);
+    (job_.dtype == kFloat32 ? scatter<uint32_t> : scatter<uint16_t>)(values, panel_.row + first_, count_, out);
+  }
+
+  alignas(kCacheLine) float shift_[Rows] = {};
+  const MultiplyJob& job_;
+  const Panel& panel_;
+  int first_, count_;  // the count is not positive for a strip past the last row
+  int64_t padded_;
+};
+
+template <int Bits, int Rows>
+void multiply_rows(const MultiplyJob& job, int64_t index, int first_row, Range tokens) {
+  const Rowset<Bits, Rows> rowset(job, index, first_row);
+  const int64_t padded = job.matrix->padded_columns(), groups = padded / kGroupColumns;
   const int64_t count = tokens.end - tokens.begin, tiles = round_up(count, Isa::kTileTokens) / Isa::kTileTokens;
-  const int64_t passes = tiles * (kPanelVectors / Isa::vectors(count / tiles));
+  const int64_t passes = tiles * (Rows / kLanes / vectors_for(count / tiles, Rows));
+  const bool is_all_wide = job.matrix->is_all_wide();
   // One pass streams through the panel. Several find it cached, and fetch the next one meanwhile.
-  Lookahead lookahead = {panel.weights() + (passes == 1 ? kStreamDistance : groups * Panel::group_bytes(Bits)),
-                         round_up(Panel::group_bytes(Bits), passes) / passes};
-  Lookahead none = {panel.weights(), 0};
-
+  Lookahead none = {rowset.weights(), 0};
+  Lookahead lookahead = {rowset.weights() + (passes == 1 ? kStreamDistance : groups * Panel::group_bytes(Bits)),
+                         Rows < kPanelRows ? 0 : round_up(Panel::group_bytes(Bits), passes) / passes};
   for (int64_t tile = 0; tile < tiles; tile++) {
     const int64_t first = tokens.begin + count * tile / tiles;
     const int size = tokens.begin + count * (tile + 1) / tiles - first;
-    Token* members[Isa::kTileTokens] = {};
-    const int8_t *low_codes[Isa::kTileTokens] = {}, *high_codes[Isa::kTileTokens] = {};
-    int64_t wide = 0;
-    for (int t = 0; t < size; t++) {
-      members[t] = &job.token(first + t);
-      low_codes[t] = members[t]->low();
-      high_codes[t] = members[t]->high(padded);
-      wide += members[t]->wide_count;
-    }
+    const int8_t* codes[2][Isa::kTileTokens] = {};
+    for (int t = 0; t < size; t++)
+      for (Term term : {kLow, kHigh}) codes[term][t] = job.token(first + t).dense(term, padded);
     alignas(kCacheLine) Sums low[Isa::kTileTokens], high[Isa::kTileTokens];
-    dense_sums<Bits>(panel, low_codes, groups, size, lookahead, low);
-    // Both ways give the same integers; the dense one is faster once a quarter of the quads are wide.
-    if (wide > size * groups)
-      dense_sums<Bits>(panel, high_codes, groups, size, none, high);
-    else
-      for (int t = 0; t < size; t++) wide_sums<Bits>(panel, *members[t], padded, high[t]);
-
-    for (int t = 0; t < size; t++) {
-      const Token token = *members[t];
-      const uint32_t low_bias = Isa::bias(Bits) * token.low_sum, high_bias = Isa::bias(Bits) * token.high_sum;
-      alignas(kCacheLine) float results[kPanelRows];
-      for (int r = 0; r < kPanelRows; r++) {
-        const float sum = static_cast<float>(static_cast<int32_t>(low[t][r] - low_bias)) +
-                          static_cast<float>(static_cast<int32_t>(high[t][r] - high_bias)) * kHighUnit;
-        results[r] = sum * token.step * panel.scale[r] + shift[r];
-      }
-      store_results(job, panel, rows, results, first + t);
-    }
+    dense_sums<Bits, Rows>(rowset.weights(), codes[kLow], groups, size, lookahead, low);
+    if (is_all_wide) dense_sums<Bits, Rows>(rowset.weights(), codes[kHigh], groups, size, none, high);
+    for (int t = 0; t < size; t++) rowset.finish(first + t, low[t], is_all_wide ? high[t] : nullptr);
   }
 }
 
-void multiply(const MultiplyJob& job, Range tokens, Range panels) {
-  for (int64_t index = panels.begin; index < panels.end; index++) {
-    switch (job.matrix->panel(index).bits) {
-      case 8: multiply_panel<8>(job, index, tokens); break;
-      case 6: multiply_panel<6>(job, index, tokens); break;
-      case 4: multiply_panel<4>(job, index, tokens); break;
-      default: multiply_panel<2>(job, index, tokens);
-    }
+// Calls `function` with the panel's width as a compile-time constant.
+template <class Function>
+NANO_INLINE void with_bits(const Panel& panel, Function function) {
+  switch (panel.bits) {
+    case 8: return function(std::integral_constant<int, 8>());
+    case 6: return function(std::integral_constant<int, 6>());
+    case 4: return function(std::integral_constant<int, 4>());
+    default: return function(std::integral_constant<int, 2>());
+  }
+}
+
+void multiply(const MultiplyJob& job, Range tokens, Range strips) {
+  for (int64_t strip = strips.begin; strip < strips.end && tokens.begin < tokens.end;) {
+    const int64_t index = strip / kPanelStrips, first_row = strip % kPanelStrips * kStripRows;
+    const bool is_whole = first_row == 0 && strip + kPanelStrips <= strips.end;
+    with_bits(job.matrix->panel(index), [&](auto bits) {
+      constexpr int kBits = decltype(bits)::value;
+      (is_whole ? multiply_rows<kBits, kPanelRows> : multiply_rows<kBits, kStripRows>)(job, index, first_row, tokens);
+    });
+    strip += is_whole ? kPanelStrips : 1;
   }
 }

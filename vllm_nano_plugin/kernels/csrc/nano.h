@@ -3,6 +3,7 @@
 // An activation row is rounded to integers with one step size. Each integer is `low + 255 * high`,
 // both in -127..127, so every product is an exact int8 dot product. `high` is usually zero in all but
 // a few groups of four columns ("wide quads"), and only those are multiplied a second time.
+// Every instruction set arrives at the same integers, and so at the same bytes.
 #pragma once
 
 #include <algorithm>
@@ -14,17 +15,19 @@
 namespace nano {
 
 constexpr int kPanelRows = 64;     // output rows that are stored and multiplied together
+constexpr int kStripRows = 16;     // the least part of a panel that a thread takes
+constexpr int kPanelStrips = kPanelRows / kStripRows;
 constexpr int kQuad = 4;           // columns that one 32-bit lane multiplies at once
 constexpr int kGroupQuads = 4;     // quads that share bytes at the narrowest width
 constexpr int kGroupColumns = kQuad * kGroupQuads;
 constexpr int kSlabBytes = kPanelRows * kQuad;  // one byte for each row and column of a quad
 constexpr int kCacheLine = 64;
-constexpr int kHighUnit = 255;     // not 256: AVX2's sign trick cannot negate -128
+constexpr int kHighUnit = 255;   
 constexpr int kLargestCode = 127 * kHighUnit + 127;
 
 enum Dtype : int64_t { kFloat32, kFloat16, kBFloat16 };
 enum Activation : int64_t { kNone, kSiluGate, kGeluGate, kGeluTanhGate, kReluSquared, kClampedGate };
-enum IsaId : int64_t { kAvx2, kAvxVnni, kAvx512Vnni, kAvx512 };
+enum IsaId : int64_t { kAvx2, kAvxVnni, kAvx512Vnni, kAvx512, kAmx, kSdot };
 
 constexpr int64_t round_up(int64_t value, int64_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
@@ -67,6 +70,7 @@ struct alignas(kCacheLine) Matrix {
   bool reordered;  // rows are sorted by width, so `Panel::row` is not consecutive
 
   int64_t padded_columns() const { return round_up(columns, kGroupColumns); }
+  bool is_all_wide() const { return rounding.wide_quads >= padded_columns() / kQuad; }
   const int64_t* offsets() const { return reinterpret_cast<const int64_t*>(this + 1); }
   const Panel& panel(int64_t index) const {
     return *reinterpret_cast<const Panel*>(reinterpret_cast<const char*>(this) + offsets()[index]);
@@ -80,17 +84,30 @@ inline bool is_packed(const Matrix* matrix, int64_t bytes) {
   return matrix->panels < spare / static_cast<int64_t>(sizeof(int64_t)) && matrix->offsets()[matrix->panels] <= bytes;
 }
 
-// Heads one rounded activation row. Its low terms, high terms and wide quad numbers follow.
+// Four codes that are multiplied apart from the rest of their row.
+struct Extra {
+  uint32_t quad;
+  int32_t codes;
+};
+
+enum Term { kLow, kHigh };
+
+// Heads one rounded activation row. Each term is the sum of a dense row of codes and a short list of extras.
+// The high term has a dense row only if the matrix is all wide.
 struct Token {
   float step;
-  int32_t low_sum, high_sum, wide_count;
+  int32_t sum[2], extra_count[2];  // by term
+  int32_t padding[11];             // to a cache line
 
+  static constexpr int64_t extra_room(int64_t padded) { return padded / kQuad + 1; }
   static constexpr int64_t bytes(int64_t padded) {
-    return round_up(sizeof(Token) + 2 * padded + padded / kQuad * sizeof(uint16_t), kCacheLine);
+    // An odd number of lines, or the rows of a tile would compete for one set of the cache.
+    return round_up(sizeof(Token) + 2 * padded + 3 * extra_room(padded) * sizeof(Extra), kCacheLine) | kCacheLine;
   }
-  int8_t* low() { return reinterpret_cast<int8_t*>(this + 1); }
-  int8_t* high(int64_t padded) { return low() + padded; }
-  uint16_t* wide(int64_t padded) { return reinterpret_cast<uint16_t*>(low() + 2 * padded); }
+  int8_t* dense(Term term, int64_t padded) { return reinterpret_cast<int8_t*>(this + 1) + term * padded; }
+  Extra* extras(Term term, int64_t padded) {
+    return reinterpret_cast<Extra*>(dense(kLow, padded) + 2 * padded) + term * extra_room(padded);
+  }
 };
 
 // Float rows to tokens. With `gamma` the row is RMSNorm(x + residual).
@@ -129,6 +146,18 @@ struct MixJob {
   char* out;
 };
 
+// out = RMSNorm(x + residual), where x is [tokens][heads][columns] and may have gaps between its tokens.
+struct NormJob {
+  Dtype dtype;
+  const char* x;
+  int64_t token_stride, heads, columns;
+  const char* gamma;
+  float epsilon;
+  const char* residual;
+  char* new_residual;
+  char* out;
+};
+
 struct Range {
   int64_t begin, end;
 };
@@ -136,14 +165,16 @@ struct Range {
 // What each instruction set compiles.
 struct Routines {
   void (*encode)(const EncodeJob&, Range tokens);
-  void (*multiply)(const MultiplyJob&, Range tokens, Range panels);
+  void (*multiply)(const MultiplyJob&, Range tokens, Range strips);
   void (*mix)(const MixJob&, Range tokens);
+  void (*normalize)(const NormJob&, Range rows);
 };
-extern const Routines kAvx2Routines, kAvxVnniRoutines, kAvx512VnniRoutines, kAvx512Routines;
+extern const Routines kAvx2Routines, kAvxVnniRoutines, kAvx512VnniRoutines, kAvx512Routines, kAmxRoutines, kSdotRoutines;
 
-const Routines& routines(const Matrix& matrix);
+const Routines& routines(IsaId isa);
+inline const Routines& routines(const Matrix& matrix) { return routines(matrix.isa); }
 
-constexpr int64_t kBlockTokens = 512;   // their codes stay in cache while the panels pass by
+constexpr int64_t kBlockTokens = 512;   // rounded at a time
 constexpr int64_t kGrainValues = 8192;  // less is not worth waking a thread for
 
 void encode_all(const EncodeJob& job, int64_t count);  // shared between threads
@@ -161,6 +192,8 @@ void parallel_for(int64_t count, int64_t grain, Function function) {
 
 }  // namespace nano
 
+#define NANO_INLINE inline __attribute__((always_inline))
+#define NANO_UNROLL _Pragma("GCC unroll 16")
 #define NANO_API extern "C" __attribute__((visibility("default")))
 
 // Every function from here to NANO_TARGET_END may use the named instructions.

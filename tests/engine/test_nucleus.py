@@ -1,0 +1,37 @@
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+
+from vllm_nano_plugin.serving import nucleus
+
+from ..support.engine import engine, generate
+from ..support.models import IDS, encode, tiny_model
+
+
+@given(
+    seed=st.integers(0, 2**31),
+    spread=st.sampled_from([1.0, 4.0, 8.0]),
+    k=st.none() | st.lists(st.sampled_from([1, 20, 512, 600, 3000]), min_size=2, max_size=2),
+    p=st.lists(st.sampled_from([0.1, 0.8, 0.95, 1.0]), min_size=2, max_size=2),
+)
+def test_vllms_rule_is_followed_or_nothing_is_touched(seed, spread, k, p):
+    torch.manual_seed(seed)
+    logits = (spread * torch.randn(2, 3000)).bfloat16().float()  # with ties
+    k, p, ours = k and torch.tensor(k), torch.tensor(p), logits.clone()
+    expected = apply_top_k_top_p_pytorch(logits.clone(), k, p) if nucleus.keep_nucleus(ours, k, p) else logits
+    assert torch.equal(ours.sort().values, expected.sort().values)  # which of equal tokens stays is arbitrary
+    assert ((ours == logits) | ours.isneginf()).all()
+
+
+def test_seeded_samples_are_unchanged_in_the_engine(tmp_path, monkeypatch):
+    def sample(llm):
+        outputs = generate(llm, IDS, temperature=0.3, top_p=0.8, seed=1, max_tokens=20, ignore_eos=True)
+        return [output.outputs[0].token_ids for output in outputs]
+
+    keep, outcomes = nucleus.keep_nucleus, []
+    with engine(encode(tiny_model()).save(tmp_path / "nano")) as llm:
+        monkeypatch.setattr(nucleus, "keep_nucleus", lambda *given: outcomes.append(keep(*given)) or outcomes[-1])
+        quick = sample(llm)
+        monkeypatch.setattr(nucleus, "keep_nucleus", lambda *given: False)
+        assert quick == sample(llm) and sum(outcomes) > 10

@@ -1,0 +1,117 @@
+// Runs every routine of the instruction set argv[1] on a fixed grid, and prints a hash of each result.
+#include <cstdio>
+#include <cstdlib>
+
+#include "nano.h"
+
+using namespace nano;
+using Int = int64_t;
+
+extern "C" {
+void nano_use_threads(int32_t (*)(Int, Int, Int, Body, void*), int32_t (*)(uint32_t*));
+Int nano_supports(Int);
+Int nano_token_bytes(Int);
+Int nano_packed_bytes(void*, Int, Int, Int);
+void nano_pack(void*, Int, Int, Int, void*, void*, Int, Int, double, double, void*);
+Int nano_linear(void*, Int, Int, void*, Int, Int, Int, void*, void*, Int);
+Int nano_norm_encode(void*, Int, Int, void*, Int, Int, void*, double, void*, void*, void*, Int);
+Int nano_multiply(void*, Int, Int, void*, Int, Int, void*, void*, Int);
+Int nano_norm(Int, Int, void*, Int, Int, Int, Int, void*, double, void*, void*, void*);
+Int nano_experts(void*, Int, void*, Int, Int, Int, void*, Int, Int, void*, void*, Int, void*);
+}
+
+Int isa;
+uint32_t threads = 1;
+
+uint32_t draw(uint32_t limit) {
+  static uint64_t state = 1;
+  state = state * 6364136223846793005 + 1442695040888963407;
+  return (state >> 33) % limit;
+}
+
+struct Buffer {
+  explicit Buffer(Int size) : size(size), data(static_cast<char*>(aligned_alloc(64, round_up(size, 64)))) {}
+  Buffer(Buffer&& other) : size(other.size), data(other.data) { other.data = nullptr; }
+  ~Buffer() { free(data); }
+
+  Int size;
+  char* data;
+};
+
+// Made from bits, so that no conversion is involved. One in forty is an outlier.
+Buffer floats(Int count, Int dtype) {
+  Buffer buffer(count * size_of(Dtype(dtype)));
+  for (Int i = 0; i < count; i++) {
+    const uint32_t sign = draw(2), power = draw(40) ? draw(3) : 7, fraction = draw(1 << 23);
+    const uint32_t single = sign << 31 | (124 + power) << 23 | fraction;
+    const uint16_t half = dtype == kBFloat16 ? single >> 16 : sign << 15 | (12 + power) << 10 | fraction >> 13;
+    dtype == kFloat32 ? memcpy(buffer.data + 4 * i, &single, 4) : memcpy(buffer.data + 2 * i, &half, 2);
+  }
+  return buffer;
+}
+
+// `bits` of 0 mixes the widths.
+Buffer matrix(Int rows, Int columns, int bits, Rounding rounding) {
+  Buffer q(rows * columns);
+  std::vector<float> scales(rows);
+  for (Int row = 0; row < rows; row++) {
+    const int width = bits ? bits : 2 + 2 * draw(4);
+    for (Int i = 0; i < columns; i++) q.data[row * columns + i] = draw(1 << width) - zero_point(width);
+    scales[row] = (1 + draw(100)) / float(1024 << width);
+  }
+  Buffer packed(nano_packed_bytes(q.data, rows, columns, 1));
+  nano_pack(q.data, rows, columns, 1, scales.data(), nullptr, isa, rounding.wide_quads, rounding.static_step,
+            rounding.static_offset, packed.data);
+  return packed;
+}
+
+void report(const char* name, Int succeeded, const Buffer& out) {
+  if (!succeeded) abort();
+  uint64_t hash = 0;
+  for (Int i = 0; i < out.size; i++) hash = (hash ^ uint8_t(out.data[i])) * 1099511628211;
+  printf("%s %016lx\n", name, hash);
+}
+
+void run_linears(int bits, Rounding rounding, Int tokens, Int rows, Int columns, Int dtype) {
+  Buffer weight = matrix(rows, columns, bits, rounding), x = floats(2 * tokens * columns, dtype);
+  Buffer bias = floats(rows, dtype), gain = floats(columns, dtype), residual = floats(tokens * columns, dtype);
+  Buffer out(tokens * rows * size_of(Dtype(dtype))), total(residual.size), normed(residual.size);
+  for (Int gated : {0, 1})
+    report("linear", nano_linear(weight.data, weight.size, dtype, x.data, tokens, columns << gated, gated, bias.data, out.data, rows), out);
+  const Int bytes = nano_token_bytes(columns);
+  Buffer codes(tokens * bytes);
+  report("residual", nano_norm_encode(weight.data, weight.size, dtype, x.data, tokens, columns, gain.data, 1e-6, residual.data, total.data, codes.data, bytes), total);
+  report("multiply", nano_multiply(weight.data, weight.size, dtype, codes.data, tokens, bytes, nullptr, out.data, rows), out);
+  report("norm", nano_norm(isa, dtype, x.data, tokens, columns, 1, columns, gain.data, 1e-6, residual.data, total.data, normed.data), normed);
+}
+
+void run_experts(Activation activation, Int tokens) {
+  const Int hidden = 128, inner = 64;
+  Buffer first = matrix(inner * input_parts(activation), hidden, 8, {16}), second = matrix(hidden, inner, 0, {16});
+  Buffer packed(first.size + second.size), x = floats(tokens * hidden, kFloat32), out(x.size);
+  memcpy(packed.data, first.data, first.size);
+  memcpy(packed.data + first.size, second.data, second.size);
+  Int starts[] = {0, first.size, 0, first.size};
+  std::vector<int32_t> ids(2 * tokens);
+  for (int32_t& id : ids) id = int(draw(3)) - 1;
+  Buffer weights = floats(ids.size(), kFloat32);
+  report("experts", nano_experts(packed.data, packed.size, starts, 2, activation, kFloat32, x.data, tokens, hidden, ids.data(), weights.data, 2, out.data), out);
+}
+
+int main(int, char** arguments) {
+  isa = atoi(arguments[1]);
+  if (!nano_supports(isa)) return puts("unsupported"), 0;
+  const auto serially = [](Int begin, Int end, Int, Body body, void* context) { return body(begin, end, context), 0; };
+  nano_use_threads(serially, [](uint32_t* count) { return *count = threads, 0; });
+  for (int bits : {8, 6, 4, 2, 0}) {
+    for (Rounding rounding : {Rounding{0}, Rounding{16}, Rounding{1 << 17}, Rounding{0, 0.03f, -5}}) {
+      for (Int tokens : {1, 2, 3, 5, 9, 33, 70}) {
+        threads = 1 + draw(3);
+        const Int rows = 1 + draw(300), columns = draw(2) ? 1 + draw(300) : 64 + 64 * draw(4), dtype = draw(3);
+        run_linears(bits, rounding, tokens, rows, columns, dtype);
+      }
+    }
+  }
+  for (Activation activation : {kSiluGate, kGeluGate, kGeluTanhGate, kReluSquared, kClampedGate})
+    for (Int tokens : {1, 40}) run_experts(activation, tokens);
+}

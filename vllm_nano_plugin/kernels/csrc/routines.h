@@ -1,0 +1,6 @@
+// Everything that is compiled once for each instruction set. Include it after that set's struct `Isa`.
+#include "floats.h"
+#include "norm.h"
+#include "encode.h"
+#include "multiply.h"
+#include "mix.h"

@@ -1,0 +1,45 @@
+"""`top_p` on a CPU without sorting the whole vocabulary, which vLLM does for every token."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+CANDIDATES = 512
+
+
+def keep_nucleus(logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor) -> bool:
+    """Mask `logits` by vLLM's rule, if only each row's likeliest tokens matter. Says whether it did."""
+    vocabulary = logits.shape[1]
+    k = torch.full_like(p, vocabulary, dtype=torch.long) if k is None else k.long()
+    has_top_k = k < vocabulary
+    if vocabulary <= CANDIDATES or (has_top_k & (k > CANDIDATES)).any():
+        return False
+    ids = logits.topk(CANDIDATES, sorted=False).indices.sort().values
+    values, order = logits.gather(1, ids).sort(stable=True)  # ascending, as vLLM sorts
+    least = values[:, :1].clone()
+    kth = values.gather(1, (CANDIDATES - k).clamp_min(0)[:, None])
+    values.masked_fill_(has_top_k[:, None] & (values < kth), -torch.inf)
+    log_total = torch.where(has_top_k, values.logsumexp(1), logits.logsumexp(1))
+    probabilities = (values - log_total[:, None]).exp()
+    mass_above = probabilities.flip(1).cumsum(1).flip(1) - probabilities
+    values.masked_fill_(mass_above >= p[:, None], -torch.inf)
+    # A token beyond the candidates is no likelier than the least of them, so it goes if that one and its equals do.
+    are_enough = (values != least).all() & (has_top_k <= (kth > least)[:, 0]).all() & (has_top_k | (p < 1)).all()
+    if not (are_enough and log_total.isfinite().all()):
+        return False
+    logits.fill_(-torch.inf).scatter_(1, ids.gather(1, order), values)
+    return True
+
+
+def _sample(original: Callable[..., Any], logits: torch.Tensor, generators: Any, k: Any, p: Any) -> Any:
+    if p is not None and keep_nucleus(logits, k, p):
+        k = p = None
+    return original(logits, generators, k, p)
+
+
+def use_quick_nucleus(runner: Any) -> None:
+    sampler = getattr(getattr(runner, "sampler", None), "topk_topp_sampler", None)
+    if sampler is not None:
+        sampler.forward = partial(_sample, sampler.forward)
