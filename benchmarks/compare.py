@@ -23,6 +23,7 @@ from vllm_nano_plugin.progress import Progress
 ENGINES = {
     "nano_int8": (nano_model, {}),
     "nano_int8 W8A8": (nano_model, {"hf_overrides": {"nano": {"activations": "dynamic"}}}),
+    "nano_int8 rotated": (nano_model, {"hf_overrides": {"nano": {"activations": "rotated"}}}),
     "vLLM bf16": (float_model, {}),
     "vLLM fp32": (float_model, {"dtype": "float32"}),
     "compressed-tensors W8A8": (compressed_tensors_model, {}),
@@ -50,15 +51,17 @@ def bytes_read_a_step(checkpoint: Checkpoint) -> float:
     return total
 
 
-def in_best_modes(samples: dict) -> dict:
+def best_modes(samples: dict) -> list[tuple[str, str, str]]:
+    best = {(key[0], key[2]): key for key in sorted(samples, key=samples.get)}
+    return [key for key in samples if key in best.values()]
+
+
+def summarize(samples: dict) -> dict:
     """Ratios are taken within each round, so that a shared machine's slow spells cancel."""
-    best = {}
-    for (contender, mode, workload), rates in sorted(samples.items(), key=lambda item: statistics.median(item[1])):
-        best[contender, workload] = mode, rates
+    ours = {workload: rates for (contender, _, workload), rates in samples.items() if contender == OURS}
     results: dict = {}
-    for contender, workload in dict.fromkeys((contender, workload) for contender, _, workload in samples):
-        (mode, rates), (_, ours) = best[contender, workload], best[OURS, workload]
-        ratio = statistics.median(own / theirs for own, theirs in zip(ours, rates, strict=True))
+    for (contender, mode, workload), rates in samples.items():
+        ratio = statistics.median(own / theirs for own, theirs in zip(ours[workload], rates, strict=True))
         entry = results.setdefault(contender, {"rates": {}, "footprints": {}})
         entry["rates"][workload] = asdict(Rate.of(rates)) | {"mode": mode, "ours_against_it": ratio}
     return results
@@ -87,7 +90,9 @@ def compare(
         checkpoint, block = Checkpoint(nano_model(name, scratch)), torch.ones(1 << 28)
         step_bytes = bytes_read_a_step(checkpoint)
         trials[LIMIT, "", workloads[0].name] = lambda: bytes_read_a_second(block) / step_bytes
-        results = in_best_modes(sample_in_turns(trials, rounds, progress))
+        heats = sample_in_turns(trials, 1, progress)
+        finalists = {key: trials[key] for key in best_modes(heats)}
+        results = summarize(sample_in_turns(finalists, rounds, progress, warm_up=False))
         for (contender, mode), runner in runners.items():
             footprint = {"peak_bytes": runner.peak_bytes} if contender == LLAMA else asdict(runner.footprint())
             results[contender]["footprints"][mode] = footprint

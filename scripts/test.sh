@@ -17,6 +17,11 @@ suite() {
     [[ $status == 0 || $status == 5 ]] || touch "$scratch/failed" # 5: the arguments select no test here
 }
 
+# With no device visible, vLLM keeps Triton, whose interpreter needs none.
+cuda_suite() {
+    VLLM_PLUGINS=nano_int8 TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES='' suite "$1" tests/cuda "${@:2}"
+}
+
 newest=$(scripts/environment.sh vllm-0.32)
 (
     oldest=$(scripts/environment.sh vllm-0.23)
@@ -24,12 +29,14 @@ newest=$(scripts/environment.sh vllm-0.32)
     [[ $(uname -m) == x86_64 ]] || exit 0
     vendors=$(scripts/environment.sh ascend-0.23)
     suite "$vendors" tests/ascend "$@"
-    # That environment has vLLM's CUDA wheel. With no device visible, vLLM keeps Triton, whose interpreter needs none.
-    VLLM_PLUGINS=nano_int8 TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES='' suite "$vendors" tests/cuda "$@"
-    # No CPU build of 0.35 exists, so its official wheel is put before 0.32, whose dependencies it borrows.
-    source=$PWD/.venvs/vllm-0.35-source
-    [[ -d $source/vllm ]] || .venvs/uv/bin/uv pip install --quiet --python "$newest/bin/python" --no-deps \
-        --target "$source" vllm==0.35.0
+    cuda_suite "$vendors" "$@" # that environment has vLLM's CUDA wheel
+    # vLLM's official wheels are put before the CPU build of 0.32, whose dependencies they borrow.
+    for version in 0.32 0.35; do
+        source=$PWD/.venvs/vllm-$version-source
+        [[ -d $source/vllm ]] || .venvs/uv/bin/uv pip install --quiet --python "$newest/bin/python" --no-deps \
+            --target "$source" "vllm==$version.0"
+        PYTHONPATH=$source cuda_suite "$newest" "$@"
+    done
     PYTHONPATH=$source VLLM_TARGET_DEVICE=cpu NANO_LOADING_TESTS=1 suite "$newest" tests/loading "$@"
 ) >"$scratch/log" 2>&1 &
 suite "$newest" tests "$@"

@@ -15,7 +15,7 @@ from vllm_nano_plugin.kernels.portable import PortableKernel
 from vllm_nano_plugin.kernels.selection import CPU_KERNELS, choose_kernel
 from vllm_nano_plugin.numerics.activations import StaticScale
 
-from .support.kernels import prepared, random_rows, threads
+from .support.kernels import prepared, random_rows, sylvester, threads
 
 every_kernel = pytest.mark.parametrize("kernel_class", [*CPU_KERNELS, PortableKernel], ids=lambda kernel: kernel.name)
 native_kernels = pytest.mark.parametrize("kernel_class", CPU_KERNELS, ids=lambda kernel: kernel.name)
@@ -106,6 +106,23 @@ def test_silu_multiply_within_the_matmul(kernel_class, seed, tokens, columns, dt
     exact = torch.nn.functional.silu(gate.double()) * up.to(dtype)
     out = kernel.gated_linear(layer, Gated(torch.cat([gate, up.to(dtype)], dim=1)), None)
     assert ((out - exact).abs() <= step_of(exact, "weight_only") + exact.abs() * torch.finfo(dtype).eps + 1e-7).all()
+
+
+@every_kernel
+@given(seed=st.integers(0, 2**31), blocks=st.integers(1, 10), activations=st.sampled_from(MODES))
+def test_the_input_of_rotated_rows_is_rotated_before_it_is_rounded(kernel_class, seed, blocks, activations):
+    torch.manual_seed(seed)
+    columns = 64 * blocks
+    kernel, layer = prepared(
+        kernel_class, torch.eye(columns), torch.ones(columns), activations=activations, rotated=True
+    )
+    x, gain = torch.randn(3, columns) * torch.randn(columns).exp(), torch.randn(columns)
+    results = [(kernel.linear(layer, x, None), x)]
+    if not kernel.why_not_fused():
+        codes, _ = kernel.norm_quantize(layer, x, x, gain, 0.0)
+        results.append((kernel.multiply(layer, codes, None), torch.nn.functional.rms_norm(x, [columns], gain, 0.0)))
+    for out, inputs in results:
+        assert ((out - sylvester(inputs)).abs() <= 0.51 * step_of(sylvester(inputs), activations) + 1e-5).all()
 
 
 @native_kernels

@@ -112,6 +112,15 @@ def npu_dynamic_quant(x, *, dst_type=None):
 
 
 @operator
+def npu_rotate_quant(x, rotation, *, dst_dtype=None):
+    _activation(x, rotation)
+    size, columns = len(rotation), x.shape[-1]
+    assert CHIP in ("A2", "A3") and x.ndim == 2 and _DTYPE_CODES[dst_dtype] == torch.int8
+    assert rotation.shape == (size, size) and 16 <= size <= 1024 and 128 <= columns <= 16000 and columns % size == 0
+    return _per_token((x.float().view(-1, size) @ rotation.float()).view(x.shape))
+
+
+@operator
 def npu_quantize(x, scales, zero_points, dtype, axis=1, div_mode=True):
     _activation(x)
     assert dtype in (torch.qint8, 12) and axis == -1

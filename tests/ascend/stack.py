@@ -9,6 +9,7 @@ import tempfile
 from contextlib import contextmanager
 from functools import cache
 from types import ModuleType, SimpleNamespace
+from unittest.mock import MagicMock
 
 import torch
 
@@ -30,10 +31,10 @@ def start():
 
 
 @cache
-def _start_worker():
+def start_worker(rank=0, ranks=1, address=None):
     from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
     from vllm.distributed import parallel_state as groups
-    from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.layers.attention import attention
     from vllm.model_executor.layers.fused_moe.runner import moe_runner
     from vllm_ascend import utils
     from vllm_ascend.distributed import parallel_state
@@ -49,16 +50,15 @@ def _start_worker():
             _LIBRARY.impl(name, getattr(register_custom_ops, f"_{name}_impl"), "CPU")
     _LIBRARY.impl("unquantized_gemm", torch.nn.functional.linear, "CPU")
     _LIBRARY.impl("npu_rotary_embedding", _rotate, "CPU")
-    Attention.forward = attend
     for name in ("moe_forward", "moe_forward_shared"):
         _LIBRARY.impl(name, getattr(moe_runner, f"_{name}"), "CPU")
     _LIBRARY.impl("maybe_all_reduce_tensor_model_parallel", lambda x: x, "CPU")
-    stream = SimpleNamespace(record_event=lambda: None, wait_event=lambda event: None)
-    torch.npu.current_stream = torch.npu.Stream = lambda: stream
+    _LIBRARY.impl("unified_attention_with_output", attention.unified_attention_with_output, "CPU")
+    torch.npu.current_stream = torch.npu.Stream = MagicMock()
     parallel_state._MC2 = SimpleNamespace()  # a group for several NPUs, which the experts' scheme asks for its name
-    with tempfile.NamedTemporaryFile(delete=False) as store:
-        init_distributed_environment(1, 0, f"file://{store.name}", 0, backend="gloo")
-    ensure_model_parallel_initialized(1, 1, backend="gloo")
+    address = address or f"file://{tempfile.mkdtemp()}/store"
+    init_distributed_environment(ranks, rank, address, 0, backend="gloo")
+    ensure_model_parallel_initialized(ranks, 1, backend="gloo")
     groups._EP = groups.get_tp_group()  # vLLM makes one only if the first model has experts
 
 
@@ -84,6 +84,7 @@ def configured(folder, dtype="bfloat16", nano=None, **arguments):
     import vllm_ascend.ops  # noqa: F401
     from vllm.config import set_current_vllm_config
     from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor.layers.attention import Attention
     from vllm.utils.torch_utils import set_default_torch_dtype
     from vllm_ascend import ascend_config, utils
 
@@ -98,7 +99,8 @@ def configured(folder, dtype="bfloat16", nano=None, **arguments):
         utils._IS_MOE_MODEL = None  # it would remember the first model's answer
         if hasattr(utils, "set_weight_prefetch_method"):
             utils.set_weight_prefetch_method(settings.weight_prefetch_config)
-        _start_worker()
+        start_worker()
+        Attention.forward = attend
         yield config
 
 

@@ -58,7 +58,7 @@ def test_the_proposer_drafts_what_the_wrapper_does(head, tmp_path, calls):
     folder = random_head(target, tmp_path / "head", **head)
     ids = torch.randint(3, 250, (8, 20), generator=torch.Generator().manual_seed(0))
     expected, drafts = load_draft(target, folder)(ids, num_drafts=3), []
-    with loaded(target, dtype="float16", **drafting(folder)) as model:
+    with loaded(target, dtype="float16", nano={"activations": "fused"}, **drafting(folder)) as model:
         proposer = proposer_for(model)
         drafter = proposer.model
         assert drafter.lm_head is model.lm_head and drafter.model.embed_tokens is model.model.embed_tokens

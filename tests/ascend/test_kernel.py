@@ -3,12 +3,13 @@ import torch
 import torch_npu
 
 from vllm_nano_plugin.bench.doctor import diagnose
+from vllm_nano_plugin.bench.layer_timing import time_modes
 from vllm_nano_plugin.kernels.base import LayerConfig
 from vllm_nano_plugin.numerics.activations import StaticScale
 from vllm_nano_plugin.serving.backends import current_backend
-from vllm_nano_plugin.serving.backends.ascend import AscendKernel
+from vllm_nano_plugin.serving.backends.ascend import AscendKernel, rotate_quant_works
 
-from ..support.kernels import assert_near, prepared, random_rows, rounded
+from ..support.kernels import assert_near, prepared, random_rows, rounded, sylvester
 from . import operators
 
 RULE = StaticScale(1 / 32, -5)
@@ -87,8 +88,10 @@ def test_the_stand_ins_refuse_what_the_device_refuses():
 
 def test_doctor_passes_and_then_finds_an_operator_that_fails(monkeypatch):
     diagnosis = diagnose(current_backend(), torch.device("cpu"))
-    assert diagnosis.chosen["after a norm"] == "ascend (dynamic)" and "torch-npu" in diagnosis.versions
-    assert len(diagnosis.checks) == 15 and all(check.passed for check in diagnosis.checks), diagnosis.checks
+    assert diagnosis.chosen["after a norm"] == "ascend (dynamic, rotated)" and "torch-npu" in diagnosis.versions
+    assert len(diagnosis.checks) == 20 and all(check.passed for check in diagnosis.checks), diagnosis.checks
+    timings = time_modes(current_backend(), torch.device("cpu"), tokens=[1])
+    assert [row.mode for row in timings] == ["bfloat16", "weight_only", "dynamic", "dynamic, rotated", "static"]
 
     def refuse(*arguments, **keywords):
         raise RuntimeError("error code is 561000")
@@ -105,3 +108,38 @@ def test_faint_rows_keep_the_precision_of_float16_weights():
     x, weight = (torch.randn(3, 40) * 2**12).half(), q * faint.double()[:, None]
     assert (kernel.linear(layer, x, None) - x.double() @ weight.T).norm() < 0.03 * (x.double() @ weight.T).norm()
     assert (kernel.lookup(layer, torch.arange(50)) - weight).abs().max() <= 2**-24
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "columns", "first_call"),
+    [
+        ("A2", "dynamic", 128, "npu_rotate_quant"),
+        ("A3", "dynamic", 16000, "npu_rotate_quant"),
+        ("A2", "dynamic", 64, "npu_dynamic_quant"),
+        ("A2", "dynamic", 16064, "npu_dynamic_quant"),
+        ("A5", "dynamic", 128, "npu_dynamic_quant"),
+        ("310P", "weight_only", 128, "npu_weight_quant_batchmatmul"),
+    ],
+)
+def test_rotation_uses_the_vendors_operator_within_its_limits(name, mode, columns, first_call, chip, calls):
+    chip(name)
+    kernel, layer, weight = build(50, columns, torch.float16, mode, rotated=True)
+    x = torch.randn(3, columns).half()
+    calls.clear()
+    assert_near(kernel.linear(layer, x, None), rounded(sylvester(x), mode) @ weight.T)
+    assert calls[0] == first_call
+
+
+@pytest.mark.parametrize("fault", ["missing", "wrong"])
+def test_a_faulty_rotating_operator_is_not_used(fault, monkeypatch, request):
+    def faulty(x, rotation, **_):
+        if fault == "missing":
+            raise RuntimeError("aclnnRotateQuant not in libopapi.so")
+        return torch_npu.npu_dynamic_quant(x, dst_type=torch.int8)
+
+    rotate_quant_works.cache_clear()
+    request.addfinalizer(rotate_quant_works.cache_clear)
+    monkeypatch.setattr(torch_npu, "npu_rotate_quant", faulty)
+    kernel, layer, weight = build(50, 128, torch.float16, "dynamic", rotated=True)
+    x = torch.randn(3, 128).half()
+    assert_near(kernel.linear(layer, x, None), rounded(sylvester(x), "dynamic") @ weight.T)

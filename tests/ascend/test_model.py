@@ -3,15 +3,28 @@
 import pytest
 import torch
 
-from vllm_nano_plugin import export_checkpoint
+from vllm_nano_plugin import export_checkpoint, quantize_checkpoint
 from vllm_nano_plugin.serving.fusion import AddRMSNormW8A8Quant, describe_fusion
 
-from ..support.models import EVERY_KIND, IDS, Folder, assert_close, encode, logprobs, tiny_model, with_static_scales
+from ..support.models import (
+    EVERY_KIND,
+    IDS,
+    ROTATABLE,
+    Folder,
+    assert_close,
+    encode,
+    logprobs,
+    tiny_model,
+    with_static_scales,
+)
 from .stack import loaded, score
 
 # Rounding activations moves a log-probability by about 0.02, and a wrong scale or layout by 1.
 LIMITS = (0.5, 0.05)
 FUSED_DYNAMIC, FUSED_STATIC = "npu_add_rms_norm_dynamic_quant", "npu_add_rms_norm_quant"
+
+
+FUSED = {"activations": "fused"}
 
 
 def operators_of_a_pass(model, calls):
@@ -21,22 +34,37 @@ def operators_of_a_pass(model, calls):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_the_bare_command_fuses_both_norms_of_every_layer(dtype, tmp_path, calls):
-    reference = tiny_model()
-    with loaded(encode(reference).save(tmp_path / "nano"), dtype=dtype) as model:
+@pytest.mark.parametrize("stored", ["float", "plain", "rotated"])
+def test_the_bare_command_rotates_all_four_linears(stored, dtype, tmp_path, calls):
+    reference = tiny_model(**ROTATABLE)
+    folder = (encode if stored == "plain" else Folder.of)(reference).save(tmp_path / "source")
+    if stored == "rotated":
+        quantize_checkpoint(folder, folder := tmp_path / "nano", activations="rotated")
+    with loaded(folder, dtype=dtype) as model:
+        assert_close(score(model), logprobs(reference), *LIMITS)
+        linear = ["npu_rotate_quant", "npu_quant_matmul"]
+        assert operators_of_a_pass(model, calls) == [*linear * 8, "npu_weight_quant_batchmatmul"]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_smoothed_checkpoint_keeps_both_fused_norms_of_every_layer(dtype, tmp_path, calls):
+    reference = tiny_model(**ROTATABLE)
+    folder = encode(reference)
+    folder.config["quantization_config"] |= {"smoothed": True, "format_version": 2}
+    with loaded(folder.save(tmp_path / "nano"), dtype=dtype) as model:
         assert type(model.model.layers[0]).__name__ == "CustomQwen3DecoderLayer"
         assert type(model.model.layers[0].self_attn.qkv_proj).__name__ == "AscendQKVParallelLinear"
         assert_close(score(model), logprobs(reference), *LIMITS)
-        half_layer = [FUSED_DYNAMIC, "npu_quant_matmul", "npu_weight_quant_batchmatmul"]
+        half_layer = [FUSED_DYNAMIC, "npu_quant_matmul", "npu_rotate_quant", "npu_quant_matmul"]
         assert operators_of_a_pass(model, calls) == [*half_layer * 4, "npu_weight_quant_batchmatmul"]
 
 
 @pytest.mark.parametrize(("family", "dtype"), [("qwen3", "bfloat16"), ("qwen2", "float16"), ("llama", "bfloat16")])
 def test_stored_scales_select_the_static_operator(family, dtype, tmp_path, calls):
-    reference = tiny_model(family)
+    reference = tiny_model(family, **ROTATABLE)
     with loaded(with_static_scales(encode(reference)).save(tmp_path / "nano"), dtype=dtype) as model:
         assert_close(score(model), logprobs(reference), *LIMITS)
-        half_layer = [FUSED_STATIC, "npu_quant_matmul", "npu_dynamic_quant", "npu_quant_matmul"]
+        half_layer = [FUSED_STATIC, "npu_quant_matmul", "npu_rotate_quant", "npu_quant_matmul"]
         assert operators_of_a_pass(model, calls) == [*half_layer * 4, "npu_weight_quant_batchmatmul"]
 
 
@@ -57,13 +85,14 @@ def test_every_kind_of_head_and_module(tied, kinds, activations, tmp_path):
 
 def test_a_float_model_is_quantized_as_it_loads(tmp_path):
     reference = tiny_model()
-    with loaded(Folder.of(reference).save(tmp_path / "float")) as model:
+    with loaded(Folder.of(reference).save(tmp_path / "float"), nano=FUSED) as model:
         assert describe_fusion(model).startswith("4 of 4")
         assert_close(score(model), logprobs(reference), *LIMITS)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "reason"), [({"nano": {"fuse_norms": False}}, "fuse_norms"), ({"enable_lora": True}, "LoRA")]
+    ("arguments", "reason"),
+    [({"nano": FUSED | {"fuse_norms": False}}, "fuse_norms"), ({"nano": FUSED, "enable_lora": True}, "LoRA")],
 )
 def test_the_fallback_says_why(arguments, reason, tmp_path, calls):
     reference = tiny_model()
@@ -78,7 +107,7 @@ def test_a_linear_that_gathers_its_input_gets_it_in_float(tmp_path, monkeypatch)
 
     monkeypatch.setattr(linear_op, "mlp_tp_enable", lambda: True)
     monkeypatch.setattr(linear_op, "get_mlp_tp_group", linear_op.get_tp_group)
-    with loaded(encode(tiny_model()).save(tmp_path / "nano")) as model:
+    with loaded(encode(tiny_model()).save(tmp_path / "nano"), nano=FUSED) as model:
         assert describe_fusion(model).startswith("2 of 4") and "MLPColumnParallelOp" in describe_fusion(model)
         assert isinstance(model.model.layers[0].input_layernorm, AddRMSNormW8A8Quant)
 
@@ -130,8 +159,8 @@ def test_a_norm_bias_is_refused_and_not_ignored(tmp_path):
 
 @pytest.mark.parametrize("static", [False, True])
 def test_a_fused_layer_is_one_graph_for_any_number_of_tokens(static, tmp_path, monkeypatch):
-    folder = encode(tiny_model())
-    graphs = []
+    folder, graphs = encode(tiny_model(**ROTATABLE)), []
+    folder.config["quantization_config"] |= {"smoothed": True, "format_version": 2}
     with loaded((with_static_scales(folder) if static else folder).save(tmp_path / "nano"), dtype="float16") as model:
         layer = model.model.layers[1]
 
@@ -144,7 +173,7 @@ def test_a_fused_layer_is_one_graph_for_any_number_of_tokens(static, tmp_path, m
             record = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
             compiled = torch.compile(half_layer, backend=record, fullgraph=True, dynamic=True)
             for tokens in (5, 9):
-                x, residual = torch.randn(tokens, 72), torch.randn(tokens, 72)
+                x, residual = torch.randn(tokens, 128), torch.randn(tokens, 128)
                 assert torch.equal(compiled(x, residual)[0], half_layer(x, residual)[0])
     (graph,) = graphs
     # No plain add-norm is left for vllm-ascend's own pass to match.

@@ -23,8 +23,9 @@ CALLS = []
 def _schema(library, name):
     for path in Path(find_spec("vllm").origin).parent.glob(f"{library}*.so"):
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
-            if (start := content.find(b"\0" + name.encode() + b"(Tensor")) >= 0:
-                return re.sub(r"\s+", " ", content[start + 1 : content.find(b"\0", start + 1)].decode())
+            for opening in (b"(Tensor", b"(   Tensor"):
+                if (start := content.find(b"\0" + name.encode() + opening)) >= 0:
+                    return re.sub(r"\s+", " ", content[start + 1 : content.find(b"\0", start + 1)].decode())
     raise LookupError(name)
 
 
@@ -64,6 +65,28 @@ def marlin_gemm(a, b_q_weight, b_scales, b_type_id, size_m, size_n, size_k, **_)
     weight = (words >> torch.tensor([[0], [8], [16], [24]]) & 255).flatten(0, 1) - 128
     order = marlin_permute_scales(torch.arange(size_n)[None], size_k, size_n, -1)[0].argsort()
     return (a.double() @ weight.double() * b_scales[0, order]).to(a.dtype)
+
+
+@operator
+def machete_prepack_B(B, **_):
+    assert B.dtype == torch.int32 and B.T.is_contiguous() and B.shape[1] % 128 == 0
+    return B.clone()
+
+
+@operator
+def machete_mm(A, B, b_type, group_scales, group_size, **_):
+    from vllm.scalar_type import scalar_types
+
+    assert b_type == scalar_types.uint8b128.id and A.shape[1] % 64 == 0 and A.is_contiguous() and group_size == -1
+    assert group_scales.dtype == A.dtype and group_scales.shape == (1, B.shape[1])
+    weight = (B[:, None] >> torch.tensor([[0], [8], [16], [24]]) & 255).flatten(0, 1) - 128
+    return (A.double() @ weight.double() * group_scales).to(A.dtype)
+
+
+@operator
+def fused_add_rms_norm(input, residual, weight, epsilon):
+    residual.add_(input)
+    input.copy_(torch.nn.functional.rms_norm(residual, weight.shape, weight, epsilon))
 
 
 @operator

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -5,9 +9,9 @@ from vllm_nano_plugin.bench.doctor import diagnose
 from vllm_nano_plugin.kernels.base import LayerConfig
 from vllm_nano_plugin.kernels.selection import choose_kernel
 from vllm_nano_plugin.numerics.activations import StaticScale
-from vllm_nano_plugin.serving.backends.cuda import CudaBackend, CutlassKernel, MarlinKernel
+from vllm_nano_plugin.serving.backends.cuda import CudaBackend, CutlassKernel, MacheteKernel, MarlinKernel, TritonKernel
 
-from ..support.kernels import assert_near, prepared, random_rows, rounded
+from ..support.kernels import assert_near, prepared, random_rows, rounded, sylvester
 from .conftest import CALLS
 
 RULE = StaticScale(1 / 32, -5)
@@ -15,11 +19,16 @@ RULE = StaticScale(1 / 32, -5)
 
 @pytest.mark.parametrize(
     ("kernel_class", "mode"),
-    [(MarlinKernel, "weight_only"), *((CutlassKernel, mode) for mode in ("weight_only", "dynamic", "static"))],
+    [
+        (MacheteKernel, "weight_only"),
+        (MarlinKernel, "weight_only"),
+        *((CutlassKernel, mode) for mode in ("weight_only", "dynamic", "static")),
+    ],
 )
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("shape", [(128, 256), (50, 172), (1001, 72)])
-def test_linear_with_and_without_padding(kernel_class, mode, dtype, shape):
+def test_linear_with_and_without_padding(kernel_class, mode, dtype, shape, gpu):
+    gpu(9, 0)
     torch.manual_seed(0)
     (q, scale), rule = random_rows(*shape), RULE if mode == "static" else None
     kernel, layer = prepared(kernel_class, q, scale, dtype, mode, static=rule)
@@ -51,10 +60,10 @@ def test_no_call_reads_a_value_back_which_would_break_a_cuda_graph(kernel_class,
 @pytest.mark.parametrize(
     ("capability", "dtype", "mode", "is_table", "name", "why"),
     [
-        ((9, 0), torch.bfloat16, "weight_only", False, "marlin", "fastest"),
+        ((9, 0), torch.bfloat16, "weight_only", False, "machete", "fastest"),
         ((9, 0), torch.bfloat16, "weight_only", True, "cutlass", "looked up"),
         ((8, 6), torch.float16, "dynamic", False, "cutlass", "weight-only"),
-        ((12, 0), torch.bfloat16, "weight_only", False, "marlin", "fastest"),
+        ((12, 0), torch.bfloat16, "weight_only", False, "marlin", "not machete"),
         ((12, 0), torch.bfloat16, "dynamic", False, "triton", "capability 12.0"),
         ((7, 0), torch.float16, "weight_only", False, "portable", "capability 7.0"),
         ((9, 0), torch.float32, "weight_only", False, "portable", "16-bit"),
@@ -69,7 +78,7 @@ def test_a_kernel_declines_what_the_card_cannot_do(capability, dtype, mode, is_t
 def test_doctor(gpu):
     gpu(7, 5)  # rules out Triton's linear kernel
     checks = diagnose(CudaBackend(), torch.device("cpu")).checks
-    assert {check.kernel for check in checks} == {"marlin", "cutlass", "triton"}
+    assert {check.kernel for check in checks} == {"torch", "marlin", "cutlass", "triton"}
     failed = [(check.operation, check.dtype) for check in checks if not check.passed]
     assert failed == [("experts, weight_only", "bfloat16")]  # Triton's interpreter really does get that wrong
 
@@ -80,3 +89,35 @@ def test_faint_rows_keep_the_precision_of_float16_weights():
     kernel, layer = prepared(MarlinKernel, q, faint, torch.float16)
     x, weight = (torch.randn(3, 40) * 2**12).half(), q * faint.double()[:, None]
     assert (kernel.linear(layer, x, None) - x.double() @ weight.T).norm() < 0.03 * (x.double() @ weight.T).norm()
+
+
+@pytest.mark.parametrize(
+    ("kernel_class", "mode"),
+    [
+        (MarlinKernel, "weight_only"),
+        (CutlassKernel, "weight_only"),
+        (CutlassKernel, "dynamic"),
+        (TritonKernel, "dynamic"),
+    ],
+)
+@pytest.mark.parametrize("columns", [64, 1088])
+def test_rotated_rows(kernel_class, mode, columns):
+    torch.manual_seed(0)
+    q, scale = random_rows(50, columns)
+    kernel, layer = prepared(kernel_class, q, scale, torch.float16, mode, rotated=True)
+    x, residual, gain = torch.randn(3, columns).half(), torch.randn(3, columns).half(), torch.rand(columns).half()
+    weight = q * scale.double()[:, None]
+    assert_near(kernel.linear(layer, x, None), rounded(sylvester(x), mode) @ weight.T)
+    if mode == "dynamic":
+        codes, total = kernel.norm_quantize(layer, x, residual, gain, 0.5)
+        normed = torch.nn.functional.rms_norm(x.double() + residual.double(), [columns], gain.double(), 0.5)
+        assert_near(kernel.multiply(layer, codes, None), rounded(sylvester(normed), mode) @ weight.T)
+        assert torch.equal(total, x + residual) and set(CALLS) <= {"cutlass_scaled_mm"}
+        x[0], x[1, 5] = 0, torch.nan
+        out = kernel.linear(layer, x, None)
+        assert not out[0].any() and out[1].isnan().all() and out[2].isfinite().all()
+
+
+def test_the_triton_kernels_compile_for_every_generation(tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-m", "tests.cuda.compile_ahead"], env=environment, check=True)

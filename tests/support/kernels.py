@@ -27,6 +27,12 @@ def random_rows(rows, columns, widths=(8,)):
     return q.to(torch.int8), ((0.5 + torch.rand(rows)) / 2 ** (bits[:, 0] - 1) / columns**0.5).half()
 
 
+def sylvester(x):
+    """`x` times the rotation, from the closed form of its entries."""
+    signs = [[(-1) ** (row & column).bit_count() for column in range(64)] for row in range(64)]
+    return (x.double().unflatten(-1, (-1, 64)) @ torch.tensor(signs).double() / 8).flatten(-2)
+
+
 def rounded(x, mode, rule=None):
     """What a kernel in this mode sees of `x`."""
     if mode == "static":

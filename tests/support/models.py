@@ -20,6 +20,7 @@ SIZES = dict(
     head_dim=32,
     max_position_embeddings=512,
 )
+ROTATABLE = dict(hidden_size=128, intermediate_size=192, head_dim=64)
 IDS = torch.randint(3, 250, (2, 20), generator=torch.Generator().manual_seed(0))
 
 

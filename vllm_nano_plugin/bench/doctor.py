@@ -1,28 +1,26 @@
-"""Checks the kernels on this machine's real device against plain torch on the CPU, and times the fused norm."""
+"""Checks the kernels on this machine's real device against plain torch on the CPU."""
 
-import statistics
-import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import metadata
-from typing import Any
 
 import torch
 
 from ..errors import OptionError
-from ..kernels.base import Activations, Kernel, Layer, LayerConfig, set_tensors
+from ..kernels.base import Activations, Kernel, LayerConfig, set_tensors
 from ..kernels.experts import ExpertsConfig, ExpertsKernel, PortableExperts
 from ..kernels.portable import PortableKernel
 from ..kernels.selection import choose_kernel
-from ..numerics.activations import StaticScale
 from ..numerics.rows import Rows, quantize_rows
 from ..serving.backends import Backend
+from ..serving.backends.schemes import ModelTraits
+from .layer_timing import EXAMPLE_SCALE, ModeTiming, loaded_layer, time_fusion
 
 PACKAGES = ("vllm-nano-plugin", "vllm", "vllm-ascend", "torch", "torch-npu", "transformers")
 # Rounding to int8 and to bfloat16 gives about 0.005; a wrong argument or layout gives about 1.
 MAX_ERROR = 0.02
+_MAX_ROUNDING_ERROR = 0.002  # a few ties may fall the other way
 _MODES: tuple[Activations, ...] = ("weight_only", "dynamic", "static")
-_STATIC = StaticScale(1 / 16, 9)
 _HIDDEN, _TOKENS, _EPSILON = 2048, 5, 1e-6
 _EXPERTS, _EXPERTS_A_TOKEN, _EXPERT_SIZES = 8, 2, (512, 256)
 _WIDE_HEAD = (66560, 128)  # more rows than Ascend's matmuls take at once
@@ -47,6 +45,7 @@ class Diagnosis:
     chosen: dict[str, str]  # the kernel for each kind of layer, by default
     declined: list[str]
     checks: list[Check]
+    timings: list[ModeTiming] = field(default_factory=list)
 
 
 def diagnose(backend: Backend, device: torch.device) -> Diagnosis:
@@ -56,20 +55,23 @@ def diagnose(backend: Backend, device: torch.device) -> Diagnosis:
         quantize_rows(torch.randn(shape, generator=generator) / 50) for shape in ((_HIDDEN,) * 2, _WIDE_HEAD)
     )
     base = LayerConfig(_HIDDEN, _HIDDEN, torch.float16, backend.device_type, "weight_only")
-    scheme = backend.scheme("auto", has_static_scales=False)
+    scheme = backend.default_scheme(ModelTraits()).scheme
     modes = dict.fromkeys((*_MODES, scheme.after_norm, scheme.other, scheme.head))
-    checks: list[Check] = []
+    checks = [_check_rounding(device)]
     declined: dict[str, None] = {}
     for kernel_class in backend.kernels or (PortableKernel,):
         for dtype in (torch.float16, torch.bfloat16):
-            cases = [(replace(base, activations=m, static=_STATIC if m == "static" else None), square) for m in modes]
+            cases = [
+                (replace(base, activations=m, static=EXAMPLE_SCALE if m == "static" else None), square) for m in modes
+            ]
+            cases += [(replace(base, activations=m, rotated=True), square) for m in ("weight_only", "dynamic")]
             cases.append((replace(base, rows=_WIDE_HEAD[0], columns=_WIDE_HEAD[1], is_table=True), wide))
             for config, rows in cases:
                 config = replace(config, dtype=dtype)
                 if reason := kernel_class.why_not(config):
                     declined[f"{kernel_class.name}: {reason}"] = None
                 else:
-                    checks += _check_kernel(kernel_class(config), rows, device)
+                    checks += _check_kernel(backend, kernel_class(config), rows, device)
     for dtype in (torch.float16, torch.bfloat16):
         try:
             kernel = backend.experts_kernel(ExpertsConfig(*_EXPERT_SIZES, dtype, backend.device_type, scheme.other))
@@ -77,26 +79,36 @@ def diagnose(backend: Backend, device: torch.device) -> Diagnosis:
             declined[str(reason)] = None
         else:
             checks.append(_check_experts(kernel, device))
+    defaults = {
+        "after a norm": replace(base, activations=scheme.after_norm, rotated=scheme.rotates_after_norm),
+        "other": replace(base, activations=scheme.other, rotated=scheme.rotates_other),
+        "head": replace(base, activations=scheme.head),
+    }
     chosen = {
-        layers: f"{choose_kernel(replace(base, activations=mode), backend.kernels).kernel.name} ({mode})"
-        for layers, mode in (("after a norm", scheme.after_norm), ("other", scheme.other), ("head", scheme.head))
+        layers: f"{choose_kernel(config, backend.kernels).kernel.name} ({config.mode})"
+        for layers, config in defaults.items()
     }
     versions = {name: found.version for name in PACKAGES for found in metadata.distributions(name=name)}
     return Diagnosis(versions, backend.describe(), chosen, list(declined), checks)
 
 
-def _loaded(kernel: Kernel, rows: Rows, device: torch.device) -> Layer:
-    layer = torch.nn.Module()
-    set_tensors(layer, qweight=rows.q.to(device, copy=True), weight_scale=rows.scale.float()[:, None].to(device))
-    kernel.prepare(layer)
-    return layer
+def _check_rounding(device: torch.device) -> Check:
+    """A model that is rounded as it loads has that done on the device."""
+    identity = "torch", "bfloat16", "rounding weights"
+    weight = torch.randn(256, _HIDDEN, generator=torch.Generator().manual_seed(3)).bfloat16()
+    try:
+        here, there = (quantize_rows(weight, rotates=True, device=place).dequantize() for place in (None, device))
+    except Exception as failure:
+        return Check(*identity, False, None, f"{type(failure).__name__}: {failure}")
+    error = float((there - here).norm() / here.norm())
+    return Check(*identity, error <= _MAX_ROUNDING_ERROR, error)
 
 
 def _operations(kernel: Kernel, rows: Rows, device: torch.device) -> dict[str, Callable[[], torch.Tensor]]:
     config, generator = kernel.config, torch.Generator().manual_seed(1)
     shapes = [(_TOKENS, config.columns)] * 2 + [(config.columns,), (config.rows,)]
     x, residual, gain, bias = (torch.randn(shape, generator=generator).to(device, config.dtype) for shape in shapes)
-    gain, layer = 1 + gain / 8, _loaded(kernel, rows, device)
+    gain, layer = 1 + gain / 8, loaded_layer(kernel, rows, device)
     if config.is_table:
         ids = torch.tensor([0, 77, config.rows - 1], device=device)
         return {"embedding": lambda: kernel.lookup(layer, ids), "head": lambda: kernel.linear(layer, x, None)}
@@ -110,23 +122,23 @@ def _operations(kernel: Kernel, rows: Rows, device: torch.device) -> dict[str, C
         normed = torch.nn.functional.rms_norm(total, gain.shape, gain, _EPSILON)
         return torch.cat([kernel.linear(layer, normed, bias), total], dim=-1)
 
-    operations = {config.activations: lambda: kernel.linear(layer, x, bias), "unfused": unfused}
+    operations = {config.mode: lambda: kernel.linear(layer, x, bias), "unfused": unfused}
     return operations | ({} if kernel.why_not_fused() else {"fused": fused})
 
 
-def _check_kernel(kernel: Kernel, rows: Rows, device: torch.device) -> Iterator[Check]:
+def _check_kernel(backend: Backend, kernel: Kernel, rows: Rows, device: torch.device) -> Iterator[Check]:
     config = kernel.config
     identity = kernel.name, str(config.dtype).removeprefix("torch.")
     reference = _operations(PortableKernel(config), rows, torch.device("cpu"))
-    label = f"{config.activations} (loading)"
+    label = f"{config.mode} (loading)"
     try:
         operations = _operations(kernel, rows, device)
         for name in [name for name in operations if name != "unfused"]:
-            label = f"{config.activations}, fused norm" if name == "fused" else name
+            label = f"{config.mode}, fused norm" if name == "fused" else name
             exact = reference.get(name) or reference["unfused"]  # the reference does not fuse `outliers`
             actual, expected = operations[name]().float().cpu(), exact().float()
             error = float((actual - expected).norm() / expected.norm())
-            times = [_microseconds(operations[way]) for way in ("fused", "unfused") if name == "fused"]
+            times = time_fusion(backend, kernel, device) if name == "fused" else ()
             yield Check(*identity, label, error <= MAX_ERROR, error, None, *times)
     except Exception as failure:  # whatever the vendor's library raises belongs in the report
         yield Check(*identity, label, False, None, f"{type(failure).__name__}: {failure}")
@@ -154,13 +166,3 @@ def _check_experts(kernel: ExpertsKernel, device: torch.device) -> Check:
     except Exception as failure:
         return Check(*identity, False, None, f"{type(failure).__name__}: {failure}")
     return Check(*identity, error <= MAX_ERROR, error)
-
-
-def _microseconds(operation: Callable[[], Any], calls: int = 10, rounds: int = 3) -> float:
-    def timed() -> float:
-        start = time.perf_counter()
-        results = [operation() for _ in range(calls)]
-        results[-1].cpu()  # waits for the device
-        return (time.perf_counter() - start) / calls * 1e6
-
-    return statistics.median(timed() for _ in range(rounds))

@@ -26,14 +26,14 @@ class Rate:
 
 
 def sample_in_turns(
-    trials: Mapping[Key, Callable[[], float]], rounds: int, progress: Progress
+    trials: Mapping[Key, Callable[[], float]], rounds: int, progress: Progress, warm_up: bool = True
 ) -> dict[Key, list[float]]:
-    """Run every trial once in each round. A first round, in which steps are recorded or compiled, is not counted."""
+    """Run every trial once in each round. The warm-up round, which records or compiles steps, is not counted."""
     samples: dict[Key, list[float]] = {key: [] for key in trials}
-    schedule = [key for _ in range(1 + rounds) for key in trials]
+    schedule = [key for _ in range(warm_up + rounds) for key in trials]
     for key in progress.track(schedule, "Measuring", len(schedule)):
         samples[key].append(trials[key]())
-    return {key: rates[1:] for key, rates in samples.items()}
+    return {key: rates[-rounds:] for key, rates in samples.items()}
 
 
 def take_turns(trials: Mapping[Key, Callable[[], float]], rounds: int, progress: Progress) -> dict[Key, Rate]:

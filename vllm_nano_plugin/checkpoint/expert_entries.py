@@ -10,25 +10,27 @@ from .schema import ExpertsLayout, ExpertsSpec, ModuleSpec, int8_spec
 
 def entry_of(experts: Experts, modules: Mapping[str, ModuleSpec], layout: ExpertsLayout) -> ExpertsSpec:
     exceptions = {}
+    rotation = next((modules[module].rotation for module in experts.modules() if module in modules), None)
     for module, matrix in expert_matrices(experts).items():
         if module not in modules:
             raise CheckpointError(
                 f"{module} is float beside int8 experts, and no runtime mixes the two in a layer. "
                 "Start from the float model."
             )
-        if modules[module] != int8_spec(matrix):
+        if modules[module] != int8_spec(matrix, bool(rotation)):
             exceptions[module.removeprefix(f"{experts.name}.")] = modules[module]
     return ExpertsSpec(
         num_experts=experts.count,
         hidden_size=experts.hidden_size,
         intermediate_size=experts.intermediate_size,
         source=layout,
+        rotation=rotation,
         exceptions=exceptions,
     )
 
 
 def specs_of(experts: Experts, entry: ExpertsSpec) -> dict[str, ModuleSpec]:
-    defaults = {module: int8_spec(matrix) for module, matrix in expert_matrices(experts).items()}
+    defaults = {module: int8_spec(matrix, bool(entry.rotation)) for module, matrix in expert_matrices(experts).items()}
     return defaults | {f"{experts.name}.{name}": spec for name, spec in entry.exceptions.items()}
 
 

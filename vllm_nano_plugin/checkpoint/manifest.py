@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import CheckpointError
+from ..numerics.rotation import can_rotate
 from .architecture import Architecture
 from .expert_entries import entry_of, find_experts_misfit, specs_of
 from .experts import DOWN, split_module
@@ -26,6 +27,7 @@ from .schema import (
     ManifestEntries,
     ModuleSpec,
     TrueQuantSpec,
+    int8_spec,
 )
 from .validation import parse
 
@@ -67,6 +69,10 @@ class Manifest:
         return any(spec.static for spec in self.modules.values())
 
     @cached_property
+    def has_rotated_rows(self) -> bool:
+        return any(spec.rotation for spec in self.modules.values())
+
+    @cached_property
     def has_row_groups(self) -> bool:
         return any(isinstance(spec, TrueQuantSpec) for spec in self.modules.values())
 
@@ -80,6 +86,8 @@ class Manifest:
     def least_version(self) -> int:
         """The oldest format that can hold this, which is the one written, so that older releases read it."""
         architecture = self.architecture
+        if self.has_rotated_rows:
+            return 5
         if any(architecture.is_expert(name) or name in architecture.draft_matrices for name in self.modules):
             return 4
         specs = [spec.model_dump(exclude_none=True) for spec in self.modules.values()]
@@ -98,6 +106,16 @@ class Manifest:
             rows, columns = table.shape
             modules[head] = Int8LinearSpec(out_features=rows, in_features=columns, scale_dtype=table.scale_dtype)
         return replace(self, architecture=replace(self.architecture, ties_head=False), modules=modules)
+
+    def rotated(self) -> "Manifest":
+        """This plan of int8 modules with each linear rotated whose width allows it, and a layer's experts together."""
+        modules = dict(self.modules)
+        for name in modules:
+            matrix = self.architecture.matrices[name]
+            widths = (matrix.columns, matrix.rows) if matrix.role == "expert" else (matrix.columns,)
+            if matrix.role in ("linear", "expert") and can_rotate(*widths):
+                modules[name] = int8_spec(matrix, rotated=True)
+        return replace(self, modules=modules)
 
     def headless(self) -> "Manifest":
         if self.architecture.head is None:
@@ -225,6 +243,10 @@ def find_misfit(architecture: Architecture, name: str, spec: ModuleSpec) -> str 
         return f"has_bias is {spec.has_bias}, but the model's module has {'a' if matrix.has_bias else 'no'} bias"
     if matrix.role == "expert" and spec.static:
         return "an expert's input is rounded for each token, so it cannot have an input_scale"
+    if spec.rotation and not can_rotate(matrix.columns):
+        return f"rotation is {spec.rotation}, which does not divide its {matrix.columns} columns"
+    if spec.rotation and spec.static:
+        return "a rotated input is rounded for each token, so it cannot have an input_scale"
     if isinstance(spec, TrueQuantSpec):
         if spec.prot_rows + spec.deg_rows > matrix.rows:
             return f"prot_rows and deg_rows add up to more than its {matrix.rows} rows"

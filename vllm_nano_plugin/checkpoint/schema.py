@@ -8,11 +8,12 @@ from pydantic import Field, model_validator
 
 from ..numerics.activations import StaticScale
 from ..numerics.packing import packed_width
+from ..numerics.rotation import BLOCK
 from .architecture import MAX_DIMENSION, Matrix, Size
 from .validation import Strict
 
 QUANT_METHOD = "nano_int8"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 LEGACY_ARCHITECTURE, LEGACY_ALIAS = "NanoQwenForCausalLM", "Qwen2ForCausalLM"
 PACKED_BITS = (2, 4, 6)  # 6 from version 2
 
@@ -26,6 +27,8 @@ class TensorType(NamedTuple):
 
 # For scales or a bias that float16 cannot hold. None is float16.
 WideDtype = Literal["float32"] | None
+# How many columns of the rows were rotated together (numerics/rotation.py). From version 5.
+Rotation = Literal[64] | None
 
 
 def _float_dtype(wide: WideDtype) -> torch.dtype:
@@ -57,6 +60,10 @@ class EmbeddingSpec(Strict):
     def static(self) -> None:
         return None
 
+    @property
+    def rotation(self) -> None:
+        return None
+
     def tensors(self, packed: bool = False) -> dict[str, TensorType]:
         return row_tensors(*self.shape, scale_dtype=self.scale_dtype)
 
@@ -69,6 +76,7 @@ class LinearSpec(Strict):
     bias_dtype: WideDtype = None
     input_scale: Annotated[float, Field(strict=True, ge=1e-12, le=1e6)] | None = None
     input_offset: Annotated[int, Field(strict=True, ge=-128, le=127)] | None = None
+    rotation: Rotation = None
 
     @model_validator(mode="after")
     def _has_both_or_neither(self) -> "LinearSpec":
@@ -143,6 +151,7 @@ class ExpertsSpec(Strict):
     hidden_size: Size
     intermediate_size: Size
     source: ExpertsLayout
+    rotation: Rotation = None
     exceptions: ModuleSpecs = Field(default_factory=dict)  # by names such as `7.down_proj`
 
 
@@ -173,7 +182,10 @@ def with_dtypes(spec: Spec, scale: torch.Tensor, bias: torch.Tensor | None) -> S
 
 
 @cache  # a large mixture has tens of thousands of matrices, of a few shapes
-def int8_spec(matrix: Matrix) -> EmbeddingSpec | Int8LinearSpec:
+def int8_spec(matrix: Matrix, rotated: bool = False) -> EmbeddingSpec | Int8LinearSpec:
     if matrix.role == "embedding":
         return EmbeddingSpec(num_embeddings=matrix.rows, embedding_dim=matrix.columns)
-    return Int8LinearSpec(in_features=matrix.columns, out_features=matrix.rows, has_bias=matrix.has_bias)
+    rotation = cast(Rotation, BLOCK if rotated else None)
+    return Int8LinearSpec(
+        in_features=matrix.columns, out_features=matrix.rows, has_bias=matrix.has_bias, rotation=rotation
+    )

@@ -6,7 +6,8 @@ import torch
 
 from ..errors import CheckpointError
 from ..numerics.packing import pack, unpack
-from ..numerics.rows import Rows, storable_bias
+from ..numerics.rotation import rotate
+from ..numerics.rows import Rows, quantize_rows, storable_bias
 from .schema import EmbeddingSpec, Int8LinearSpec, ModuleSpec, TrueQuantSpec, with_dtypes
 
 
@@ -64,7 +65,7 @@ class StoredModule:
         return Rows(unpack(self.tensors["deg_q_packed"], self.spec.bits, columns), scale)
 
     def rows(self) -> Rows:
-        """The whole matrix as int8, in output order. A row in neither group is zero."""
+        """The whole matrix as int8, in output order, and rotated if `spec` says so. A row in neither group is zero."""
         if not isinstance(self.spec, TrueQuantSpec):
             return Rows(self.tensors["q"], self.tensors["scale"])
         q = self.tensors["prot_q"].new_zeros(self.spec.shape)
@@ -73,6 +74,17 @@ class StoredModule:
             index = self.tensors[f"{group}_idx"]
             q[index], scale[index] = self.group(group)
         return Rows(q, scale)
+
+    def rows_for(self, rotated: bool, device: torch.device | None = None) -> Rows:
+        """For a reader whose inputs are rotated, or are not. Rows that are stored the other way are rounded again."""
+        if rotated == bool(self.spec.rotation):
+            return self.rows()
+        return quantize_rows(self.rows(), rotates=True, device=device)
+
+    def weight(self) -> torch.Tensor:
+        """The float32 matrix that the module stands for."""
+        values = self.rows().dequantize()
+        return rotate(values) if self.spec.rotation else values
 
     def find_fault(self) -> str | None:
         """What is wrong with the values. Names, shapes and dtypes are the ledger's job."""

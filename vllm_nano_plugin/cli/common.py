@@ -14,7 +14,7 @@ from ..errors import OptionError
 Out = Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the model in OUT. Your own files there stay.")]
 Activations = Annotated[
-    Literal["auto", "weight_only", "fused", "dynamic", "static"] | None,
+    Literal["auto", "weight_only", "fused", "dynamic", "static", "rotated", "fused_rotated"] | None,
     typer.Option(case_sensitive=False, help="The serving option of this name."),
 ]
 Policy = Annotated[

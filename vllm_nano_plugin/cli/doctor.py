@@ -1,5 +1,6 @@
 import os
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,8 +10,11 @@ if TYPE_CHECKING:
     from ..bench.doctor import Diagnosis
 
 
-def doctor(as_json: AsJson = False) -> None:
-    """Report versions, device and kernels, and check each kernel on the real device."""
+def doctor(
+    as_json: AsJson = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Check the kernels only: no engine and no timing.")] = False,
+) -> None:
+    """Check each kernel and a tiny model's answers on the real device, and time each activation mode."""
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     import torch
 
@@ -18,7 +22,15 @@ def doctor(as_json: AsJson = False) -> None:
     from ..serving.backends import current_backend
 
     backend = current_backend()
-    diagnosis = diagnose(backend, torch.device(backend.device_type))
+    device = torch.device(backend.device_type)
+    diagnosis = diagnose(backend, device)
+    if not quick:
+        from ..bench.engine_check import check_engine
+        from ..bench.layer_timing import time_modes
+
+        can_be_timed = all(check.failure is None for check in diagnosis.checks)
+        timings = list(time_modes(backend, device)) if can_be_timed else []
+        diagnosis = replace(diagnosis, checks=[*diagnosis.checks, *check_engine()], timings=timings)
     (print_json if as_json else _print)(diagnosis)
     if not all(check.passed for check in diagnosis.checks):
         raise typer.Exit(1)
@@ -44,4 +56,12 @@ def _print(diagnosis: "Diagnosis") -> None:
             for check in diagnosis.checks
         ),
     )
+    if diagnosis.timings:
+        print_table(
+            ["add, norm and linear", "mode", *(f"{tokens} tokens, us" for tokens in diagnosis.timings[0].microseconds)],
+            (
+                [row.kernel, row.mode, *(f"{time:.0f}" for time in row.microseconds.values())]
+                for row in diagnosis.timings
+            ),
+        )
     print(f"{sum(check.passed for check in diagnosis.checks)} of {len(diagnosis.checks)} checks passed.")

@@ -22,8 +22,11 @@ def quantize(
     bits: Annotated[float | None, typer.Option(help="Fit this many bits a weight. Needs --calibration.")] = None,
     size: Annotated[str | None, typer.Option(help="Fit this size, as in 1.2GB. Needs --calibration.")] = None,
     activations: Annotated[
-        Literal["static", "dynamic"] | None,
-        typer.Option(case_sensitive=False, help="Smooth the model for W8A8; static also stores activation scales."),
+        Literal["static", "dynamic", "rotated"] | None,
+        typer.Option(
+            case_sensitive=False,
+            help="Prepare for W8A8: rotate the rows, or smooth them; static also stores activation scales.",
+        ),
     ] = None,
     calibration: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Plain text, or records in JSON, CSV or Parquet.")

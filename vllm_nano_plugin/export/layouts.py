@@ -15,6 +15,7 @@ from ..checkpoint.schema import ExpertsLayout, TrueQuantSpec
 from ..checkpoint.stored import StoredModule
 from ..checkpoint.writer import write_json
 from ..numerics.activations import StaticScale
+from ..numerics.rotation import rotate
 from ..numerics.rows import Rows, row_blocks
 
 
@@ -36,18 +37,22 @@ class Layout:
             yield "the weights stay smoothed, and other runtimes will not refuse the source model's adapters."
 
     def module(self, name: str, stored: StoredModule) -> dict[str, torch.Tensor]:
-        rows = stored.rows()
-        parts = self.int8_parts(rows, stored.spec.static) if name in self.int8 else {"weight": self._widened(rows)}
+        if name in self.int8:
+            parts = self.int8_parts(stored.rows_for(rotated=False), stored.spec.static)
+        else:
+            parts = {"weight": self._widened(stored)}
         if self.manifest.architecture.matrices[name].transposed:
             parts["weight"] = parts["weight"].T
         if stored.bias is not None:
             parts["bias"] = stored.bias.float()
         return {f"{name}.{part}": tensor for part, tensor in parts.items()}
 
-    def _widened(self, rows: Rows) -> torch.Tensor:
+    def _widened(self, stored: StoredModule) -> torch.Tensor:
+        rows = stored.rows()
         weight = torch.empty(rows.q.shape, dtype=self.float_dtype)
         for block in row_blocks(*weight.shape):
-            weight[block] = Rows(rows.q[block], rows.scale[block]).dequantize()
+            values = Rows(rows.q[block], rows.scale[block]).dequantize()
+            weight[block] = rotate(values) if stored.spec.rotation else values
         return weight
 
     def int8_parts(self, rows: Rows, static: StaticScale | None) -> dict[str, torch.Tensor]:
@@ -106,7 +111,9 @@ class _W8A8Layout(Layout):
             yield f"the experts will be written as {dtype}, since int8 ones have no biases in this format."
         if beside_float := sorted(widened - experts):
             yield f"these will be written as {dtype}, like the float parts fused with them: {', '.join(beside_float)}."
-        if any(isinstance(spec, TrueQuantSpec) and spec.deg_rows for spec in modules.values()):
+        if self.manifest.has_rotated_rows:
+            yield "rotated rows are turned back and rounded again, to 8 bits. An export of plain rows is more accurate."
+        elif any(isinstance(spec, TrueQuantSpec) and spec.deg_rows for spec in modules.values()):
             yield "rows of fewer bits keep their values but take a byte a weight."
         if not self.manifest.has_static_scales:
             yield "the runtime will round activations per token (W8A8), which is less accurate than weight-only."

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..numerics.activations import StaticScale
+from ..numerics.rotation import hadamard, rotate
 from ..numerics.rows import Rows, with_half_scales
 
 # How a layer's input reaches the matmul:
@@ -31,6 +32,11 @@ class LayerConfig:
     is_table: bool = False  # an embedding, whose rows are looked up, and perhaps the head as well
     static: StaticScale | None = None  # given exactly when `activations` is static
     may_narrow: bool = True  # whether rows whose values fit in fewer bits may be kept in fewer
+    rotated: bool = False  # the rows are, so the kernel rotates its input before it rounds it
+
+    @property
+    def mode(self) -> str:
+        return self.activations + ", rotated" * self.rotated
 
 
 class Gated(NamedTuple):
@@ -109,6 +115,16 @@ def rows_with_scales_in(dtype: torch.dtype, q: torch.Tensor, scale: torch.Tensor
     """For an operator that takes its scales in the model's dtype. Bfloat16 has float32's range; float16 has not."""
     rows = Rows(q, scale.flatten())
     return with_half_scales(rows) if dtype == torch.float16 else Rows(q, rows.scale.to(dtype))
+
+
+def add_rotation(layer: Layer, config: LayerConfig) -> None:
+    """For `rotated_input`. It is a tensor of the layer, so that waking from sleep restores it."""
+    if config.rotated:
+        set_tensors(layer, rotation=hadamard(config.dtype, layer.qweight.device))
+
+
+def rotated_input(layer: Layer, config: LayerConfig, x: torch.Tensor) -> torch.Tensor:
+    return rotate(x, layer.rotation) if config.rotated else x
 
 
 def set_tensors(layer: Layer, **tensors: torch.Tensor | None) -> None:

@@ -57,6 +57,7 @@ class NativeKernel(Kernel):
             isa=self.isa,
             wide_quads=self._wide_quads,
             static=self.config.static or (0.0, 0),
+            rotates=self.config.rotated,
             size=self._packed_bytes,
         )
         self._packed_bytes = len(packed)

@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 from ..numerics.activations import quantize_per_token
+from ..numerics.rotation import rotate
 from ..numerics.rows import Rows, multiply_rows
 from . import native
 from .base import Activations, Layer, LayerConfig, set_tensors
@@ -36,6 +37,7 @@ class ExpertsConfig:
     activations: Activations
     function: str = "silu"  # one of EXPERT_ACTIVATIONS
     may_narrow: bool = False
+    rotated: bool = False
 
     @property
     def inner_rows(self) -> int:
@@ -44,7 +46,15 @@ class ExpertsConfig:
     @property
     def widest_linear(self) -> LayerConfig:
         columns = max(self.hidden_size, self.intermediate_size)
-        return LayerConfig(columns, columns, self.dtype, self.device_type, self.activations, may_narrow=self.may_narrow)
+        return LayerConfig(
+            columns,
+            columns,
+            self.dtype,
+            self.device_type,
+            self.activations,
+            may_narrow=self.may_narrow,
+            rotated=self.rotated,
+        )
 
 
 class ExpertsKernel(ABC):
@@ -100,7 +110,10 @@ def _activate(function: str, values: torch.Tensor) -> torch.Tensor:
     return GATES[function](gate) * up
 
 
-def _rounded(x: torch.Tensor) -> torch.Tensor:
+def _as_input(x: torch.Tensor, rotates: bool, rounds: bool) -> torch.Tensor:
+    x = rotate(x) if rotates else x
+    if not rounds:
+        return x
     codes, scales = quantize_per_token(x)
     return codes * scales[:, None]
 
@@ -118,15 +131,16 @@ def portable_experts(
     weights: torch.Tensor,
     ids: torch.Tensor,
     function: str,
+    rotates_inputs: bool,
     rounds_inputs: bool,
 ) -> torch.Tensor:
     total = torch.zeros_like(x, dtype=torch.float32)
-    inputs = _rounded(x) if rounds_inputs else x
+    inputs = _as_input(x, rotates_inputs, rounds_inputs)
     for expert in ids[ids >= 0].unique().tolist():
         tokens, slots = (ids == expert).nonzero(as_tuple=True)
         first, second = (None if bias is None else bias[expert, :, 0] for bias in (inner_bias, outer_bias))
         hidden = _activate(function, multiply_rows(inputs[tokens], inner[expert], inner_scale[expert], first))
-        hidden = _rounded(hidden) if rounds_inputs else hidden
+        hidden = _as_input(hidden, rotates_inputs, rounds_inputs)
         results = multiply_rows(hidden, outer[expert], outer_scale[expert], second)
         total.index_add_(0, tokens, results * weights[tokens, slots, None])
     return total.to(x.dtype)
@@ -143,7 +157,14 @@ class PortableExperts(ExpertsKernel):
         tensors = layer.w13_weight, layer.w13_weight_scale, layer.w2_weight, layer.w2_weight_scale
         rounds_inputs = self.config.activations == "dynamic"
         return portable_experts(
-            x, *tensors, *_biases(layer), weights, _local(ids, expert_map), self.config.function, rounds_inputs
+            x,
+            *tensors,
+            *_biases(layer),
+            weights,
+            _local(ids, expert_map),
+            self.config.function,
+            self.config.rotated,
+            rounds_inputs,
         )
 
 

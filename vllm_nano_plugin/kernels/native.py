@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from ..numerics.rotation import can_rotate
 from ..numerics.rows import Rows
 from .ops import opaque
 from .recording import RECORDER
@@ -27,7 +28,7 @@ _SIGNATURES = {
     "nano_use_threads": "ii",
     "nano_supports": "i",
     "nano_packed_bytes": "iiii",
-    "nano_pack": "iiiiiiiiddi",
+    "nano_pack": "iiiiiiiiddii",
     "nano_token_bytes": "i",
 }
 # These return 0 if their arguments do not fit.
@@ -80,6 +81,7 @@ def pack(
     isa: int,
     wide_quads: Callable[[int], int],
     static: tuple[float, int],
+    rotates: bool,
     size: int | None = None,
 ) -> tuple[torch.Tensor, list[int]]:
     """The matrices in the library's layout, each with the way that its inputs are rounded, and where each starts.
@@ -90,6 +92,7 @@ def pack(
     _require(
         all(q.dtype == torch.int8 and q.ndim == 2 and q.numel() and scale.numel() == len(q) for q, scale in matrices)
     )
+    _require(not rotates or can_rotate(*(q.shape[1] for q, _ in matrices)))
     sources = [(_address(q), *q.shape, may_narrow) for q, _ in matrices]
     *starts, needed = accumulate((library().nano_packed_bytes(*source) for source in sources), initial=0)
     if needed > (size or needed):
@@ -97,7 +100,7 @@ def pack(
     packed = mapped_bytes(size or needed)
     for (q, scale), bias, source, start in zip(matrices, biases, sources, starts, strict=True):
         rows = _address(scale), _vector_address(bias, len(q), torch.float32)
-        library().nano_pack(*source, *rows, isa, wide_quads(q.shape[1]), *static, packed.data_ptr() + start)
+        library().nano_pack(*source, *rows, isa, wide_quads(q.shape[1]), *static, rotates, packed.data_ptr() + start)
     return packed, starts
 
 

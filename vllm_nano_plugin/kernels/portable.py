@@ -3,6 +3,7 @@
 import torch
 
 from ..numerics.activations import add_rms_norm, quantize_per_token, quantize_static
+from ..numerics.rotation import rotate
 from ..numerics.rows import multiply_rows
 from .base import Kernel, Layer, LayerConfig, Quantized, set_tensors
 from .ops import opaque
@@ -26,7 +27,7 @@ class PortableKernel(Kernel):
 
     def linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if self._leaves_input_unrounded:
-            return self._product(layer, x, bias)
+            return self._product(layer, self._rotated(x), bias)
         return self.multiply(layer, self._quantize(x), bias)
 
     def why_not_fused(self) -> str | None:
@@ -48,8 +49,11 @@ class PortableKernel(Kernel):
         assert x.scales is not None
         return self._product(layer, x.codes * x.scales[:, None], bias)
 
+    def _rotated(self, x: torch.Tensor) -> torch.Tensor:
+        return rotate(x) if self.config.rotated else x
+
     def _quantize(self, x: torch.Tensor) -> Quantized:
-        rule = self.config.static
+        rule, x = self.config.static, self._rotated(x)
         return Quantized(quantize_static(x, rule)) if rule else Quantized(*quantize_per_token(x))
 
     def _product(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

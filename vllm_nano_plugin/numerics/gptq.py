@@ -2,6 +2,7 @@
 
 import torch
 
+from .rotation import rotate
 from .rows import Rows, as_divisors, largest_code, narrowest, row_blocks, row_steps, storable_steps
 
 _BLOCK_COLUMNS = 64
@@ -11,9 +12,13 @@ _CLIPS = {2: (0.25, 0.35, 0.45, 0.6), 4: (0.55, 0.65, 0.75, 0.85, 1.0), 6: (0.8,
 
 
 class Gptq:
-    """For the linears whose input has this mean outer product, which is overwritten."""
+    """For the linears whose input has this mean outer product, which is overwritten. It may rotate their rows."""
 
-    def __init__(self, covariance: torch.Tensor) -> None:
+    def __init__(self, covariance: torch.Tensor, rotates: bool = False) -> None:
+        self._rotates = rotates
+        if rotates:
+            covariance.copy_(rotate(covariance).T)
+            covariance.copy_(rotate(covariance))
         energy = covariance.diagonal()
         self._energy = energy + _DAMPING * energy.mean().clamp_min(1e-20)
         # Columns that matter most go first, while there are many left to absorb their errors.
@@ -29,6 +34,7 @@ class Gptq:
 
     def steps_and_errors(self, weight: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Each row's best step, as it will be stored, and the squared error of its output after compensation."""
+        weight = rotate(weight) if self._rotates else weight
         limit, widest = largest_code(bits), row_steps(weight, bits)
         steps = torch.stack([storable_steps(widest * clip) for clip in _CLIPS[bits]])
         errors = torch.empty_like(steps)
@@ -45,6 +51,7 @@ class Gptq:
         for width in bits.unique().tolist():
             rows = (bits == width).to(weight.device)
             steps[rows], limits[rows] = self.steps_and_errors(weight[rows], width)[0], largest_code(width)
+        weight = rotate(weight) if self._rotates else weight
         exact = (weight / as_divisors(steps)).T[self._order]  # a column a row, in units of steps
         codes, errors, floors = torch.empty_like(exact), torch.empty_like(exact), -limits
         for start in range(0, len(exact), _BLOCK_COLUMNS):

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from .rotation import rotate
+
 # Work on this many values at a time, so that no float32 copy of a whole matrix exists.
 BLOCK_VALUES = 1 << 20
 # Float16's values lie 2**-24 apart below its normal range, so under this one they would widen a step by over 1/16.
@@ -63,15 +65,25 @@ def as_divisors(steps: torch.Tensor) -> torch.Tensor:
     return torch.where(steps == 0, 1.0, steps)[:, None]
 
 
-def quantize_rows(weight: torch.Tensor, bits: int = 8) -> Rows:
-    """Round to the nearest multiple of the scale that is stored. A row that is not finite gets a non-finite scale."""
-    q = torch.empty(weight.shape, dtype=torch.int8, device=weight.device)
-    scale = torch.empty(len(weight), dtype=torch.float32, device=weight.device)
+def quantize_rows(
+    weight: torch.Tensor | Rows, bits: int = 8, *, rotates: bool = False, device: torch.device | None = None
+) -> Rows:
+    """Round to the nearest multiple of the scale that is stored. A row that is not finite gets a non-finite scale.
+
+    `device` does the arithmetic, a block at a time.
+    """
+    source = weight.q if isinstance(weight, Rows) else weight
+    q = torch.empty(source.shape, dtype=torch.int8, device=source.device)
+    scale = torch.empty(len(source), dtype=torch.float32, device=source.device)
     limit = largest_code(bits)
-    for block in row_blocks(*weight.shape):
-        values = weight[block].to(torch.float32, copy=True)
-        scale[block] = storable_steps(row_steps(values, bits))
-        q[block] = values.div_(as_divisors(scale[block])).round_().clamp_(-limit, limit)
+    for block in row_blocks(*source.shape):
+        values = source[block].to(device).to(torch.float32, copy=True)
+        if isinstance(weight, Rows):
+            values *= weight.scale[block, None].to(values)
+        if rotates:
+            values = rotate(values)
+        scale[block] = steps = storable_steps(row_steps(values, bits))
+        q[block] = values.div_(as_divisors(steps)).round_().clamp_(-limit, limit).to(torch.int8)
     return Rows(q, narrowest(scale))
 
 

@@ -67,7 +67,9 @@ class Calibration:
             smooth_group(layer, group, is_static, self.source.float_dtype)
         for group, seen in layer.inputs.items():
             names = [name for name in group if layer.prefix + name in self.target.modules]
-            gptq = Gptq(seen.take_hessian()) if self.uses_gptq and names else None
+            gptq = (
+                Gptq(seen.take_hessian(), self._rotates(layer.prefix + names[0])) if self.uses_gptq and names else None
+            )
             # Inputs that no norm makes vary too much from token to token for one scale.
             follows_norm = group in smoothed and isinstance(layer.folds[group], GainFold)
             rule = static_scale(seen) if is_static and follows_norm else None
@@ -96,7 +98,7 @@ class Calibration:
         module = layer.prefix + name
         weight, bias = layer.tensors.pop(f"{name}.weight"), layer.tensors.pop(f"{name}.bias", None)
         if gptq is None:
-            return module, self._stored(module, quantize_rows(weight.cpu()), bias, rule)
+            return module, self._stored(module, quantize_rows(weight.cpu(), rotates=self._rotates(module)), bias, rule)
         return module, self._stored(module, gptq.round(weight, self._bits(module)), bias, rule)
 
     def _as_stored(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -112,11 +114,14 @@ class Calibration:
         parts = [gptq.round(weight.to(replay.device, torch.float32), bits[block]) for block, weight in blocks]
         return self._stored(module, Rows(*map(torch.cat, zip(*parts, strict=True))), None, None)
 
+    def _rotates(self, module: str) -> bool:
+        return bool(self.target.modules[module].rotation)
+
     def _bits(self, module: str) -> torch.Tensor:
         rows = self.target.architecture.matrices[module].rows
         return self.widths[module] if module in self.widths else torch.full((rows,), 8)
 
     def _stored(self, module: str, rows: Rows, bias: torch.Tensor | None, rule: StaticScale | None) -> StoredModule:
-        spec = with_static(int8_spec(self.target.architecture.matrices[module]), rule)
+        spec = with_static(int8_spec(self.target.architecture.matrices[module], self._rotates(module)), rule)
         stored = StoredModule.from_rows(module, spec, rows, None if bias is None else bias.cpu())
         return stored.narrowed(self._bits(module))

@@ -19,6 +19,7 @@ from ..checkpoint.summary import CheckpointSummary, inspect_checkpoint
 from ..checkpoint.writer import DEFAULT_SHARD_BYTES, write_checkpoint
 from ..corpus.samples import TextFile
 from ..errors import CheckpointError, OptionError
+from ..numerics.rotation import BLOCK
 from ..progress import Progress
 from .budget import Budget
 from .needs import calibration_memory, output_sizes, require_disk
@@ -42,7 +43,7 @@ def quantize_checkpoint(
     policy: str = "all",
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
-    activations: Literal["static", "dynamic"] | None = None,
+    activations: Literal["static", "dynamic", "rotated"] | None = None,
     calibration: PathLike | None = None,
     text_field: str | None = None,
     calibration_tokens: int = 16384,
@@ -67,7 +68,14 @@ def quantize_checkpoint(
     target = plan(source.manifest, Selection(policy, include, exclude))
     if source.manifest.info.headless:
         reporter.warn(f"{model} has no output head, so it can embed or classify text, but not generate it.")
-    facts = {"smoothed": bool(activations) or target.info.smoothed, "carried_tensors": source.count_carried(target)}
+    smoothing = None if activations == "rotated" else activations
+    if activations == "rotated":
+        target = target.rotated()
+        if not target.has_rotated_rows:
+            raise OptionError(
+                f"--activations rotated: {BLOCK} divides the width of no linear of {model}. Leave it out."
+            )
+    facts = {"smoothed": bool(smoothing) or target.info.smoothed, "carried_tensors": source.count_carried(target)}
     target = replace(target, info=target.info.model_copy(update=facts))
     sizes = output_sizes(source, target)
     disk = sum(sizes)
@@ -80,9 +88,9 @@ def quantize_checkpoint(
         reporter.say(f"Needs about {decimal(disk)} of disk, and {decimal(held_shard)} of memory for writing it.")
         require_disk(output.folder, Path(out), disk)
         job, held_out = _Job(source, target, output.folder, max_shard_bytes, reporter), None
-        if activations or text:
+        if smoothing or text:
             budget = None if bits is None and size is None else Budget(source, target, bits, size)
-            held_out = job.calibrate(text, calibration_tokens, activations, budget, held_shard)
+            held_out = job.calibrate(text, calibration_tokens, smoothing, budget, held_shard)
         else:
             job.round_plainly()
         options = used_options(
@@ -92,7 +100,7 @@ def quantize_checkpoint(
             activations=activations,
             calibration=text_paths and digest(text_paths[0]),
             text_field=text_field,
-            calibration_tokens=(activations or text) and calibration_tokens,
+            calibration_tokens=(smoothing or text) and calibration_tokens,
             bits=bits,
             size=size,
         )
@@ -145,8 +153,8 @@ class _Job:
 def _check_options(
     activations: str | None, calibration: PathLike | None, text_field: str | None, bits: float | None, size: int | None
 ) -> None:
-    if activations not in (None, "static", "dynamic"):
-        raise OptionError(f"--activations: {activations!r} is unknown. Use static or dynamic.")
+    if activations not in (None, "static", "dynamic", "rotated"):
+        raise OptionError(f"--activations: {activations!r} is unknown. Use static, dynamic or rotated.")
     if bits is not None and size is not None:
         raise OptionError("--bits and --size say the same thing. Give one of them.")
     if (bits is not None or size is not None) and not calibration:

@@ -24,14 +24,14 @@ def round_entries(source: Checkpoint, target: Manifest, names: Iterable[str]) ->
         if module is None or module not in target.modules:
             yield name, source.read_float(name)
         elif name.endswith(".weight"):
-            yield module, _round_module(source, module)
+            yield module, _round_module(source, module, bool(target.modules[module].rotation))
 
 
-def _round_module(source: Checkpoint, module: str) -> StoredModule:
+def _round_module(source: Checkpoint, module: str, rotates: bool) -> StoredModule:
     matrix = source.manifest.architecture.matrices[module]
     q = torch.empty(matrix.rows, matrix.columns, dtype=torch.int8)
     scale = torch.empty(matrix.rows, dtype=torch.float32)
     for block, weight in source.weight_blocks(module):
-        q[block], scale[block] = quantize_rows(weight)
+        q[block], scale[block] = quantize_rows(weight, rotates=rotates)
     bias = source.tensors.read(f"{module}.bias") if matrix.has_bias else None
-    return StoredModule.from_rows(module, int8_spec(matrix), Rows(q, narrowest(scale)), bias)
+    return StoredModule.from_rows(module, int8_spec(matrix, rotates), Rows(q, narrowest(scale)), bias)

@@ -35,7 +35,7 @@ def measure_costs(source: Checkpoint, target: Manifest, text: list[torch.Tensor]
             states = {str(index): window.state for index, window in enumerate(replay.windows)}
             with writing_to_temporary_folder():
                 save_file(states, Path(scratch, str(number)))
-            costs |= _layer_errors(replay, number)
+            costs |= _layer_errors(replay, number, target)
         gradients, head_information = _output_gradients(replay)
         if head in target.modules:
             gptq = Gptq(observe_head(replay).take_hessian())
@@ -49,10 +49,11 @@ def measure_costs(source: Checkpoint, target: Manifest, text: list[torch.Tensor]
     return {name: cost for name, cost in costs.items() if name in target.modules}
 
 
-def _layer_errors(replay: Replay, number: int) -> Costs:
+def _layer_errors(replay: Replay, number: int, target: Manifest) -> Costs:
     layer, errors = observe_layer(replay, number, with_hessians=True), {}
     for group, seen in layer.inputs.items():
-        gptq = Gptq(seen.take_hessian())
+        specs = [target.modules.get(layer.prefix + name) for name in group]
+        gptq = Gptq(seen.take_hessian(), rotates=any(spec and spec.rotation for spec in specs))
         for name in group:
             errors[layer.prefix + name] = _errors(gptq, layer.tensors[f"{name}.weight"])
     return errors

@@ -10,6 +10,7 @@ from torch import nn
 from ..checkpoint.schema import EmbeddingSpec, TrueQuantSpec
 from ..checkpoint.stored import StoredModule
 from ..errors import CheckpointError
+from ..numerics.rotation import rotate
 from ..numerics.rows import Rows, multiply_rows
 
 
@@ -32,7 +33,7 @@ class _NanoModule(nn.Module):
     @property
     def weight(self) -> torch.Tensor:
         """A float copy, for model code that reads a module's weight or its dtype directly."""
-        weight = self.rows().dequantize().to(self.dtype)
+        weight = self.stored.weight().to(self.dtype)
         return weight.T if self.transposed else weight
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
@@ -55,7 +56,8 @@ class _NanoLinear(_NanoModule):
             self.register_buffer("bias", None)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return multiply_rows(x, *self.rows(), self.stored.bias).to(x.dtype)
+        inputs = rotate(x) if self.spec.rotation else x
+        return multiply_rows(inputs, *self.rows(), self.stored.bias).to(x.dtype)
 
 
 class NanoInt8Linear(_NanoLinear):
@@ -89,6 +91,10 @@ class NanoTiedLMHead(nn.Module):
         self.rows = embedding.rows  # not a submodule, so that the table is saved and counted once
         self._table = [embedding]
         self.register_buffer("bias", None)
+
+    @property
+    def stored(self) -> StoredModule:
+        return self._table[0].stored
 
     @property
     def weight(self) -> torch.Tensor:
@@ -141,5 +147,5 @@ def widen(model: Any) -> Any:
     for name, module in list(model.named_modules()):
         if isinstance(module, _NanoLinear | NanoTiedLMHead):
             bias = None if module.bias is None else module.bias.to(dtype)
-            model.set_submodule(name, float_linear(module.rows().dequantize().to(dtype), bias))
+            model.set_submodule(name, float_linear(module.stored.weight().to(dtype), bias))
     return model

@@ -10,6 +10,7 @@ from ..checkpoint.reader import Checkpoint
 from ..errors import CheckpointError
 from ..numerics.activations import quantize_static
 from ..numerics.devices import best_device
+from ..numerics.rotation import rotate
 from ..numerics.rows import Rows, row_blocks
 from .experts import split_experts
 from .loader import empty_model
@@ -34,7 +35,11 @@ class _StreamedMatrix(nn.Module):
     @property
     def weight(self) -> torch.Tensor:
         """For model code that reads it directly."""
-        return self._rows().dequantize().to(best_device())
+        return self._as_the_rows_are(self._rows().dequantize().to(best_device()))
+
+    def _as_the_rows_are(self, values: torch.Tensor) -> torch.Tensor:
+        """Rotated if they are, which also turns the rows themselves back."""
+        return rotate(values) if self._spec and self._spec.rotation else values
 
 
 class StreamedEmbedding(_StreamedMatrix):
@@ -61,6 +66,7 @@ class StreamedLinear(_StreamedMatrix):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if rule := self._spec and self._spec.static:
             x = (quantize_static(x, rule).float() - rule.offset) * rule.scale
+        x = self._as_the_rows_are(x)
         out = torch.cat([x @ weight.to(x.device).T for weight in self._blocks()], dim=-1)
         return out if self.bias is None else out.add_(self.bias)
 

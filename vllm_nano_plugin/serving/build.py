@@ -115,8 +115,9 @@ def _prepare_configs(vllm_config: Any, model_config: Any, plan: Plan) -> None:
 
 def _log_choices(model: Any, placement: Placement) -> None:
     served, log = placement.plan.served, compat.logger.info
+    log("nano_int8: %s", placement.why_scheme)
     methods: list[NanoLinearMethod] = [claim.layer.quant_method for claim in placement.claims]
-    counts = Counter((method.kernel.name, method.kernel.config.activations, method.why) for method in methods)
+    counts = Counter((method.kernel.name, method.kernel.config.mode, method.why) for method in methods)
     for (kernel, activations, why), count in counts.items():
         log("nano_int8: %d layers use kernel %s with %s activations (%s)", count, kernel, activations, why)
     mixtures = [layer.quant_method for layer in placement.expert_layers.values()]

@@ -104,7 +104,7 @@ def abandon_reload(model: Any, model_config: Any) -> None:
     finalize_layerwise_reload(model, model_config)
 
 
-def marlin_config(shape: Sequence[int], dtype: Any) -> Any:
+def mixed_precision_config(shape: Sequence[int], dtype: Any) -> Any:
     """For symmetric int8 rows of this [N, K] shape. Only 0.23 has, and requires, `has_g_idx`."""
     from vllm.model_executor.kernels.linear.mixed_precision.MPLinearKernel import MPLinearLayerConfig
     from vllm.scalar_type import scalar_types

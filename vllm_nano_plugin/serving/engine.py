@@ -86,7 +86,9 @@ def kernel_names(llm: Any) -> list[str]:
 
     methods = (getattr(module, "quant_method", None) for module in served_model(llm).modules())
     kernels = (method.kernel for method in methods if isinstance(method, NanoLinearMethod | NanoExpertsMethod))
-    return sorted({f"{kernel.name} ({kernel.config.activations})" for kernel in kernels})
+    return sorted(
+        {f"{kernel.name} ({kernel.config.activations}{', rotated' * kernel.config.rotated})" for kernel in kernels}
+    )
 
 
 class EngineScorer:

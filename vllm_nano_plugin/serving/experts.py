@@ -108,7 +108,8 @@ class NanoExpertsMethod(Int8Experts, FusedMoEMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        settings, backend = self.settings, self.settings.backend
+        settings = self.settings = self.settings.for_widths(hidden_size, intermediate_size_per_partition)
+        backend = settings.backend
         config = ExpertsConfig(
             hidden_size,
             intermediate_size_per_partition,
@@ -117,9 +118,10 @@ class NanoExpertsMethod(Int8Experts, FusedMoEMethodBase):
             settings.activations,
             activation_of(layer),
             settings.may_narrow,
+            settings.rotated,
         )
         self.kernel = backend.experts_kernel(config, settings.kernel)
-        self.description = f"kernel {self.kernel.name} with {self.kernel.config.activations} activations"
+        self.description = f"kernel {self.kernel.name} with {self.kernel.config.widest_linear.mode} activations"
         self.keeps_narrow_rows = self.kernel.keeps_narrow_rows
         shapes = {"w13": (config.inner_rows, hidden_size), "w2": (hidden_size, config.intermediate_size)}
         for stem, (rows, columns) in shapes.items():

@@ -15,6 +15,7 @@ from vllm.model_executor.utils import set_weight_attrs
 from ..errors import CheckpointError
 from ..kernels.base import Gated, Layer, LayerConfig, Quantized, set_tensors
 from ..kernels.selection import choose_kernel
+from ..numerics.rotation import BLOCK
 from ..numerics.rows import Rows
 from .arrivals import has_whole_rows, marking_absent_rows
 from .settings import MethodSettings
@@ -50,7 +51,7 @@ class NanoLinearMethod(LinearMethodBase):
         self._register(layer, self.kernel.allocate(), extra_weight_attrs)
 
     def _choose_kernel(self, rows: int, columns: int, dtype: torch.dtype) -> None:
-        settings, backend = self.settings, self.settings.backend
+        settings, backend = self.settings.for_widths(columns), self.settings.backend
         config = LayerConfig(
             rows,
             columns,
@@ -60,8 +61,11 @@ class NanoLinearMethod(LinearMethodBase):
             is_table=self.is_table,
             static=settings.static,
             may_narrow=settings.may_narrow,
+            rotated=settings.rotated,
         )
         self.kernel, self.why = choose_kernel(config, backend.kernels, settings.kernel)
+        if settings.rotated != self.settings.rotated:
+            self.why += f"; not rotated, since {BLOCK} does not divide their {columns} columns"
 
     def _register(self, layer: Layer, weight: torch.Tensor, attributes: dict[str, Any]) -> None:
         """With these attributes vLLM fuses and shards: a split of the columns leaves the scales whole."""

@@ -12,7 +12,7 @@ OPTIONS_KEY = "nano"
 
 
 class Options(Strict):
-    activations: Literal["auto", "weight_only", "fused", "dynamic", "static"] = "auto"
+    activations: Literal["auto", "weight_only", "fused", "dynamic", "static", "rotated", "fused_rotated"] = "auto"
     fuse_norms: bool = True
     replay: bool = True
     kernel: str = "auto"

@@ -10,6 +10,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from ..checkpoint.experts import split_module
 from ..checkpoint.spelling import Spelling, Tensors
 from ..checkpoint.stored import Entry, StoredModule
+from ..kernels.base import Layer
 from ..numerics.rows import Rows, quantize_rows
 from .experts import is_on_this_rank, load_expert
 from .methods import parameters_of
@@ -24,7 +25,8 @@ class Parameters:
     def __init__(self, placement: Placement) -> None:
         self._placement, self._architecture = placement, placement.plan.served.architecture
         claims = placement.claims
-        self._int8 = {module for claim in claims for module in claim.modules}
+        self._int8 = {module: claim.layer for claim in claims for module in claim.modules}
+        self._rotated = placement.rotated_modules()
         self._float_parts = {module for claim in claims for module in claim.float_modules}
         self._tables = {modules[0]: layer for layer, modules, _ in claims if isinstance(layer, VocabParallelEmbedding)}
 
@@ -51,10 +53,11 @@ class Parameters:
             return weight.T if transposed else weight
 
         if module in self._int8:
-            rows = value.rows() if isinstance(value, StoredModule) else quantize_rows(oriented(value))
+            matrix = value if isinstance(value, StoredModule) else oriented(value)
+            rows = _as_rows(matrix, module in self._rotated, self._int8[module])
             parts = parameters_of(Rows(oriented(rows.q), rows.scale))
         else:
-            weight = oriented(value.rows().dequantize()) if isinstance(value, StoredModule) else value
+            weight = oriented(value.weight()) if isinstance(value, StoredModule) else value
             parts = {"float_weight" if module in self._float_parts else "weight": weight}
         if isinstance(value, StoredModule) and value.bias is not None:
             parts["bias"] = value.bias
@@ -72,11 +75,11 @@ class Parameters:
         bias = value.bias if isinstance(value, StoredModule) else bias
         if layer is None and not self._is_on_another_stage(name):
             if value is not None:
-                yield f"{module}.weight", value.rows().dequantize() if isinstance(value, StoredModule) else value
+                yield f"{module}.weight", value.weight() if isinstance(value, StoredModule) else value
             if bias is not None:
                 yield f"{module}.bias", bias.float()
         elif layer is not None and is_on_this_rank(layer, number):
-            rows = None if value is None else _as_rows(value)
+            rows = None if value is None else _as_rows(value, layer.quant_method.settings.rotated, layer)
             load_expert(layer, self._architecture.experts[name], number, projection, rows, bias)
 
     def _is_on_another_stage(self, experts: str) -> bool:
@@ -86,5 +89,10 @@ class Parameters:
         return has_no_layer and bool(placement.expert_layers) and get_pp_group().world_size > 1
 
 
-def _as_rows(value: Value) -> Rows:
-    return value.rows() if isinstance(value, StoredModule) else quantize_rows(value)
+def _as_rows(value: Value, rotated: bool, layer: Layer) -> Rows:
+    """The layer's device does the rounding: a worker may have only one of the host's threads."""
+    device = next(layer.parameters()).device
+    device = None if device.type == "meta" else device  # as it is during a reload
+    if isinstance(value, StoredModule):
+        return value.rows_for(rotated, device)
+    return quantize_rows(value, rotates=rotated, device=device)

@@ -20,6 +20,7 @@ from ..kernels.base import Activations
 from ..numerics.activations import StaticScale
 from . import compat
 from .backends import current_backend
+from .backends.schemes import ModelTraits
 from .experts import why_not_int8
 from .methods import NanoLinearMethod, NanoMixedLinearMethod
 from .plan import Plan, make_plan, weights_folder
@@ -57,7 +58,7 @@ class Placement:
         self.has_builder = False  # whether a whole model is being built, and not a layer on its own
         self._prefix, self._has_random_weights = f"{prefix}." if prefix else "", has_random_weights
         self._backend = current_backend()
-        self.scheme = self._backend.scheme(plan.options.activations, plan.served.has_static_scales)
+        self.scheme, self.why_scheme = self._backend.scheme(plan.options.activations, ModelTraits.of(plan.stored))
         self._modules_by_name: dict[str, str] = {}
         self._mappers_applied = -1
 
@@ -80,11 +81,16 @@ class Placement:
         return self.plan.served.architecture.is_in_draft_head(name) == self.is_draft_head
 
     def settings(
-        self, activations: Activations, static: StaticScale | None = None, narrow: bool = False
+        self, activations: Activations, static: StaticScale | None = None, narrow: bool = False, rotated: bool = False
     ) -> MethodSettings:
         may_narrow = narrow and not self._has_random_weights  # vLLM leaves random integers at zero
         kernel = self.plan.options.kernel
-        return MethodSettings(self._backend, kernel, activations, static, may_narrow, self._has_random_weights)
+        return MethodSettings(self._backend, kernel, activations, static, may_narrow, self._has_random_weights, rotated)
+
+    def rotated_modules(self) -> set[str]:
+        """Those whose layers take rotated rows, however they are stored."""
+        rotating = (claim for claim in self.claims if claim.layer.quant_method.kernel.config.rotated)
+        return {module for claim in rotating for module in claim.modules}
 
     def method_for(
         self,
@@ -110,7 +116,10 @@ class Placement:
         static = rules.pop() if self.scheme.uses_stored_scales else None
         follows_norm = prefix.rpartition(".")[2] in _AFTER_NORM
         activations = "static" if static else self.scheme.after_norm if follows_norm else self.scheme.other
-        settings = self.settings(activations, static, any(isinstance(spec, TrueQuantSpec) for spec in specs.values()))
+        is_narrow = any(isinstance(spec, TrueQuantSpec) for spec in specs.values())
+        scheme_rotates = self.scheme.rotates_after_norm if follows_norm else self.scheme.rotates_other
+        rotates = not static and (scheme_rotates or any(spec.rotation for spec in specs.values()))
+        settings = self.settings(activations, static, is_narrow, rotates)
         float_parts = [part for part in parts if part not in specs]
         self.claims.append(Claim(layer, list(specs), float_parts))
         if not float_parts:
@@ -125,11 +134,14 @@ class Placement:
         if reason := why_not_int8(layer, experts) or self._backend.why_no_int8_experts(layer):
             self.float_experts[experts.name] = reason
             return float_method(layer)
-        is_narrow = any(isinstance(served.modules[module], TrueQuantSpec) for module in experts.modules())
+        specs = [served.modules[module] for module in experts.modules()]
+        is_narrow = any(isinstance(spec, TrueQuantSpec) for spec in specs)
+        rotates = self.scheme.rotates_other or any(spec.rotation for spec in specs)
+        settings = self.settings(self.scheme.other, narrow=is_narrow, rotated=rotates)
+        if not self._backend.rotates_experts:
+            settings = settings.without_rotation()
         self.expert_layers[experts.name] = layer
-        return self._backend.experts_method(
-            layer, self.settings(self.scheme.other, narrow=is_narrow), **vendor_arguments
-        )
+        return self._backend.experts_method(layer, settings, **vendor_arguments)
 
     def _experts_of(self, name: str) -> Experts | None:
         """The int8 experts of the layer with this number, since a layer has one set at most."""

@@ -114,7 +114,9 @@ def _difference(plan: Plan, new: Checkpoint) -> str | None:
     old_specs, new_specs = served.untied().modules, manifest.untied().modules
     for name in served.architecture.matrices:
         ours, theirs = old_specs.get(name), new_specs.get(name)
-        if (ours and (ours.kind, ours.static)) != (theirs and (theirs.kind, theirs.static)):
+        if (ours and (ours.kind, ours.static, ours.rotation)) != (
+            theirs and (theirs.kind, theirs.static, theirs.rotation)
+        ):
             return f"how {name} is quantized"
     return None
 

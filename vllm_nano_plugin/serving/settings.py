@@ -1,8 +1,9 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ..kernels.base import Activations
 from ..numerics.activations import StaticScale
+from ..numerics.rotation import can_rotate
 
 if TYPE_CHECKING:
     from .backends import Backend
@@ -18,3 +19,15 @@ class MethodSettings:
     static: StaticScale | None = None
     may_narrow: bool = False
     has_random_weights: bool = False  # so nothing arrives at first
+    rotated: bool = False
+
+    def without_rotation(self) -> "MethodSettings":
+        """Rounding to one int8 term was wanted only together with rotation."""
+        if not self.rotated:
+            return self
+        activations = self.backend.accurate_activations if self.activations == "dynamic" else self.activations
+        return replace(self, rotated=False, activations=activations)
+
+    def for_widths(self, *widths: int) -> "MethodSettings":
+        """Given the numbers of columns on this rank."""
+        return self if can_rotate(*widths) else self.without_rotation()

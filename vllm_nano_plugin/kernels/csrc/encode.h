@@ -21,6 +21,23 @@ inline void activate(Activation activation, float* __restrict row, const float* 
   }
 }
 
+// Takes sums and differences of neighbours. Six such passes multiply a block by Sylvester's Hadamard matrix.
+NANO_INLINE void butterflies(const float* __restrict in, float* __restrict out) {
+  constexpr int kHalf = kRotationBlock / 2;
+  _Pragma("GCC unroll 1") for (int i = 0; i < kHalf; i++) {
+    out[i] = in[2 * i] + in[2 * i + 1];
+    out[kHalf + i] = in[2 * i] - in[2 * i + 1];
+  }
+}
+
+inline void rotate(float* __restrict row, float* __restrict other, int64_t columns) {
+  for (int pass = 0; pass < 6; pass += 2) {
+    for (int64_t first = 0; first < columns; first += kRotationBlock) butterflies(row + first, other + first);
+    for (int64_t first = 0; first < columns; first += kRotationBlock) butterflies(other + first, row + first);
+  }
+  for (int64_t i = 0; i < columns; i++) row[i] *= 0.125f;
+}
+
 inline void load_row(const EncodeJob& job, int64_t index, float* __restrict row, float* __restrict other) {
   const int64_t columns = job.matrix->columns, row_bytes = columns * size_of(job.dtype);
   const char* source = job.x + index * row_bytes * input_parts(job.activation);
@@ -29,6 +46,7 @@ inline void load_row(const EncodeJob& job, int64_t index, float* __restrict row,
   if (input_parts(job.activation) == 2) load_floats(source + row_bytes, job.dtype, columns, other);
   activate(job.activation, row, other, columns);
   if (job.gamma) add_and_normalize(job, index, columns, row, other);
+  if (job.matrix->rounding.rotates) rotate(row, other, columns);
 }
 
 // Magnitudes are compared as integers, which puts infinity and NaN above every finite value.

@@ -30,6 +30,15 @@ NANO_INLINE Vector unpack(const uint8_t* group, int quad) {
 
 constexpr int64_t kStreamDistance = 4096;
 
+// AMD's own prefetcher follows one stream best when it is left alone. Intel's stops at the end of each page.
+inline bool streams_unaided() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 // Asks for weights ahead of their use, evenly over the arithmetic, so that the two overlap.
 struct Lookahead {
   const uint8_t* next;
@@ -151,8 +160,9 @@ void multiply_rows(const MultiplyJob& job, int64_t index, int first_row, Range t
   const bool is_all_wide = job.matrix->is_all_wide();
   // One pass streams through the panel. Several find it cached, and fetch the next one meanwhile.
   Lookahead none = {rowset.weights(), 0};
+  const bool looks_ahead = Rows == kPanelRows && (passes > 1 || !streams_unaided());
   Lookahead lookahead = {rowset.weights() + (passes == 1 ? kStreamDistance : groups * Panel::group_bytes(Bits)),
-                         Rows < kPanelRows ? 0 : round_up(Panel::group_bytes(Bits), passes) / passes};
+                         looks_ahead ? round_up(Panel::group_bytes(Bits), passes) / passes : 0};
   for (int64_t tile = 0; tile < tiles; tile++) {
     const int64_t first = tokens.begin + count * tile / tiles;
     const int size = tokens.begin + count * (tile + 1) / tiles - first;

@@ -22,7 +22,8 @@ constexpr int kGroupQuads = 4;     // quads that share bytes at the narrowest wi
 constexpr int kGroupColumns = kQuad * kGroupQuads;
 constexpr int kSlabBytes = kPanelRows * kQuad;  // one byte for each row and column of a quad
 constexpr int kCacheLine = 64;
-constexpr int kHighUnit = 255;   
+constexpr int kRotationBlock = 64;
+constexpr int kHighUnit = 255;
 constexpr int kLargestCode = 127 * kHighUnit + 127;
 
 enum Dtype : int64_t { kFloat32, kFloat16, kBFloat16 };
@@ -44,6 +45,7 @@ struct Rounding {
   int64_t wide_quads;  // how many quads may exceed int8
   float static_step;   // a calibrated step, or 0 to choose one for each row
   float static_offset;
+  bool rotates;        // first, in blocks of kRotationBlock, as the weights were
 };
 
 // 64 rows. Their weights follow, a group of 16 columns after another, as slabs of [row][4 columns]:

@@ -1,6 +1,7 @@
 """Ascend NPUs, through torch_npu's operators. docs/ascend.md lists the rules that each call follows."""
 
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,20 +10,49 @@ from vllm.config import VllmConfig
 from vllm_ascend import ascend_config, utils
 
 from ...errors import OptionError
-from ...kernels.base import Kernel, Layer, LayerConfig, Quantized, rows_with_scales_in, set_tensors
+from ...kernels.base import (
+    Kernel,
+    Layer,
+    LayerConfig,
+    Quantized,
+    add_rotation,
+    rotated_input,
+    rows_with_scales_in,
+    set_tensors,
+)
 from ...kernels.experts import ExpertsConfig, ExpertsKernel
+from ...numerics.rotation import hadamard, rotate
 from .. import compat
 from ..experts import activation_of
 from ..settings import MethodSettings
-from .base import SCHEMES, Backend, Scheme
+from .base import Backend
+from .schemes import SCHEMES, ChosenScheme, ModelTraits, automatic
 
 MAX_MATMUL_SIZE = 65535
 _SLICE_ROWS = 65536 - 256  # keeps every slice of a wide head aligned
+_ROTATING_CHIPS, _ROTATE_QUANT_COLUMNS = ("A2", "A3"), range(128, 16001)  # the limits of `npu_rotate_quant`
 
 
 def _chip() -> str:
     """A2, A3, A5 or 310P."""
     return utils.get_ascend_device_type().name.lstrip("_")
+
+
+@cache
+def rotate_quant_works(dtype: torch.dtype, device: torch.device) -> bool:
+    """The operator needs CANN 9.1 and vllm-ascend never calls it, so it is tried against its fallback."""
+    x = torch.randn(5, 256, generator=torch.Generator().manual_seed(0), device="cpu").to(device, dtype)
+    rotation = hadamard(dtype, device)
+    try:
+        results = torch_npu.npu_rotate_quant(x, rotation, dst_dtype=torch.int8)
+        fallback = torch_npu.npu_dynamic_quant(rotate(x, rotation), dst_type=torch.int8)
+        actual, expected = (codes.cpu() * scales.cpu()[:, None] for codes, scales in (results, fallback))
+        fault = None if (actual - expected).norm() <= 0.02 * expected.norm() else "it gave other values"
+    except (AttributeError, RuntimeError, TypeError) as error:
+        fault = str(error).partition("\n")[0]
+    if fault:
+        compat.logger.warning("nano_int8: inputs are rotated by a matmul, not by npu_rotate_quant: %s", fault)
+    return not fault
 
 
 class AscendKernel(Kernel):
@@ -41,6 +71,10 @@ class AscendKernel(Kernel):
     def prepare(self, layer: Layer) -> None:
         config, weight, scale = self.config, layer.qweight.data, layer.weight_scale.data.flatten()
         set_tensors(layer, weight_scale=scale)
+        add_rotation(layer, config)
+        is_within_limits = _chip() in _ROTATING_CHIPS and config.columns in _ROTATE_QUANT_COLUMNS
+        wants_rotate_quant = config.rotated and config.activations == "dynamic" and is_within_limits
+        self._uses_rotate_quant = wants_rotate_quant and rotate_quant_works(config.dtype, weight.device)
         if config.activations == "weight_only":
             weight, matmul_scale = rows_with_scales_in(config.dtype, weight, scale)
             set_tensors(layer, qweight=weight, matmul_scale=matmul_scale)
@@ -81,6 +115,10 @@ class AscendKernel(Kernel):
         if self.config.static:
             codes = torch_npu.npu_quantize(x, layer.input_scale, layer.input_offset, torch.qint8, -1, True)
             return self.multiply(layer, Quantized(codes), bias)
+        if self._uses_rotate_quant:
+            rounded = torch_npu.npu_rotate_quant(x, layer.rotation, dst_dtype=torch.int8)
+            return self.multiply(layer, Quantized(*rounded), bias)
+        x = rotated_input(layer, self.config, x)
         if self.config.activations == "dynamic":
             return self.multiply(layer, Quantized(*torch_npu.npu_dynamic_quant(x, dst_type=torch.int8)), bias)
         if bias is not None and self.config.dtype == torch.bfloat16:
@@ -95,6 +133,8 @@ class AscendKernel(Kernel):
     def why_not_fused(self) -> str | None:
         if self.config.static and _chip() == "A5":
             return "the A5 has no fused static norm"
+        if self.config.rotated:
+            return "the vendor's fused norm does not rotate"
         return super().why_not_fused()
 
     def norm_quantize(
@@ -141,15 +181,30 @@ def _join(parts: list[torch.Tensor]) -> torch.Tensor:
 
 class AscendBackend(Backend):
     kernels = (AscendKernel,)
-    default_scheme = SCHEMES["fused"]
+    rotates_experts = False  # the vendor's scheme rounds their inputs by itself
 
-    def scheme(self, activations: str, has_static_scales: bool) -> Scheme:
-        scheme = super().scheme(activations, has_static_scales)
+    def scheme(self, activations: str, model: ModelTraits) -> ChosenScheme:
+        scheme, why = super().scheme(activations, model)
         if _chip() != "310P":
-            return scheme
-        if activations in ("fused", "dynamic"):
+            return ChosenScheme(scheme, why)
+        if activations not in ("auto", "weight_only", "static"):
             raise OptionError(f"nano: activations: the 310P cannot run {activations}. Use weight_only or static.")
-        return SCHEMES["weight_only"]._replace(uses_stored_scales=scheme.uses_stored_scales)
+        without_token_scales = SCHEMES["weight_only"]._replace(uses_stored_scales=scheme.uses_stored_scales)
+        name = "static after the norms" if scheme.uses_stored_scales else "weight_only"
+        return automatic(name, "the 310P has no per-token scales", without_token_scales)
+
+    def default_scheme(self, model: ModelTraits) -> ChosenScheme:
+        if _chip() not in _ROTATING_CHIPS and not model.has_rotated_rows:
+            if model.has_static_scales:
+                return super().default_scheme(model)
+            return automatic("fused", f"the {_chip()} has no operator that rotates to int8")
+        if model.has_static_scales or (model.is_smoothed and not model.has_rotated_rows):
+            scheme = SCHEMES["fused_rotated"]._replace(uses_stored_scales=True)
+            return automatic("fused_rotated", "the checkpoint is prepared for the vendor's fused norm", scheme)
+        return automatic("rotated", "the model is not smoothed, so the fused norm would cost accuracy")
+
+    def add_norm(self, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float) -> torch.Tensor:
+        return torch_npu.npu_add_rms_norm(x, residual, gain, epsilon)[0]
 
     def float_linear_method(self) -> Any:
         from vllm_ascend.ops.linear import AscendUnquantizedLinearMethod  # applies the user's NZ policy

@@ -1,4 +1,4 @@
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
@@ -10,44 +10,37 @@ from ...kernels.experts import ExpertsConfig, ExpertsKernel
 from ...kernels.selection import CPU_KERNELS, choose_experts_kernel
 from ..experts import NanoExpertsMethod
 from ..settings import MethodSettings
-
-
-class Scheme(NamedTuple):
-    """How the inputs of three kinds of layer are rounded."""
-
-    after_norm: Activations  # qkv_proj and gate_up_proj
-    other: Activations
-    head: Activations
-    uses_stored_scales: bool = False  # a layer that has a calibrated scale is static instead
-
-
-# By the value of the `activations` option. The head stays weight-only where it can: no smoothing reaches it.
-SCHEMES = {
-    "weight_only": Scheme("weight_only", "weight_only", "weight_only"),
-    "fused": Scheme("dynamic", "weight_only", "weight_only"),
-    "dynamic": Scheme("dynamic", "dynamic", "dynamic"),
-    "static": Scheme("dynamic", "dynamic", "weight_only", uses_stored_scales=True),
-}
+from .schemes import SCHEMES, ChosenScheme, ModelTraits, Scheme, automatic
 
 
 class Backend:
     """Any device, through the portable kernel."""
 
     kernels: tuple[type[Kernel], ...] = ()
-    default_scheme = SCHEMES["weight_only"]
+    accurate_activations: Activations = "weight_only"  # for a layer that cannot be rotated
+    rotates_experts = True
 
     def __init__(self) -> None:
         self.device_type: str = current_platform.device_type
 
-    def scheme(self, activations: str, has_static_scales: bool) -> Scheme:
+    def scheme(self, activations: str, model: ModelTraits) -> ChosenScheme:
         if activations == "auto":
-            return SCHEMES["static"] if has_static_scales else self.default_scheme
-        if activations == "static" and not has_static_scales:
+            return self.default_scheme(model)
+        if activations == "static" and not model.has_static_scales:
             raise OptionError(
                 "nano: activations: static needs calibrated scales, which this model lacks. "
                 "Make them with `vllm-nano quantize --activations static`, or use dynamic."
             )
-        return SCHEMES[activations]
+        return ChosenScheme(SCHEMES[activations], f"activations are {activations}, as asked")
+
+    def default_scheme(self, model: ModelTraits) -> ChosenScheme:
+        if model.has_static_scales:
+            return automatic("static", "the checkpoint has scales for them")
+        return automatic("weight_only", "no other mode has been timed on this kind of device")
+
+    def add_norm(self, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float) -> torch.Tensor:
+        """As stock vLLM computes it on this device, for `doctor` to time. It may overwrite `x` and `residual`."""
+        return torch.nn.functional.rms_norm(x + residual, gain.shape, gain, epsilon)
 
     def float_linear_method(self) -> Any:
         return UnquantizedLinearMethod()
@@ -85,7 +78,14 @@ class Backend:
 
 class CpuBackend(Backend):
     kernels = CPU_KERNELS
-    default_scheme = Scheme("outliers", "outliers", "outliers")
+    accurate_activations = "outliers"
+
+    def default_scheme(self, model: ModelTraits) -> ChosenScheme:
+        if model.has_static_scales:
+            return super().default_scheme(model)
+        if model.has_rotated_rows:
+            return automatic("rotated", "the rows are stored so", SCHEMES["rotated"]._replace(head="outliers"))
+        return automatic("outliers", "the rows are not rotated", Scheme("outliers", "outliers", "outliers"))
 
     def describe(self) -> str:
         return f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')}, {torch.get_num_threads()} threads"

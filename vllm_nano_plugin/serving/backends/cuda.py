@@ -1,10 +1,11 @@
 """NVIDIA GPUs, through vLLM's own kernels. Shapes that they refuse are padded with zeros."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch.nn.functional import pad
 from vllm import _custom_ops as ops
+from vllm.model_executor.kernels.linear.mixed_precision.machete import MacheteLinearKernel
 from vllm.model_executor.kernels.linear.mixed_precision.marlin import MarlinLinearKernel
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.config import int8_w8a8_moe_quant_config, int8_w8a16_moe_quant_config
@@ -13,11 +14,21 @@ from vllm.model_executor.layers.quantization.compressed_tensors.triton_scaled_mm
 from vllm.model_executor.parameter import ChannelQuantScaleParameter, PackedvLLMParameter
 from vllm.platforms import current_platform
 
-from ...kernels.base import Kernel, Layer, LayerConfig, Quantized, rows_with_scales_in, set_tensors
+from ...kernels.base import (
+    Kernel,
+    Layer,
+    LayerConfig,
+    Quantized,
+    add_rotation,
+    rotated_input,
+    rows_with_scales_in,
+    set_tensors,
+)
 from ...kernels.experts import CLAMPED_GATE, ExpertsConfig, ExpertsKernel, PortableExperts
 from .. import compat
 from ..experts import activation_of
 from .base import Backend
+from .rotate_quantize import rotate_quantize
 
 
 class _CudaKernel(Kernel):
@@ -49,6 +60,7 @@ class MarlinKernel(_CudaKernel):
     name = "marlin"
     capabilities = range(75, 1000)
     tile = (64, 128)
+    vllm_kernel: ClassVar[Any] = MarlinLinearKernel
 
     @classmethod
     def why_not(cls, config: LayerConfig) -> str | None:
@@ -58,6 +70,7 @@ class MarlinKernel(_CudaKernel):
 
     def prepare(self, layer: Layer) -> None:
         weight, scale = rows_with_scales_in(self.config.dtype, *self._padded_weight(layer))
+        add_rotation(layer, self.config)
         # A module of its own, because vLLM's kernel would also reorder the layer's bias.
         holder: Layer = torch.nn.Module()
         holder.packed = PackedvLLMParameter(
@@ -69,17 +82,32 @@ class MarlinKernel(_CudaKernel):
             weight_loader=None,
         )
         holder.scale = ChannelQuantScaleParameter(data=scale[:, None], output_dim=0, weight_loader=None)
-        marlin = MarlinLinearKernel(compat.marlin_config(weight.shape, self.config.dtype), "packed", "scale")
-        marlin.process_weights_after_loading(holder)
-        # Before 0.35 the kernel has a workspace, which must be zero again after a level-2 sleep.
-        workspace = getattr(marlin, "workspace", None)
+        kernel = self.vllm_kernel(compat.mixed_precision_config(weight.shape, self.config.dtype), "packed", "scale")
+        kernel.process_weights_after_loading(holder)
+        # Before 0.35 Marlin has a workspace, which must be zero again after a level-2 sleep.
+        workspace = getattr(kernel, "workspace", None)
         set_tensors(layer, qweight=holder.packed.data, weight_scale=holder.scale.data, workspace=workspace)
-        if not hasattr(self, "_marlin"):  # a reload is copied into the first tensors, which these hold
+        if not hasattr(self, "_kernel"):  # a reload is copied into the first tensors, which these hold
             holder.packed, holder.scale = layer.qweight, layer.weight_scale
-            self._marlin, self._holder = marlin, holder
+            self._kernel, self._holder = kernel, holder
 
     def linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        return self._finish(self._marlin.apply_weights(self._holder, self._padded_input(x)), bias)
+        x = rotated_input(layer, self.config, x)
+        return self._finish(self._kernel.apply_weights(self._holder, self._padded_input(x)), bias)
+
+
+class MacheteKernel(MarlinKernel):
+    """vLLM's own choice on Hopper."""
+
+    name = "machete"
+    capabilities = range(90, 91)
+    tile = (128, 64)
+    vllm_kernel = MacheteLinearKernel
+
+    @classmethod
+    def why_not(cls, config: LayerConfig) -> str | None:
+        is_built = hasattr(torch.ops._C, "machete_mm")
+        return super().why_not(config) or (None if is_built else "this build of vLLM lacks it")
 
 
 class CutlassKernel(_CudaKernel):
@@ -92,6 +120,7 @@ class CutlassKernel(_CudaKernel):
     def prepare(self, layer: Layer) -> None:
         weight, scale = self._padded_weight(layer)
         set_tensors(layer, qweight=weight, weight_scale=scale)
+        add_rotation(layer, self.config)
         if rule := self.config.static:
             shift = weight.sum(dim=1, keepdim=True, dtype=torch.int32) * scale * (-rule.offset * rule.scale)
             set_tensors(
@@ -106,6 +135,10 @@ class CutlassKernel(_CudaKernel):
         if self.config.static:
             codes, _, _ = ops.scaled_int8_quant(x, layer.input_scale, layer.input_offset, symmetric=False)
             return self.multiply(layer, Quantized(codes, layer.input_scale), bias)
+        if self.config.rotated and self.config.activations == "dynamic":
+            codes, scales, _ = rotate_quantize(x, None, None, 0.0, layer.rotation)
+            return self.multiply(layer, Quantized(codes, scales), bias)
+        x = rotated_input(layer, self.config, x)
         codes, scales, _ = ops.scaled_int8_quant(x)
         if self.config.activations == "dynamic":
             return self.multiply(layer, Quantized(codes, scales), bias)
@@ -121,6 +154,9 @@ class CutlassKernel(_CudaKernel):
     def norm_quantize(
         self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float
     ) -> tuple[Quantized, torch.Tensor]:
+        if self.config.rotated:
+            codes, scales, total = rotate_quantize(x, residual, gain, epsilon, layer.rotation)
+            return Quantized(codes, scales), total
         residual = residual.contiguous()  # the operator writes the sum here
         codes, scales = ops.rms_norm_dynamic_per_token_quant(x.contiguous(), gain, epsilon, torch.int8, None, residual)
         return Quantized(codes, scales), residual
@@ -171,7 +207,12 @@ class TritonExperts(ExpertsKernel):
 
 
 class CudaBackend(Backend):
-    kernels = (MarlinKernel, CutlassKernel, TritonKernel)
+    kernels = (MacheteKernel, MarlinKernel, CutlassKernel, TritonKernel)
+    rotates_experts = False  # vLLM's kernel has no step between the two matmuls
+
+    def add_norm(self, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float) -> torch.Tensor:
+        ops.fused_add_rms_norm(x, residual, gain, epsilon)
+        return x
 
     def why_no_int8_experts(self, layer: Layer) -> str | None:
         is_gpt_oss = layer.moe_config.has_bias or activation_of(layer) == CLAMPED_GATE

@@ -41,6 +41,13 @@ _SHARDS: dict[str, tuple[str, str | int]] = {
 }
 
 
+def _layer_of(module: str) -> tuple[str, list[Any]]:
+    """The name of the layer that holds a module, and the module's place if that layer is fused."""
+    parent, dot, name = module.rpartition(".")
+    layer, *shard = _SHARDS.get(name, [name])
+    return f"{parent}{dot}{layer}", shard
+
+
 def _read(vllm_config: VllmConfig) -> DraftManifest:
     config = vllm_config.speculative_config.draft_model_config
     return DraftManifest.read(config.hf_config.to_dict(), config.model)
@@ -182,18 +189,23 @@ class NanoMTP(nn.Module, Drafter):
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
         parameters, loaded = dict(self.named_parameters()), set()
         for module, part, tensor in self._parts(weights):
-            parent, dot, name = module.rpartition(".")
-            name, *shard = _SHARDS.get(name, [name])
-            loaded.add(full_name := f"{parent}{dot}{name}.{part}")
+            layer, shard = _layer_of(module)
+            loaded.add(full_name := f"{layer}.{part}")
             getattr(parameters[full_name], "weight_loader", default_weight_loader)(
                 parameters[full_name], tensor, *shard
             )
         return loaded
 
+    def _rotates(self, module: str) -> bool:
+        layer: Any = self.get_submodule(_layer_of(module)[0])
+        return layer.quant_method.kernel.config.rotated
+
     def _parts(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, str, torch.Tensor]]:
         for name, value in self._draft.entries(weights, self._target):
             if isinstance(value, StoredModule):
-                parts = parameters_of(value.rows()) | ({} if value.bias is None else {"bias": value.bias})
+                parts = parameters_of(value.rows_for(self._rotates(name))) | (
+                    {} if value.bias is None else {"bias": value.bias}
+                )
                 yield from ((name, part, tensor) for part, tensor in parts.items())
             else:
                 module, _, part = name.rpartition(".")

@@ -1,0 +1,111 @@
+"""Runs an `LLM` on vllm-ascend's real worker and model runner, in a process of its own.
+
+The device's streams, memory counters and process group are replaced, and the CPU stands in for `npu:0`.
+"""
+
+import json
+import os
+import sys
+from contextlib import nullcontext
+from unittest.mock import MagicMock
+
+import torch
+import torch_npu
+
+from . import expert_operators, operators, stack  # noqa: F401 (it registers them)
+
+
+def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, **_):
+    is_real = slot_mapping >= 0
+    for new, cache in ((key, key_cache), (value, value_cache)):
+        cache.flatten(0, 1)[slot_mapping[is_real].long()] = new[is_real]
+
+
+def npu_fused_infer_attention_score(
+    query, key, value, *, block_table, actual_seq_lengths, actual_seq_lengths_kv, scale, sparse_mode, **_
+):
+    """Causal, over each request's own keys, or over its pages of the cache."""
+    assert sparse_mode == 3
+    out, start = torch.zeros_like(query), 0
+    for request, (end, length) in enumerate(zip(actual_seq_lengths, actual_seq_lengths_kv, strict=False)):
+        if block_table is None:
+            keys, values = key[start:end], value[start:end]
+        else:
+            pages = (cache[block_table[request].long()].flatten(0, 1)[:length] for cache in (key, value))
+            keys, values = (page.unflatten(1, (-1, query.shape[-1])) for page in pages)
+        mask = torch.ones(end - start, len(keys), dtype=torch.bool).tril(len(keys) - (end - start))
+        heads = (x.float().transpose(0, 1) for x in (query[start:end], keys, values))
+        attended = torch.nn.functional.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=True)
+        out[start:end], start = attended.transpose(0, 1), end
+    return out, None
+
+
+def _compute_slot_mapping(table, num_reqs, query_start_loc, positions):
+    """The vendor's is a Triton kernel."""
+    requests = torch.arange(num_reqs).repeat_interleave(query_start_loc[: num_reqs + 1].diff())
+    positions = positions[: len(requests)]
+    blocks = table.block_table.gpu[requests, positions // table.block_size]
+    table.slot_mapping.gpu.fill_(-1)[: len(requests)] = blocks * table.block_size + positions % table.block_size
+
+
+class OnTheHost(torch.overrides.TorchFunctionMode):
+    """Tensors stay on the CPU, and none is pinned."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def on_cpu(value):
+            return torch.device("cpu") if isinstance(value, str | torch.device) and "npu" in str(value) else value
+
+        if function is torch.Tensor.pin_memory:
+            return args[0]
+        kwargs = {name: on_cpu(value) for name, value in (kwargs or {}).items() if name != "pin_memory"}
+        return function(*map(on_cpu, args), **kwargs)
+
+
+def replace_the_device():
+    for name in ("Stream", "Event", "current_stream", "default_stream", "set_device", "synchronize", "empty_cache"):
+        setattr(torch.npu, name, MagicMock())
+    torch.npu.stream = lambda stream: nullcontext()
+    torch.npu.reset_peak_memory_stats = torch.npu.max_memory_allocated = lambda *_: 0
+    torch.accelerator.synchronize = torch.accelerator.empty_cache = lambda *_: None
+    torch.Tensor.npu = lambda tensor, *_, **__: tensor
+    torch_npu.npu_scatter_pa_kv_cache = torch_npu._npu_reshape_and_cache = npu_scatter_pa_kv_cache
+    torch_npu.npu_fused_infer_attention_score = npu_fused_infer_attention_score
+
+    sys.modules["acl"] = sys.modules["acl.rt"] = MagicMock()  # CANN's own module, for sleep mode
+    from vllm_ascend.worker import block_table, worker
+
+    def init_device(self):
+        stack.start_worker(self.rank, self.parallel_config.world_size, self.distributed_init_method)
+        self.init_snapshot = MagicMock(free_memory=1 << 30)
+        return torch.device("cpu")
+
+    worker._register_atb_extensions = worker.check_ascend_device_type = lambda: None
+    worker.NPUWorker._init_device, worker.NPUWorker._warm_up_atb = init_device, lambda self: None
+    block_table.BlockTable.compute_slot_mapping = _compute_slot_mapping
+
+
+def main(folder, out, settings):
+    from ..support.drafts import acceptance
+    from ..support.engine import as_row, engine, generate, inspect_models_in_process
+    from ..support.models import IDS
+
+    stack.start()
+    inspect_models_in_process()
+    replace_the_device()
+    settings |= {"dtype": "bfloat16", "async_scheduling": False, "additional_config": {"enable_cpu_binding": False}}
+    is_drafting = "speculative_config" in settings
+    with OnTheHost(), engine(folder, **settings) as llm:
+        runner = llm.llm_engine.model_executor.driver_worker.worker.model_runner
+        outputs = generate(llm, IDS, max_tokens=12, ignore_eos=True, logprobs=None if is_drafting else -1)
+        answers = [output.outputs[0] for output in outputs]
+        result = {"runner": type(runner).__name__, "calls": sorted(set(operators.CALLS))}
+        result["tokens"] = torch.tensor([answer.token_ids for answer in answers])
+        if is_drafting:
+            result["acceptance"] = acceptance(llm)
+        else:
+            result["logprobs"] = torch.tensor([[as_row(step) for step in answer.logprobs] for answer in answers])
+        torch.save(result, f"{out}.{os.environ.get('RANK', 0)}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2], json.loads(sys.argv[3]))

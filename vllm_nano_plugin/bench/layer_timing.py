@@ -1,0 +1,98 @@
+"""Times an add, a norm and a linear in each activation mode, against what stock vLLM runs on the same device."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from ..kernels.base import Kernel, Layer, LayerConfig, set_tensors
+from ..kernels.portable import PortableKernel
+from ..numerics.activations import StaticScale
+from ..numerics.rows import Rows, quantize_rows
+from ..serving.backends import Backend
+
+EXAMPLE_SCALE = StaticScale(1 / 16, 9)
+TOKENS = (1, 5, 2048)
+_WIDTH, _EPSILON, _ROUND_SECONDS = 2048, 1e-6, 0.01
+
+
+@dataclass(frozen=True)
+class ModeTiming:
+    kernel: str
+    mode: str
+    microseconds: dict[int, float]  # by the number of tokens
+
+
+def loaded_layer(kernel: Kernel, rows: Rows, device: torch.device) -> Layer:
+    layer = torch.nn.Module()
+    set_tensors(layer, qweight=rows.q.to(device, copy=True), weight_scale=rows.scale.float()[:, None].to(device))
+    kernel.prepare(layer)
+    return layer
+
+
+def time_fusion(backend: Backend, kernel: Kernel, device: torch.device) -> tuple[float, float]:
+    """Fused and unfused. The linear has so few rows that the norm and the rounding are what counts."""
+    small = type(kernel)(replace(kernel.config, rows=64))
+    layer = loaded_layer(small, quantize_rows(torch.randn(64, small.config.columns)), device)
+    inputs = _inputs(5, small.config, device)
+    fused, unfused = (_microseconds(partial(step, backend, small, layer, *inputs)) for step in (_fused, _unfused))
+    return fused, unfused
+
+
+def time_modes(backend: Backend, device: torch.device, tokens: Sequence[int] = TOKENS) -> Iterator[ModeTiming]:
+    base = LayerConfig(_WIDTH, _WIDTH, torch.bfloat16, backend.device_type, "dynamic")
+    if all(kernel.why_not(replace(base, activations="weight_only")) for kernel in backend.kernels):
+        base = replace(base, dtype=torch.float16)
+    weight = (torch.randn(_WIDTH, _WIDTH) / 50).to(device, base.dtype)
+
+    def timed(step: Callable[..., torch.Tensor]) -> dict[int, float]:
+        return {count: _microseconds(partial(step, *_inputs(count, base, device))) for count in tokens}
+
+    def in_16_bits(*inputs: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.linear(backend.add_norm(inputs[0], inputs[1], inputs[2], _EPSILON), weight)
+
+    yield ModeTiming("stock", str(base.dtype).removeprefix("torch."), timed(in_16_bits))
+    configs = [replace(base, activations=mode) for mode in ("weight_only", backend.accurate_activations, "dynamic")]
+    configs += [replace(base, rotated=True), replace(base, activations="static", static=EXAMPLE_SCALE)]
+    rows = quantize_rows(weight.cpu())
+    for kernel_class in backend.kernels or (PortableKernel,):
+        for config in dict.fromkeys(configs):
+            if kernel_class.why_not(config) is None:
+                kernel = kernel_class(config)
+                step = _unfused if kernel.why_not_fused() else _fused
+                layer = loaded_layer(kernel, rows, device)
+                yield ModeTiming(kernel.name, config.mode, timed(partial(step, backend, kernel, layer)))
+
+
+def _inputs(tokens: int, config: LayerConfig, device: torch.device) -> list[torch.Tensor]:
+    """Some operators overwrite the first two. A small gain keeps them finite however often that happens."""
+    x, residual = torch.randn(2, tokens, config.columns).to(device, config.dtype)
+    return [x, residual, x.new_full((config.columns,), 0.01)]
+
+
+def _fused(
+    backend: Backend, kernel: Kernel, layer: Layer, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor
+) -> torch.Tensor:
+    return kernel.multiply(layer, kernel.norm_quantize(layer, x, residual, gain, _EPSILON)[0], None)
+
+
+def _unfused(
+    backend: Backend, kernel: Kernel, layer: Layer, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor
+) -> torch.Tensor:
+    return kernel.linear(layer, backend.add_norm(x, residual, gain, _EPSILON), None)
+
+
+def _microseconds(step: Callable[[], torch.Tensor]) -> float:
+    def timed(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = step()
+        result[0, 0].cpu()  # waits for the device
+        return (time.perf_counter() - start) / calls
+
+    timed(1)  # it may compile
+    calls = 1 + int(_ROUND_SECONDS / timed(1))
+    return 1e6 * statistics.median(timed(calls) for _ in range(3))
