@@ -18,7 +18,7 @@ echo "Installing $name into .venvs/$name" >&2
 pins=(--override "constraints/$name.txt")
 plugin=(--editable '.[test,lint]' --reinstall-package vllm-nano-plugin)
 if [[ $name == ascend-* ]]; then
-    install "${pins[@]}" --override constraints/no-gpu-kernels.txt vllm "${plugin[@]}"
+    install "${pins[@]}" --override constraints/no-gpu-kernels.txt vllm scipy "${plugin[@]}"
     install "${pins[@]}" --no-deps torch-npu vllm-ascend
     "$venv/bin/python" scripts/stub_cann.py
     echo "$venv"

@@ -52,6 +52,8 @@ def start_worker(rank=0, ranks=1, address=None):
     _LIBRARY.impl("npu_rotary_embedding", _rotate, "CPU")
     for name in ("moe_forward", "moe_forward_shared"):
         _LIBRARY.impl(name, getattr(moe_runner, f"_{name}"), "CPU")
+    for name in ("all_reduce", "all_gather"):
+        _LIBRARY.impl(name, getattr(groups, name), "CPU")
     _LIBRARY.impl("maybe_all_reduce_tensor_model_parallel", lambda x: x, "CPU")
     _LIBRARY.impl("unified_attention_with_output", attention.unified_attention_with_output, "CPU")
     torch.npu.current_stream = torch.npu.Stream = MagicMock()

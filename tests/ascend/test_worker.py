@@ -1,0 +1,74 @@
+"""Loading, a prompt and decoding on vllm-ascend's real worker and model runner, against transformers."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from vllm_nano_plugin import load_model, quantize_checkpoint
+
+from ..support.drafts import drafting, one_layer_model, oracle_head
+from ..support.experts import saved_mixture
+from ..support.models import IDS, ROTATABLE, Folder, encode, logprobs, mean_kl, tiny_model
+
+MAX_KL = 0.01  # rounding gives 0.002, and a wrong scale, position or page 0.1 or more
+
+
+def run_worker(folder, scratch, environments=({},), **settings):
+    """The result of each process, one for each of `environments`."""
+    out = scratch / "result"
+    settings = json.dumps(settings | {"quantization": "nano_int8"})
+    command = [sys.executable, "-m", "tests.ascend.worker", str(folder), str(out), settings]
+    root = Path(__file__).parents[2]
+    processes = [subprocess.Popen(command, cwd=root, env=os.environ | extra) for extra in environments]
+    try:
+        assert not any(process.wait(300) for process in processes)
+    finally:
+        for process in processes:
+            process.kill()
+    return [torch.load(f"{out}.{rank}") for rank in range(len(processes))]
+
+
+def reference_steps(model, result):
+    """What transformers gives at each step of the worker's answers."""
+    return logprobs(model, torch.cat([IDS, result["tokens"]], dim=1))[:, IDS.shape[1] - 1 : -1]
+
+
+def test_a_dense_model(tmp_path):
+    model = tiny_model(**ROTATABLE)
+    (result,) = run_worker(encode(model).save(tmp_path / "nano"), tmp_path)
+    assert result["runner"] == "NPUModelRunner" and "npu_rotate_quant" in result["calls"]
+    assert mean_kl(reference_steps(model, result), result["logprobs"]) < MAX_KL
+
+
+def test_a_mixture_of_experts(tmp_path):
+    _, source = saved_mixture("qwen3_moe", tmp_path / "float")
+    quantize_checkpoint(source, tmp_path / "nano")
+    (result,) = run_worker(tmp_path / "nano", tmp_path)
+    assert "grouped_matmul_swiglu_quant_weight_nz" in result["calls"]
+    assert mean_kl(reference_steps(load_model(tmp_path / "nano"), result), result["logprobs"]) < MAX_KL
+
+
+def test_a_draft_head(tmp_path):
+    model = one_layer_model(**ROTATABLE)
+    target = encode(model).save(tmp_path / "target")
+    (result,) = run_worker(target, tmp_path, **drafting(oracle_head(target, tmp_path / "head"), 2))
+    steps = reference_steps(model, result)
+    shortfall = steps.amax(-1) - steps.gather(-1, result["tokens"][..., None])[..., 0]
+    assert shortfall.max() < 0.2  # each token is the likeliest, or nearly tied with it
+    assert result["acceptance"][0] > 0.3
+
+
+def test_two_ranks_one_of_whose_shards_cannot_be_rotated(tmp_path):
+    model = tiny_model("qwen2", **ROTATABLE, num_key_value_heads=2)  # o_proj's shards have 64 columns, down_proj's 96
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
+    ranks = [meeting | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+    settings = {"tensor_parallel_size": 2, "distributed_executor_backend": "external_launcher"}
+    for result in run_worker(Folder.of(model).save(tmp_path / "float"), tmp_path, ranks, **settings):
+        assert "npu_rotate_quant" in result["calls"]
+        assert mean_kl(reference_steps(model, result), result["logprobs"]) < MAX_KL
