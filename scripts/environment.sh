@@ -19,8 +19,10 @@ pins=(--override "constraints/$name.txt")
 plugin=(--editable '.[test,lint]' --reinstall-package vllm-nano-plugin)
 if [[ $name == ascend-* ]]; then
     install "${pins[@]}" --override constraints/no-gpu-kernels.txt vllm scipy "${plugin[@]}"
-    install "${pins[@]}" --no-deps torch-npu vllm-ascend
+    install "${pins[@]}" --no-deps torch-npu setuptools-scm vcs-versioning wheel
     "$venv/bin/python" scripts/stub_cann.py
+    # Where PyPI has only the source, it is built without the kernels, which need CANN.
+    COMPILE_CUSTOM_KERNELS=0 SOC_VERSION=ascend910b1 install "${pins[@]}" --no-deps --no-build-isolation vllm-ascend
     echo "$venv"
     exit
 fi

@@ -22,13 +22,23 @@ from vllm import ModelRegistry
 from vllm.plugins import load_general_plugins
 
 from tests.support.engine import engine, inspect_models_in_process, score
+from tests.support.experts import round_experts
 from tests.support.families import engine_settings_for, float_share
-from tests.support.models import logprobs, mean_kl
+from tests.support.models import logprobs, mean_kl, round_rows
 from tests.support.tiny import tiny_of_type, with_loud_experts
 from vllm_nano_plugin import inspect_checkpoint, load_model, quantize_checkpoint
 
 MAX_KL, MAX_FLOAT_SHARE, SECONDS = 0.004, 0.05, 240
-SILENTLY_WRONG_KL = 0.02
+SILENTLY_WRONG_KL, LOSSLESS_KL = 0.02, 1e-5
+
+
+def on_the_grid(mixture):
+    """With weights that int8 rows hold exactly, so that rounding sends no token to another expert."""
+    for parameter in mixture.parameters():
+        if parameter.ndim == 2:
+            q, scale = round_rows(parameter)
+            parameter.copy_(q * scale.float()[:, None])
+    return round_experts(mixture)
 
 
 def try_type(model_type, scratch, report):
@@ -45,7 +55,7 @@ def try_type(model_type, scratch, report):
         report(refusal=str(error))
     has_int8_experts = nano.exists() and "expert_linear" in inspect_checkpoint(nano).kinds
     if has_int8_experts:
-        with_loud_experts(model).save_pretrained(scratch / "loud")
+        on_the_grid(with_loud_experts(model)).save_pretrained(scratch / "loud")
         quantize_checkpoint(scratch / "loud", scratch / "loud nano")
         loud_reference = logprobs(load_model(scratch / "loud nano"))
         report(loud_reference_kl=mean_kl(logprobs(model), loud_reference))
@@ -63,7 +73,6 @@ def try_type(model_type, scratch, report):
     with engine(source, quantization="nano_int8", **settings) as llm:
         report(on_load_kl=mean_kl(exact, score(llm)))
     if has_int8_experts:
-        # Against the same rows in transformers, since rounding alone can change which expert a token gets.
         with engine(scratch / "loud nano", **settings) as llm:
             report(loud_kl=mean_kl(loud_reference, score(llm)))
 
@@ -85,7 +94,9 @@ def in_child(model_type, scratch):
 
 def verdict(facts):
     # Where stock vLLM itself differs from transformers, we must still agree with each of them.
-    if not all(facts.get(key, 0) < SILENTLY_WRONG_KL for key in ("reference_kl", "loud_reference_kl", "kl_from_stock")):
+    if not all(facts.get(key, 0) < SILENTLY_WRONG_KL for key in ("reference_kl", "kl_from_stock")):
+        return "WRONG"
+    if not facts.get("loud_reference_kl", 0) < LOSSLESS_KL:
         return "WRONG"
     if not facts.get("stock_kl", 1) < MAX_KL:
         return "no tiny model" if facts["stage"] == "making a tiny model" else "stock vLLM fails or differs"

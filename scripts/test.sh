@@ -29,6 +29,9 @@ newest=$(scripts/environment.sh vllm-0.32)
     [[ $(uname -m) == x86_64 ]] || exit 0
     vendors=$(scripts/environment.sh ascend-0.23)
     suite "$vendors" tests/ascend "$@"
+    if [[ " $* " == *" -m slow "* ]]; then # the same tests on the newest stable series
+        suite "$(scripts/environment.sh ascend-0.30)" tests/ascend
+    fi
     cuda_suite "$vendors" "$@" # that environment has vLLM's CUDA wheel
     # vLLM's official wheels are put before the CPU build of 0.32, whose dependencies they borrow.
     for version in 0.32 0.35; do

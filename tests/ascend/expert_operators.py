@@ -34,18 +34,27 @@ def moe_gating_top_k(x, k, k_group, group_count, group_select_mode, renorm, norm
     return (weights * factor).to(x.dtype), ids.int(), scores
 
 
+def _sorted_by_expert(x, ids, scale, expert_num, count_type, expert_range, quant_mode):
+    assert scale is None and count_type == 1 and list(expert_range) == [0, expert_num] and quant_mode in (-1, 1)
+    order = ids.flatten().argsort(stable=True)
+    rows = x[order // ids.shape[1]]
+    rows, scales = _per_token(rows.float()) if quant_mode == 1 else (rows, torch.ones(0))
+    return rows, order.argsort().int(), ids.flatten().bincount(minlength=expert_num), scales
+
+
 @extension(
     "(Tensor x, Tensor ids, Tensor? scale, int active_num, int expert_num, int expert_tokens_num_type, "
     "bool expert_tokens_num_flag, int[] active_expert_range, int quant_mode) -> (Tensor, Tensor, Tensor, Tensor)"
 )
-def npu_moe_init_routing_custom(
-    x, ids, scale, active_num, expert_num, count_type, count_flag, expert_range, quant_mode
+def npu_moe_init_routing_custom(x, ids, scale, _, expert_num, count_type, count_flag, expert_range, quant_mode):
+    return _sorted_by_expert(x, ids, scale, expert_num, count_type, expert_range, quant_mode)
+
+
+@operator
+def npu_moe_init_routing_v2(
+    x, ids, *, expert_num, expert_tokens_num_type, active_expert_range, scale=None, quant_mode=-1, **_
 ):
-    assert scale is None and count_type == 1 and list(expert_range) == [0, expert_num] and quant_mode in (-1, 1)
-    order = ids.flatten().argsort(stable=True)
-    rows = x[order // ids.shape[1]]
-    rows, scales = _per_token(rows.float()) if quant_mode == 1 else (rows, torch.ones(len(rows)))
-    return rows, order.argsort().int(), ids.flatten().bincount(minlength=expert_num), scales
+    return _sorted_by_expert(x, ids, scale, expert_num, expert_tokens_num_type, active_expert_range, quant_mode)
 
 
 def _grouped(x, weight, scale, token_scale, counts):

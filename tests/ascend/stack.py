@@ -23,6 +23,8 @@ _EXTENSION = torch.library.Library("_C_ascend", "FRAGMENT")
 def start():
     os.environ["HOME"] = tempfile.mkdtemp()  # vllm-ascend writes under ~/.config
     torch.npu.current_device = lambda: 0
+    torch.Tensor.npu = lambda tensor, *_, **__: tensor
+    sys.modules["fla_npu.ops.ascendc"] = MagicMock()  # the device's linear attention, which 0.30 always imports
     from vllm.platforms import current_platform
     from vllm.plugins import load_general_plugins
 
@@ -54,7 +56,9 @@ def start_worker(rank=0, ranks=1, address=None):
         _LIBRARY.impl(name, getattr(moe_runner, f"_{name}"), "CPU")
     for name in ("all_reduce", "all_gather"):
         _LIBRARY.impl(name, getattr(groups, name), "CPU")
-    _LIBRARY.impl("maybe_all_reduce_tensor_model_parallel", lambda x: x, "CPU")
+    for name in ("maybe_all_reduce_tensor_model_parallel", "maybe_all_reduce_shared_expert"):
+        if hasattr(torch.ops.vllm, name):  # experts are run on one rank
+            _LIBRARY.impl(name, lambda x, *_: x, "CPU")
     _LIBRARY.impl("unified_attention_with_output", attention.unified_attention_with_output, "CPU")
     torch.npu.current_stream = torch.npu.Stream = MagicMock()
     parallel_state._MC2 = SimpleNamespace()  # a group for several NPUs, which the experts' scheme asks for its name

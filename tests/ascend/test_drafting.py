@@ -19,6 +19,7 @@ RUNNER = SimpleNamespace(
     dcp_size=1,
     dcp_rank=0,
     pin_memory=False,
+    input_batch=SimpleNamespace(sampling_metadata=SimpleNamespace(all_greedy=True)),
     enable_enpu=False,
     use_eagle=False,
     _use_aclgraph=lambda: False,

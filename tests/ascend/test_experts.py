@@ -13,6 +13,10 @@ INT8_EXPERTS = "grouped_matmul_swiglu_quant_weight_nz"
 MAX_KL = 0.01  # rounding gives 0.002, and a misplaced scale or expert 0.1
 
 
+def first_experts(model):
+    return next(module for module in model.modules() if hasattr(module, "w13_weight"))
+
+
 def quantized(family, path):
     model, source = saved_mixture(family, path / "float")
     model.bfloat16().save_pretrained(source)
@@ -39,7 +43,7 @@ def test_a_block_fp8_model_is_quantized_as_it_loads(tmp_path, calls):
 def test_in_float16_they_get_the_vendors_float_method(tmp_path, calls):
     _, nano, expected = quantized("qwen3_moe", tmp_path)
     with loaded(nano, dtype="float16") as model:
-        assert type(model.model.layers[0].mlp.experts.quant_method).__name__ == "AscendUnquantizedFusedMoEMethod"
+        assert type(first_experts(model).quant_method).__name__ == "AscendUnquantizedFusedMoEMethod"
         assert mean_kl(expected, score(model)) < MAX_KL and INT8_EXPERTS not in calls
 
 
@@ -50,4 +54,4 @@ def test_stock_vllm_ascend_serves_an_export(format, tmp_path, calls):
     export_checkpoint(nano, tmp_path / "out", format=format)
     with loaded(tmp_path / "out", quantization=format) as model:
         assert mean_kl(expected, score(model)) < MAX_KL and INT8_EXPERTS in calls
-        assert model.model.layers[0].mlp.experts.w13_weight.dtype == torch.int8
+        assert first_experts(model).w13_weight.dtype == torch.int8

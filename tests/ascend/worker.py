@@ -15,10 +15,10 @@ import torch_npu
 from . import expert_operators, operators, stack  # noqa: F401 (it registers them)
 
 
-def _npu_reshape_and_cache(key, value, key_cache, value_cache, slot_indices):
-    is_real = slot_indices >= 0
+def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, **_):
+    slots = slot_mapping[slot_mapping >= 0].long()
     for new, cache in ((key, key_cache), (value, value_cache)):
-        cache.flatten(0, 1)[slot_indices[is_real].long()] = new[is_real]
+        cache[slots // cache.shape[1], slots % cache.shape[1]] = new[slot_mapping >= 0]
 
 
 def npu_fused_infer_attention_score(
@@ -67,8 +67,10 @@ def replace_the_device():
     torch.npu.stream = lambda stream: nullcontext()
     torch.npu.reset_peak_memory_stats = torch.npu.max_memory_allocated = lambda *_: 0
     torch.accelerator.synchronize = torch.accelerator.empty_cache = lambda *_: None
-    torch.Tensor.npu = lambda tensor, *_, **__: tensor
-    torch_npu._npu_reshape_and_cache = _npu_reshape_and_cache
+    torch_npu.npu_scatter_pa_kv_cache = npu_scatter_pa_kv_cache
+    torch_npu._npu_reshape_and_cache = lambda slot_indices, **rest: npu_scatter_pa_kv_cache(
+        slot_mapping=slot_indices, **rest
+    )
     torch_npu.npu_fused_infer_attention_score = npu_fused_infer_attention_score
 
     sys.modules["acl"] = sys.modules["acl.rt"] = MagicMock()  # CANN's own module, for sleep mode

@@ -22,8 +22,9 @@ def round_experts(model):
     """Gives the experts the values that int8 rows stand for."""
     stacks = [stack for name, stack in model.named_parameters() if stack.ndim == 3 and "conv" not in name]
     assert stacks
+    is_transposed = model.config.get_text_config().model_type in ("llama4_text", "gpt_oss")
     for stack in stacks:
-        for matrix in stack.mT if model.config.model_type in ("llama4_text", "gpt_oss") else stack:
+        for matrix in stack.mT if is_transposed else stack:
             q, scale = round_rows(matrix)
             matrix.copy_(q * scale.float()[:, None])
     return model

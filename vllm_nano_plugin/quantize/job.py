@@ -69,12 +69,11 @@ def quantize_checkpoint(
     if source.manifest.info.headless:
         reporter.warn(f"{model} has no output head, so it can embed or classify text, but not generate it.")
     smoothing = None if activations == "rotated" else activations
-    if activations == "rotated":
+    fits_a_size = bits is not None or size is not None
+    if activations == "rotated" or (fits_a_size and not smoothing):
         target = target.rotated()
-        if not target.has_rotated_rows:
-            raise OptionError(
-                f"--activations rotated: {BLOCK} divides the width of no linear of {model}. Leave it out."
-            )
+    if activations == "rotated" and not target.has_rotated_rows:
+        raise OptionError(f"--activations rotated: {BLOCK} divides the width of no linear of {model}. Leave it out.")
     facts = {"smoothed": bool(smoothing) or target.info.smoothed, "carried_tensors": source.count_carried(target)}
     target = replace(target, info=target.info.model_copy(update=facts))
     sizes = output_sizes(source, target)

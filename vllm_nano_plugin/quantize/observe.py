@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 from ..errors import CheckpointError
+from ..numerics.products import linear
+from ..numerics.rows import row_blocks
 from .folds import Fold, FoldFinder, Group
 from .replay import Replay
 
@@ -30,7 +32,9 @@ class InputStatistics:
         self.squares = self.squares + x.square().sum(0)
         self.tokens += len(x)
         if self.covariance is not None:
-            self.covariance.addmm_(x.T, x)
+            columns = x.T.contiguous()
+            for block in row_blocks(*self.covariance.shape):  # it is symmetric, so only its upper half is summed
+                self.covariance[block, block.start :] += linear(columns[block], columns[block.start :])
         if len(self._examples) < 32:
             self._examples.append(x[1::8].clone())  # not the first token, whose values dwarf the rest
 
@@ -42,6 +46,8 @@ class InputStatistics:
         """The mean outer product. It is large, so it is handed over and not kept."""
         covariance, self.covariance = self.covariance, None
         assert covariance is not None
+        for block in row_blocks(*covariance.shape):
+            covariance[block.stop :, block] = covariance[block, block.stop :].T
         return covariance.div_(self.tokens)
 
     @property
@@ -70,7 +76,7 @@ def observe_layer(replay: Replay, number: int, with_hessians: bool, finder: Fold
     layer, prefix = replay.layers[number], replay.architecture.layer_prefix(number)
     with replay.loaded(number) as linears:
         experts = dict.fromkeys(_expert_groups(replay, prefix))
-        dense = {name: linear for name, linear in linears.items() if not replay.architecture.is_expert(prefix + name)}
+        dense = {name: module for name, module in linears.items() if not replay.architecture.is_expert(prefix + name)}
         groups = _group_by_input(replay, number, dense)
         folds = finder.find(replay, number, groups, dense) if finder else {}
         inputs = {}
@@ -109,8 +115,8 @@ def _expert_groups(replay: Replay, prefix: str) -> list[Group]:
 def _group_by_input(replay: Replay, number: int, linears: dict[str, nn.Linear]) -> list[Group]:
     inputs: dict[str, torch.Tensor] = {}  # held, so that no two of them can have one address by chance
     with ExitStack() as hooks:
-        for name, linear in linears.items():
-            hooks.enter_context(linear.register_forward_pre_hook(lambda _, args, n=name: inputs.update({n: args[0]})))
+        for name, module in linears.items():
+            hooks.enter_context(module.register_forward_pre_hook(lambda _, args, n=name: inputs.update({n: args[0]})))
         replay.call(number, replay.probe)
     readers: dict[object, list[str]] = {}
     for name, x in inputs.items():

@@ -16,6 +16,7 @@ from torch import nn
 from ..checkpoint.reader import Checkpoint
 from ..errors import CheckpointError
 from ..numerics.devices import best_device
+from ..numerics.products import Linear
 from ..reference.modules import float_linear
 from ..reference.streamed import streamed_model
 
@@ -108,7 +109,9 @@ class Replay:
         layer, prefix = self.layers[number], self.architecture.layer_prefix(number)
         names = [name.removeprefix(prefix) for name in self.architecture.matrices if name.startswith(prefix)]
         streamed = {name: layer.get_submodule(name) for name in names}
-        linears = {name: float_linear(module.weight.contiguous(), module.bias) for name, module in streamed.items()}
+        linears = {
+            name: float_linear(module.weight.contiguous(), module.bias, Linear) for name, module in streamed.items()
+        }
         try:
             for name, linear in linears.items():
                 layer.set_submodule(name, linear)

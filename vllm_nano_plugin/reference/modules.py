@@ -134,8 +134,8 @@ def build_linear(stored: StoredModule, dtype: torch.dtype, transposed: bool = Fa
     return linear
 
 
-def float_linear(weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Linear:
-    linear = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+def float_linear(weight: torch.Tensor, bias: torch.Tensor | None, kind: type[nn.Linear] = nn.Linear) -> nn.Linear:
+    linear = kind(weight.shape[1], len(weight), bias=False, device="meta")
     linear.weight = nn.Parameter(weight, requires_grad=False)
     linear.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
     return linear

@@ -10,6 +10,7 @@ from ..checkpoint.reader import Checkpoint
 from ..errors import CheckpointError
 from ..numerics.activations import quantize_static
 from ..numerics.devices import best_device
+from ..numerics.products import linear
 from ..numerics.rotation import rotate
 from ..numerics.rows import Rows, row_blocks
 from .experts import split_experts
@@ -67,7 +68,7 @@ class StreamedLinear(_StreamedMatrix):
         if rule := self._spec and self._spec.static:
             x = (quantize_static(x, rule).float() - rule.offset) * rule.scale
         x = self._as_the_rows_are(x)
-        out = torch.cat([x @ weight.to(x.device).T for weight in self._blocks()], dim=-1)
+        out = torch.cat([linear(x, weight.to(x.device)) for weight in self._blocks()], dim=-1)
         return out if self.bias is None else out.add_(self.bias)
 
     def _blocks(self) -> Iterator[torch.Tensor]:
