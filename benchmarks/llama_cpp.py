@@ -3,7 +3,9 @@
 import json
 import os
 import subprocess
+import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
@@ -11,6 +13,7 @@ import torch
 
 from vllm_nano_plugin.bench.workloads import DECODE_PROMPT_TOKENS, Decode, Workload
 from vllm_nano_plugin.checkpoint.reader import Checkpoint
+from vllm_nano_plugin.corpus.tokens import load_tokenizer
 
 # Its figure for a workload is the best of these. `-dev none` keeps prompts off the BLAS back end.
 SETTINGS = {"flash attention": ["-fa", "on", "-dev", "none"], "BLAS": ["-fa", "off"]}
@@ -33,21 +36,61 @@ def _architecture(source: Checkpoint) -> gguf.MODEL_ARCH:
     return next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == source.config["model_type"])
 
 
-def gguf_model(folder: Path, kind: str, stem: Path) -> Path:
-    """A file for timing and for its rounded weights. It has no tokenizer, and its rotary rows keep their order."""
-    path, half = Path(f"{stem}-{kind}.gguf"), Path(f"{stem}-F16.gguf")
-    if not path.exists():
-        _write_half(Checkpoint(folder), half)
-        subprocess.run(["llama-quantize", half, path, kind], check=True, capture_output=True)
-        half.unlink()
+def gguf_model(folder: Path, kind: str, stem: Path, importance_text: Path | None = None) -> Path:
+    """With `importance_text`, which must be for a SmolLM2, llama.cpp rounds by an importance matrix."""
+    path, half, matrix = (Path(f"{stem}-{name}.gguf") for name in (kind, "F16", "importance"))
+    if path.exists():
+        return path
+    _write_half(Checkpoint(folder), half, with_tokenizer=bool(importance_text))
+    if importance_text and not matrix.exists():
+        threads = str(len(os.sched_getaffinity(0)))
+        arguments = ["-m", half, "-f", importance_text, "-o", matrix, "-c", "512", "-b", "512", "-t", threads]
+        subprocess.run(["llama-imatrix", *arguments], check=True, stdout=sys.stderr)
+    importance = ["--imatrix", matrix] if importance_text else []
+    subprocess.run(["llama-quantize", *importance, half, path, kind], check=True, capture_output=True)
+    half.unlink()
     return path
 
 
-def _write_half(source: Checkpoint, path: Path) -> None:
+def rounded_weights(source: Checkpoint, path: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    """A dense model's tensors as a GGUF file has them, under our names."""
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    for ours, theirs in tensor_names(source).items():
+        values = torch.tensor(gguf.dequantize(stored[theirs].data, stored[theirs].tensor_type))
+        yield ours, values[_row_order(source, theirs, len(values)).argsort()]
+
+
+def weight_bytes(path: Path) -> int:
+    return sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors)
+
+
+def _row_order(source: Checkpoint, name: str, rows: int) -> torch.Tensor:
+    """llama.cpp's Llama turns neighbouring rows of a head together, where transformers pairs its two halves."""
+    order = torch.arange(rows)
+    if source.config["model_type"] != "llama" or not name.endswith(("attn_q.weight", "attn_k.weight")):
+        return order
+    head_dim = source.config["hidden_size"] // source.config["num_attention_heads"]
+    return order.view(-1, 2, head_dim // 2).transpose(1, 2).flatten()
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, source: Checkpoint) -> None:
+    tokenizer = load_tokenizer(source.folder)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(range(source.config["vocab_size"])))
+    writer.add_add_bos_token(False)
+    gguf.SpecialVocab(source.folder, load_merges=True).add_to_gguf(writer)
+
+
+def _write_half(source: Checkpoint, path: Path, with_tokenizer: bool) -> None:
     config = source.config
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     writer = gguf.GGUFWriter(path, config["model_type"])
-    writer.add_tokenizer_model("none")
+    if with_tokenizer:
+        _add_tokenizer(writer, source)
+    else:
+        writer.add_tokenizer_model("none")
+    writer.add_rope_freq_base(config["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -71,6 +114,7 @@ def _write_half(source: Checkpoint, path: Path) -> None:
     for theirs, names in parts.items():
         names.sort(key=lambda name: (len(name), name))  # experts in the order of their numbers
         tensor = torch.stack([source.tensors.read(name) for name in names]).squeeze(0)
+        tensor = tensor[_row_order(source, theirs, len(tensor))]
         is_float32 = tensor.ndim == 1 or "ffn_gate_inp" in theirs  # norms and routers, as its converter has them
         writer.add_tensor(theirs, (tensor.float() if is_float32 else tensor.half()).numpy())
     writer.write_header_to_file()

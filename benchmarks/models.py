@@ -30,6 +30,7 @@ GEOMETRIES = {
 }
 HUB_MODELS = {
     "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "granite-1b-a400m": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }

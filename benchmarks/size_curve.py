@@ -1,67 +1,115 @@
-"""Size against KL on SmolLM2: python benchmarks/size_curve.py WIKITEXT_FILE SCRATCH
+"""Size against KL, ours beside llama.cpp's. The text's start is scored, and its second half calibrates both."""
 
-The first 4,096 tokens are scored, and the second half of the file calibrates. Only weights are rounded:
-every contender runs in transformers with float32 activations.
-"""
-
-import sys
+import argparse
+import json
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-import gguf
-import torch
-from llama_cpp import gguf_model, tensor_names
-from models import MODELS, float_model
+import matplotlib.pyplot as plt
+from judge import Judge
+from llama_cpp import SETTINGS, LlamaCpp, gguf_model, rounded_weights, weight_bytes
+from models import HUB_MODELS, float_model, nano_model
 
-from vllm_nano_plugin import load_model, quantize_checkpoint
+from vllm_nano_plugin import inspect_checkpoint, load_model, quantize_checkpoint
+from vllm_nano_plugin.bench.process import EngineProcess
+from vllm_nano_plugin.bench.rounds import take_turns
+from vllm_nano_plugin.bench.workloads import Decode, Prefill, engine_size
 from vllm_nano_plugin.checkpoint.reader import Checkpoint
-from vllm_nano_plugin.checkpoint.stored import StoredModule
-from vllm_nano_plugin.corpus.samples import read_samples
-from vllm_nano_plugin.corpus.tokens import load_tokenizer, model_windows
-from vllm_nano_plugin.numerics.rows import quantize_rows
+from vllm_nano_plugin.corpus.samples import TextFile
+from vllm_nano_plugin.corpus.tokens import load_tokenizer
+from vllm_nano_plugin.progress import Progress
+from vllm_nano_plugin.quantize.held_out import split_text
 
-text, scratch = map(Path, sys.argv[1:3])
-source = Checkpoint(float_model(MODELS[0], scratch))
-lines = text.read_text().splitlines()
-(scratch / "calibration.txt").write_text("\n".join(lines[len(lines) // 2 :]))
-rows = list(model_windows(source, load_tokenizer(source.folder), read_samples(text), 4096))
-model = load_model(source.folder)
-expected = [model(row[None, :-1]).logits[0].log_softmax(-1) for row in rows]
-weights = sum(parameter.numel() for parameter in model.parameters())
+OURS, THEIRS = "nano_int8", "llama.cpp with an importance matrix"
 
 
-def report(label: str, size: int, tensors: dict[str, torch.Tensor]) -> None:
-    for name, tensor in tensors.items():
-        model.get_parameter(name).copy_(tensor)
-    actual = (model(row[None, :-1]).logits[0].log_softmax(-1) for row in rows)
-    kl = torch.cat([(p.exp() * (p - q)).sum(-1) for p, q in zip(expected, actual, strict=True)]).mean()
-    print(f"{label}: {size / 1e6:.1f} MB, {8 * size / weights:.2f} bits, KL {kl:.4f}", flush=True)
+class Curve:
+    def __init__(self, name: str, text: Path, scratch: Path, tokens: int) -> None:
+        self.name, self.scratch, self.tokens = name, scratch, tokens
+        self.source = Checkpoint(float_model(name, scratch))
+        self.judge = Judge(self.source, text, scratch / f"{name}-logits.safetensors")
+        lines, self.calibration = text.read_text().splitlines(), scratch / "calibration.txt"
+        self.calibration.write_text("\n".join(lines[len(lines) // 2 :]))
+        self.weights = inspect_checkpoint(nano_model(name, scratch)).weights
+
+    def ours(self, bits: float) -> Path:
+        out = self.scratch / f"{self.name}-{bits}-bits"
+        if not out.exists():
+            text = {"calibration": self.calibration, "calibration_tokens": self.tokens}
+            quantize_checkpoint(self.source.folder, out, bits=bits, progress=True, **text)
+        return out
+
+    def theirs(self, kind: str) -> Path:
+        """Calibrated on the very passages that ours is."""
+        windows = split_text(self.source, TextFile(self.calibration, None), self.tokens).windows
+        passages = self.scratch / "passages.txt"
+        passages.write_text("".join(load_tokenizer(self.source.folder).batch_decode(windows)))
+        return gguf_model(self.source.folder, kind, self.scratch / f"{self.name}-important", passages)
+
+    def our_point(self, bits: float) -> dict:
+        path = self.ours(bits)
+        return self._point(OURS, f"--bits {bits}", Checkpoint(path).tensors.nbytes, self.judge.kl_in_engine(path))
+
+    def their_point(self, kind: str) -> dict:
+        """In transformers, so that only its weights' rounding counts."""
+        path, network = self.theirs(kind), load_model(self.source.folder)
+        for name, tensor in rounded_weights(self.source, path):
+            network.get_parameter(name).copy_(tensor)
+        return self._point(THEIRS, kind, weight_bytes(path), self.judge.kl(lambda row: network(row[None]).logits[0]))
+
+    def _point(self, maker: str, label: str, size: int, kl: float) -> dict:
+        point = {"maker": maker, "label": label, "bytes": size, "bits": 8 * size / self.weights, "kl": kl}
+        print(json.dumps(point), flush=True)
+        return point
+
+    def time(self, widths: list[float], kinds: list[str], rounds: int) -> None:
+        workloads = [Decode(1, 16), Prefill(512)]
+        models = {"int8": nano_model(self.name, self.scratch)} | {f"--bits {b}": self.ours(b) for b in widths}
+        runners = {
+            f"{kind}, {setting}": LlamaCpp(self.theirs(kind), flags)
+            for kind in kinds
+            for setting, flags in SETTINGS.items()
+        }
+        with ExitStack() as stack:
+            for label, path in models.items():
+                engine = EngineProcess(str(path), enforce_eager=True, **engine_size(workloads))
+                runners[label] = stack.enter_context(engine)
+            trials = {(w.name, label): partial(runner.run, w) for w in workloads for label, runner in runners.items()}
+            for (workload, label), rate in take_turns(trials, rounds, Progress(True)).items():
+                print(f"{workload}, {label}: {rate} tokens a second")
 
 
-def original_rule(size: int) -> dict[str, torch.Tensor]:
-    """In every linear, the same share of rows, those of largest root mean square, stays at 8 bits; the rest get 4."""
-    tensors = {name: source.tensors.read(name).float() for name in source.names}
-    linears = [tensor for name, tensor in tensors.items() if name.endswith("_proj.weight")]
-    count = sum(map(torch.numel, linears))
-    share = 2 * (size - (weights - count) - 10 * sum(map(len, linears))) / count - 1
-    for weight in linears:
-        protected = weight.square().mean(1).argsort(descending=True).argsort() < share * len(weight)
-        weight.copy_(torch.where(protected[:, None], *(quantize_rows(weight, bits).dequantize() for bits in (8, 4))))
-    table = tensors["model.embed_tokens.weight"]
-    table.copy_(quantize_rows(table).dequantize())
-    return tensors
+def draw(points: list[dict], title: str, path: Path) -> None:
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "nano", "font.family": "sans-serif", "font.size": 10})
+    figure, axes = plt.subplots(figsize=(7, 3.8), layout="constrained")
+    for maker, colour in ((OURS, "#2f6fb5"), (THEIRS, "#7d8796")):
+        own = sorted((point for point in points if point["maker"] == maker), key=lambda point: point["bits"])
+        axes.plot([point["bits"] for point in own], [point["kl"] for point in own], "o-", color=colour, label=maker)
+        for point in own:
+            place = point["bits"], point["kl"]
+            axes.annotate(point["label"], place, (5, 4), textcoords="offset points", color=colour, fontsize=8)
+    axes.set(title=title, xlabel="bits a weight", ylabel="mean KL, nats", yscale="log")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-for bits in (None, 7.25, 6.5):
-    out = scratch / f"smol-{bits or 8}"
-    if not out.exists():
-        quantize_checkpoint(source.folder, out, bits=bits, calibration=scratch / "calibration.txt")
-    fitted = Checkpoint(out)
-    modules = {name: value for name, value in fitted.entries() if isinstance(value, StoredModule)}
-    report(f"--bits {bits}", fitted.tensors.nbytes, {f"{n}.weight": m.rows().dequantize() for n, m in modules.items()})
-    report("the original rule", fitted.tensors.nbytes, original_rule(fitted.tensors.nbytes if bits else 2 * weights))
-
-for kind in ("Q8_0", "Q6_K", "Q5_K_M"):
-    stored = {t.name: t for t in gguf.GGUFReader(gguf_model(source.folder, kind, scratch / MODELS[0])).tensors}
-    decoded = {name: torch.tensor(gguf.dequantize(t.data, t.tensor_type)) for name, t in stored.items()}
-    size = sum(tensor.n_bytes for tensor in stored.values())
-    report(f"llama.cpp {kind}", size, {ours: decoded[theirs] for ours, theirs in tensor_names(source).items()})
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=HUB_MODELS)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("scratch", type=Path, help="a folder for the models")
+    parser.add_argument("--bits", nargs="*", type=float, default=[4.5, 5.25, 6.5, 8.0])
+    parser.add_argument("--kinds", nargs="*", default=["Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"])
+    parser.add_argument("--calibration-tokens", type=int, default=16384)
+    parser.add_argument("--chart", type=Path)
+    parser.add_argument("--rounds", type=int, default=0, help="also time them, beside our int8")
+    given = parser.parse_args()
+    given.scratch.mkdir(exist_ok=True)
+    curve = Curve(given.model, given.text, given.scratch, given.calibration_tokens)
+    points = [*map(curve.their_point, given.kinds), *map(curve.our_point, given.bits)]
+    if given.chart:
+        draw(points, HUB_MODELS[given.model].partition("/")[2], given.chart)
+    if given.rounds:
+        curve.time(given.bits, given.kinds, given.rounds)

@@ -22,7 +22,7 @@ def operator(function):
     def run(*arguments, **keywords):
         CALLS.append(name)
         result = function(*arguments, **keywords)
-        if name != "npu_format_cast":  # it has no shape function
+        if name not in ("npu_format_cast", "npu_convert_weight_to_int4pack"):  # they have no shape function
             on_meta = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), (arguments, keywords))
             shapes = getattr(torch.ops.npu, name)(*on_meta[0], **on_meta[1])
             for ours, real in zip(tree_leaves(result), tree_leaves(shapes), strict=True):
@@ -176,7 +176,18 @@ def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, bias=None, output_dt
 
 
 @operator
+def npu_convert_weight_to_int4pack(weight, inner_k_tiles=0):
+    assert CHIP in ("A2", "A3") and weight.dtype == torch.int32 and weight.ndim == 2 and weight.is_contiguous()
+    assert weight.min() >= -8 and weight.max() <= 7
+    return ((weight.unflatten(1, (-1, 8)) & 15) << torch.arange(0, 32, 4)).sum(-1).int()
+
+
+@operator
 def npu_weight_quant_batchmatmul(x, weight, scale, offset=None, quant_scale=None, quant_offset=None, bias=None):
+    if weight.dtype == torch.int32:  # packed along K, and given transposed
+        assert weight.T.is_contiguous()
+        fields = (weight.T[..., None] >> torch.arange(0, 32, 4) & 15).flatten(1)
+        weight = (fields - 16 * (fields > 7)).to(torch.int8).T
     _activation(x, scale)
     assert x.ndim == 2 and scale.shape == weight.shape[1:] and not _is_nz(weight), "NZ is for graph mode only"
     assert offset is None and quant_scale is None and quant_offset is None

@@ -9,7 +9,7 @@ from vllm_nano_plugin.numerics.activations import StaticScale
 from vllm_nano_plugin.serving.backends import current_backend
 from vllm_nano_plugin.serving.backends.ascend import AscendKernel, rotate_quant_works
 
-from ..support.kernels import assert_near, prepared, random_rows, rounded, sylvester
+from ..support.kernels import assert_near, check_int4_rows, prepared, random_rows, rounded, sylvester
 from . import operators
 
 RULE = StaticScale(1 / 32, -5)
@@ -143,3 +143,16 @@ def test_a_faulty_rotating_operator_is_not_used(fault, monkeypatch, request):
     kernel, layer, weight = build(50, 128, torch.float16, "dynamic", rotated=True)
     x = torch.randn(3, 128).half()
     assert_near(kernel.linear(layer, x, None), rounded(sylvester(x), "dynamic") @ weight.T)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("rows", "widths", "int4_rows"), [(256, (2, 4), 256), (430, (2, 4, 4, 8), 256), (200, (6,), 0)]
+)
+def test_rows_of_four_bits_stay_packed(rows, widths, int4_rows, dtype):
+    check_int4_rows(AscendKernel, rows, widths, int4_rows, dtype)
+
+
+def test_a_chip_without_int4_widens_them(chip):
+    chip("310P")
+    check_int4_rows(AscendKernel, 256, (4,), 0)

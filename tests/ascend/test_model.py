@@ -11,6 +11,7 @@ from ..support.models import (
     IDS,
     ROTATABLE,
     Folder,
+    Mixed,
     assert_close,
     encode,
     logprobs,
@@ -81,6 +82,17 @@ def test_every_kind_of_head_and_module(tied, kinds, activations, tmp_path):
     reference = tiny_model(tie_word_embeddings=tied)
     with loaded(encode(reference, kinds).save(tmp_path / "nano"), nano={"activations": activations}) as model:
         assert_close(score(model), logprobs(reference), *LIMITS)
+
+
+def test_layers_with_four_bit_rows_keep_them_packed_and_the_rest_multiply_in_int8(tmp_path, calls):
+    reference = tiny_model(**ROTATABLE)
+    folder = encode(reference, {"gate_proj": Mixed(protected=0.2), "down_proj": Mixed(protected=0.0)})
+    with loaded(folder.save(tmp_path / "nano")) as model:
+        mlp = model.model.layers[0].mlp
+        assert (mlp.gate_up_proj.int4_packed.nbytes, mlp.down_proj.int4_packed.nbytes) == (128 * 64, 128 * 96)
+        assert mlp.down_proj.qweight is None
+        assert_close(score(model), logprobs(reference), *LIMITS)
+        assert operators_of_a_pass(model, calls).count("npu_quant_matmul") == 4
 
 
 def test_a_float_model_is_quantized_as_it_loads(tmp_path):

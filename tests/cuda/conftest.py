@@ -47,24 +47,31 @@ def operator(function):
     LIBRARIES[library].impl(name, run, "CPU")
 
 
+def _values(words, type_id):
+    """[K, N], from words of biased fields that run down the columns."""
+    from vllm.scalar_type import scalar_types
+
+    bits = {scalar_types.uint8b128.id: 8, scalar_types.uint4b8.id: 4}[type_id]
+    fields = words[:, None] >> torch.arange(0, 32, bits)[:, None] & 2**bits - 1
+    return fields.flatten(0, 1).double() - 2 ** (bits - 1)
+
+
 @operator
 def gptq_marlin_repack(b_q_weight, size_k, size_n, num_bits, **_):
-    assert num_bits == 8 and b_q_weight.shape == (size_k // 4, size_n) and b_q_weight.is_contiguous()
+    assert b_q_weight.shape == (size_k * num_bits // 32, size_n) and b_q_weight.is_contiguous()
     assert size_n % 64 == 0 and size_k % 128 == 0
-    return b_q_weight.reshape(size_k // 16, size_n * 4).clone()
+    return b_q_weight.reshape(size_k // 16, size_n * num_bits // 2).clone()
 
 
 @operator
 def marlin_gemm(a, b_q_weight, b_scales, b_type_id, size_m, size_n, size_k, **_):
     from vllm.model_executor.layers.quantization.utils.marlin_utils import marlin_permute_scales
-    from vllm.scalar_type import scalar_types
 
-    assert b_type_id == scalar_types.uint8b128.id and a.shape == (size_m, size_k) and a.is_contiguous()
+    assert a.shape == (size_m, size_k) and a.is_contiguous()
     assert b_scales.dtype == a.dtype and b_scales.shape == (1, size_n)
-    words = b_q_weight.view(size_k // 4, 1, size_n)
-    weight = (words >> torch.tensor([[0], [8], [16], [24]]) & 255).flatten(0, 1) - 128
+    weight = _values(b_q_weight.view(-1, size_n), b_type_id)
     order = marlin_permute_scales(torch.arange(size_n)[None], size_k, size_n, -1)[0].argsort()
-    return (a.double() @ weight.double() * b_scales[0, order]).to(a.dtype)
+    return (a.double() @ weight * b_scales[0, order]).to(a.dtype)
 
 
 @operator
@@ -75,12 +82,9 @@ def machete_prepack_B(B, **_):
 
 @operator
 def machete_mm(A, B, b_type, group_scales, group_size, **_):
-    from vllm.scalar_type import scalar_types
-
-    assert b_type == scalar_types.uint8b128.id and A.shape[1] % 64 == 0 and A.is_contiguous() and group_size == -1
+    assert A.shape[1] % 64 == 0 and A.is_contiguous() and group_size == -1
     assert group_scales.dtype == A.dtype and group_scales.shape == (1, B.shape[1])
-    weight = (B[:, None] >> torch.tensor([[0], [8], [16], [24]]) & 255).flatten(0, 1) - 128
-    return (A.double() @ weight.double() * group_scales).to(A.dtype)
+    return (A.double() @ _values(B, b_type) * group_scales).to(A.dtype)
 
 
 @operator

@@ -11,7 +11,7 @@ from vllm_nano_plugin.kernels.selection import choose_kernel
 from vllm_nano_plugin.numerics.activations import StaticScale
 from vllm_nano_plugin.serving.backends.cuda import CudaBackend, CutlassKernel, MacheteKernel, MarlinKernel, TritonKernel
 
-from ..support.kernels import assert_near, prepared, random_rows, rounded, sylvester
+from ..support.kernels import assert_near, check_int4_rows, prepared, random_rows, rounded, sylvester
 from .conftest import CALLS
 
 RULE = StaticScale(1 / 32, -5)
@@ -38,6 +38,15 @@ def test_linear_with_and_without_padding(kernel_class, mode, dtype, shape, gpu):
     assert sum(parameter.nbytes > q.nbytes / 2 for parameter in layer.parameters()) == 1
     if kernel_class is CutlassKernel:
         assert_near(kernel.lookup(layer, torch.tensor([7, 0])), weight[[7, 0]])
+
+
+@pytest.mark.parametrize("kernel_class", [MacheteKernel, MarlinKernel])
+@pytest.mark.parametrize(
+    ("rows", "widths", "int4_rows"), [(256, (2, 4), 256), (430, (2, 4, 4, 8), 256), (200, (6,), 0)]
+)
+def test_rows_of_four_bits_stay_packed(kernel_class, rows, widths, int4_rows, gpu):
+    gpu(9, 0)
+    check_int4_rows(kernel_class, rows, widths, int4_rows)
 
 
 def test_the_fused_norm_feeds_the_matmul_directly():

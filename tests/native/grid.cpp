@@ -55,7 +55,7 @@ Buffer matrix(Int rows, Int columns, int bits, Rounding rounding) {
   Buffer q(rows * columns);
   std::vector<float> scales(rows);
   for (Int row = 0; row < rows; row++) {
-    const int width = bits ? bits : 2 + 2 * draw(4);
+    const int width = bits ? bits : 2 + draw(7);
     for (Int i = 0; i < columns; i++) q.data[row * columns + i] = draw(1 << width) - zero_point(width);
     scales[row] = (1 + draw(100)) / float(1024 << width);
   }
@@ -78,6 +78,9 @@ void run_linears(int bits, Rounding rounding, Int tokens, Int rows, Int columns,
   Buffer out(tokens * rows * size_of(Dtype(dtype))), total(residual.size), normed(residual.size);
   for (Int gated : {0, 1})
     report("linear", nano_linear(weight.data, weight.size, dtype, x.data, tokens, columns << gated, gated, bias.data, out.data, rows), out);
+  const Int ids[] = {0, rows / 2, rows - 1};
+  Buffer looked_up(3 * columns * sizeof(float));
+  report("lookup", nano_lookup(weight.data, weight.size, ids, 3, columns, looked_up.data), looked_up);
   const Int bytes = nano_token_bytes(columns);
   Buffer codes(tokens * bytes);
   report("residual", nano_norm_encode(weight.data, weight.size, dtype, x.data, tokens, columns, gain.data, 1e-6, residual.data, total.data, codes.data, bytes), total);
@@ -103,7 +106,7 @@ int main(int, char** arguments) {
   if (!nano_supports(isa)) return puts("unsupported"), 0;
   const auto serially = [](Int begin, Int end, Int, Body body, void* context) { return body(begin, end, context), 0; };
   nano_use_threads(serially, [](uint32_t* count) { return *count = threads, 0; });
-  for (int bits : {8, 6, 4, 2, 0}) {
+  for (int bits : {8, 7, 6, 5, 4, 3, 2, 0}) {
     for (Rounding rounding : {Rounding{0}, Rounding{16}, Rounding{1 << 17}, Rounding{0, 0.03f, -5}, Rounding{0, 0, 0, true}}) {
       for (Int tokens : {1, 2, 3, 5, 9, 33, 70}) {
         threads = 1 + draw(3);

@@ -3,7 +3,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from vllm_nano_plugin import OptionError
+from vllm_nano_plugin import CheckpointError, OptionError
 from vllm_nano_plugin.kernels.base import LayerConfig, set_tensors
 from vllm_nano_plugin.kernels.experts import ExpertsConfig
 from vllm_nano_plugin.kernels.selection import CPU_KERNELS, choose_experts_kernel
@@ -43,6 +43,23 @@ def rounded(x, mode, rule=None):
 
 def assert_near(actual, expected):
     assert (actual - expected).norm() <= 4 * torch.finfo(actual.dtype).eps * expected.norm()
+
+
+def check_int4_rows(kernel_class, rows, widths, int4_rows, dtype=torch.float16, **config):
+    """For an accelerator's weight-only kernel."""
+    torch.manual_seed(0)
+    q, scale = random_rows(rows, 256, widths)
+    kernel, layer = prepared(kernel_class, q, scale, dtype, rotated=True, **config)
+    x, bias = torch.randn(3, 256).to(dtype), torch.randn(rows).to(dtype)
+    assert_near(kernel.linear(layer, x, bias), sylvester(x) @ (q * scale.double()[:, None]).T + bias)
+    if int4_rows:
+        assert layer.int4_packed.nbytes == int4_rows * 256 // 2
+        assert all(tensor.nbytes < 0.7 * q.nbytes for tensor in layer.parameters())
+        set_tensors(layer, qweight=torch.full_like(q, 100), weight_scale=scale.float()[:, None])
+        with pytest.raises(CheckpointError, match="fewer 4-bit rows"):  # as in a reload
+            kernel.prepare(layer)
+    else:
+        assert not hasattr(layer, "int4_packed")
 
 
 @contextmanager

@@ -155,7 +155,7 @@ def target_sample(target: Checkpoint) -> torch.Tensor:
     rows = torch.arange(_SAMPLE_ROWS) * architecture.matrices[table].rows // _SAMPLE_ROWS
     with torch.device("cpu"):
         if table in target.manifest.modules:
-            sample = read(f"{table}.q")[rows.cpu()] * read(f"{table}.scale")[rows.cpu(), None].float()
+            sample = target.entry(table).weight(rows.cpu())
         else:
             sample = read(f"{table}.weight")[rows.cpu()].float()
         gains = [

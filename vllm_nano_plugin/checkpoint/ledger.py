@@ -26,7 +26,9 @@ class Ledger:
         manifest = manifest.untied()
         self.specs = manifest.modules
         self._architecture = manifest.architecture
-        self._packed_bits = PACKED_BITS if manifest.info.format_version >= 2 else PACKED_BITS[:2]
+        self._packed_bits = tuple(
+            sorted(bits for bits, since in PACKED_BITS.items() if since <= manifest.info.format_version)
+        )
         self._seen: set[str] = set()
         self._carried_values: Counter[str] = Counter()
         self.carried: list[str] = []

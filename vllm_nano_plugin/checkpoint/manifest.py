@@ -19,7 +19,6 @@ from .schema import (
     LEGACY_ALIAS,
     LEGACY_ARCHITECTURE,
     QUANT_METHOD,
-    EmbeddingSpec,
     ExpertsLayout,
     ExpertsSpec,
     FormatInfo,
@@ -28,6 +27,7 @@ from .schema import (
     ModuleSpec,
     TrueQuantSpec,
     int8_spec,
+    is_embedding,
 )
 from .validation import parse
 
@@ -86,7 +86,7 @@ class Manifest:
     def least_version(self) -> int:
         """The oldest format that can hold this, which is the one written, so that older releases read it."""
         architecture = self.architecture
-        if self.has_rotated_rows:
+        if self.has_rotated_rows or any(getattr(spec, "deg_is_rest", None) for spec in self.modules.values()):
             return 5
         if any(architecture.is_expert(name) or name in architecture.draft_matrices for name in self.modules):
             return 4
@@ -107,13 +107,14 @@ class Manifest:
             modules[head] = Int8LinearSpec(out_features=rows, in_features=columns, scale_dtype=table.scale_dtype)
         return replace(self, architecture=replace(self.architecture, ties_head=False), modules=modules)
 
-    def rotated(self) -> "Manifest":
+    def rotated(self, with_head: bool = False) -> "Manifest":
         """This plan of int8 modules with each linear rotated whose width allows it, and a layer's experts together."""
         modules = dict(self.modules)
         for name in modules:
             matrix = self.architecture.matrices[name]
             widths = (matrix.columns, matrix.rows) if matrix.role == "expert" else (matrix.columns,)
-            if matrix.role in ("linear", "expert") and can_rotate(*widths):
+            is_wanted = matrix.role in ("linear", "expert") or (with_head and name == self.head_table)
+            if is_wanted and can_rotate(*widths):
                 modules[name] = int8_spec(matrix, rotated=True)
         return replace(self, modules=modules)
 
@@ -235,7 +236,7 @@ def find_misfit(architecture: Architecture, name: str, spec: ModuleSpec) -> str 
     matrix = architecture.matrices.get(name)
     if matrix is None:
         return "the model has no linear or embedding module of this name"
-    if isinstance(spec, EmbeddingSpec) != (matrix.role == "embedding"):
+    if is_embedding(spec) != (matrix.role == "embedding"):
         return f"kind {spec.kind!r} does not suit this module"
     if spec.shape != (matrix.rows, matrix.columns):
         return f"its size is given as {list(spec.shape)}, but the model's is {[matrix.rows, matrix.columns]}"
@@ -250,6 +251,8 @@ def find_misfit(architecture: Architecture, name: str, spec: ModuleSpec) -> str 
     if isinstance(spec, TrueQuantSpec):
         if spec.prot_rows + spec.deg_rows > matrix.rows:
             return f"prot_rows and deg_rows add up to more than its {matrix.rows} rows"
+        if spec.deg_is_rest and spec.prot_rows + spec.deg_rows < matrix.rows:
+            return f"deg_is_rest is set, but prot_rows and deg_rows add up to less than its {matrix.rows} rows"
         if spec.pad is not None and spec.deg_rows and spec.bits in (2, 4):
             filler = -matrix.columns % (8 // spec.bits)
             if spec.pad != filler:

@@ -15,7 +15,7 @@ from .validation import Strict
 QUANT_METHOD = "nano_int8"
 FORMAT_VERSION = 5
 LEGACY_ARCHITECTURE, LEGACY_ALIAS = "NanoQwenForCausalLM", "Qwen2ForCausalLM"
-PACKED_BITS = (2, 4, 6)  # 6 from version 2
+PACKED_BITS = {2: 1, 4: 1, 6: 2, 3: 5, 5: 5, 7: 5}  # each width, and the first version that packs it
 
 Count = Annotated[int, Field(strict=True, ge=0, le=MAX_DIMENSION)]
 
@@ -47,6 +47,7 @@ class EmbeddingSpec(Strict):
     num_embeddings: Size
     embedding_dim: Size
     scale_dtype: WideDtype = None
+    rotation: Rotation = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -58,10 +59,6 @@ class EmbeddingSpec(Strict):
 
     @property
     def static(self) -> None:
-        return None
-
-    @property
-    def rotation(self) -> None:
         return None
 
     def tensors(self, packed: bool = False) -> dict[str, TensorType]:
@@ -104,11 +101,17 @@ class Int8LinearSpec(LinearSpec):
 
 
 class TrueQuantSpec(LinearSpec):
-    kind: Literal["truequant_linear"] = "truequant_linear"
+    kind: Literal["truequant_linear", "truequant_embedding"] = "truequant_linear"
     prot_rows: Count
     deg_rows: Count
-    bits: Literal[2, 4, 6, 8] | None = None
+    bits: Literal[2, 3, 4, 5, 6, 7, 8] | None = None
+    deg_is_rest: Literal[True] | None = None  # no deg_idx: they are all the other rows, in order. From version 5
     pad: Count | None = None
+
+    @property
+    def int4_rows(self) -> int:
+        """How many rows an accelerator's int4 can hold."""
+        return self.deg_rows if self.bits and self.bits <= 4 else 0
 
     def tensors(self, packed: bool = False) -> dict[str, TensorType]:
         """The tensors of the module, whose degraded rows are stored packed or a byte a weight."""
@@ -116,6 +119,8 @@ class TrueQuantSpec(LinearSpec):
         for group, rows in (("prot_", self.prot_rows), ("deg_", self.deg_rows)):
             tensors |= row_tensors(rows, self.in_features, group, self.scale_dtype)
             tensors[f"{group}idx"] = TensorType(torch.int64, (rows,))
+        if self.deg_is_rest:
+            del tensors["deg_idx"]
         if packed:
             del tensors["deg_q"]
             width = packed_width(self.in_features, self.bits or 8)
@@ -169,6 +174,10 @@ class FormatInfo(Strict):
     carried_tensors: Count = 0  # how many the architecture does not describe, so that the loss of one shows
 
 
+def is_embedding(spec: ModuleSpec) -> bool:
+    return spec.kind in ("embedding", "truequant_embedding")
+
+
 def with_static(spec: Spec, rule: StaticScale | None) -> Spec:
     fields = {"input_scale": rule.scale, "input_offset": rule.offset} if rule else {}
     return cast(Spec, spec.model_copy(update=fields))
@@ -183,9 +192,9 @@ def with_dtypes(spec: Spec, scale: torch.Tensor, bias: torch.Tensor | None) -> S
 
 @cache  # a large mixture has tens of thousands of matrices, of a few shapes
 def int8_spec(matrix: Matrix, rotated: bool = False) -> EmbeddingSpec | Int8LinearSpec:
-    if matrix.role == "embedding":
-        return EmbeddingSpec(num_embeddings=matrix.rows, embedding_dim=matrix.columns)
     rotation = cast(Rotation, BLOCK if rotated else None)
+    if matrix.role == "embedding":
+        return EmbeddingSpec(num_embeddings=matrix.rows, embedding_dim=matrix.columns, rotation=rotation)
     return Int8LinearSpec(
         in_features=matrix.columns, out_features=matrix.rows, has_bias=matrix.has_bias, rotation=rotation
     )

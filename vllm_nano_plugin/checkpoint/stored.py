@@ -8,7 +8,9 @@ from ..errors import CheckpointError
 from ..numerics.packing import pack, unpack
 from ..numerics.rotation import rotate
 from ..numerics.rows import Rows, quantize_rows, storable_bias
-from .schema import EmbeddingSpec, Int8LinearSpec, ModuleSpec, TrueQuantSpec, with_dtypes
+from .schema import EmbeddingSpec, Int8LinearSpec, ModuleSpec, TrueQuantSpec, is_embedding, with_dtypes
+
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -29,20 +31,21 @@ class StoredModule:
         return stored
 
     def narrowed(self, bits: torch.Tensor) -> "StoredModule":
-        """This int8 linear with its rows of fewer than 8 `bits`, which share one width, packed."""
+        """This int8 module with its rows of fewer than 8 `bits`, which share one width, packed."""
         width = int(bits.min())
         if width == 8:
             return self
         tensors = {} if self.bias is None else {"bias": self.bias}
-        for group, index in (("prot", (bits == 8).nonzero()[:, 0]), ("deg", (bits < 8).nonzero()[:, 0])):
-            tensors |= {f"{group}_{part}": self.tensors[part][index] for part in ("q", "scale")}
-            tensors[f"{group}_idx"] = index
+        for group, is_in in (("prot", bits == 8), ("deg", bits < 8)):
+            tensors |= {f"{group}_{part}": self.tensors[part][is_in] for part in ("q", "scale")}
+        tensors["prot_idx"] = (bits == 8).nonzero()[:, 0]
         tensors["deg_q_packed"] = pack(tensors.pop("deg_q"), width)
-        counts = {f"{group}_rows": len(tensors[f"{group}_idx"]) for group in ("prot", "deg")}
-        spec = TrueQuantSpec.model_validate(
-            self.spec.model_dump(exclude={"kind"}, exclude_none=True) | counts | {"bits": width}
-        )
-        return StoredModule(spec, tensors)
+        rows, columns = self.spec.shape
+        fields = self.spec.model_dump(exclude={"num_embeddings", "embedding_dim"}, exclude_none=True)
+        fields |= {"kind": "truequant_embedding" if is_embedding(self.spec) else "truequant_linear"}
+        fields |= {"out_features": rows, "in_features": columns, "bits": width, "deg_is_rest": True}
+        fields |= {f"{group}_rows": len(tensors[f"{group}_scale"]) for group in ("prot", "deg")}
+        return StoredModule(TrueQuantSpec.model_validate(fields), tensors)
 
     @property
     def bias(self) -> torch.Tensor | None:
@@ -50,29 +53,41 @@ class StoredModule:
 
     def file_tensors(self) -> dict[str, torch.Tensor]:
         """Readers expect a tensor for an empty group too."""
-        lacks_rows = "deg_idx" in self.tensors and "deg_q_packed" not in self.tensors
+        lacks_rows = "deg_scale" in self.tensors and "deg_q_packed" not in self.tensors
         return self.tensors | {"deg_q": self.group("deg").q} if lacks_rows else self.tensors
 
-    def group(self, group: str) -> Rows:
+    def index(self, group: str) -> torch.Tensor:
+        """The output row of each of the `prot` or `deg` rows of a truequant module."""
+        if f"{group}_idx" in self.tensors:
+            return self.tensors[f"{group}_idx"]
+        protected = self.tensors["prot_idx"]
+        is_rest = protected.new_ones(self.spec.shape[0], dtype=torch.bool).index_fill_(0, protected, False)
+        return is_rest.nonzero()[:, 0]
+
+    def group(self, group: str, places: torch.Tensor | slice = _ALL) -> Rows:
         """The `prot` or `deg` rows of a truequant module, in stored order."""
         assert isinstance(self.spec, TrueQuantSpec)
-        scale, columns = self.tensors[f"{group}_scale"], self.spec.in_features
+        scale, columns = self.tensors[f"{group}_scale"][places], self.spec.in_features
         if not len(scale):
             return Rows(scale.new_empty((0, columns), dtype=torch.int8), scale)
         if f"{group}_q" in self.tensors:
-            return Rows(self.tensors[f"{group}_q"], scale)
+            return Rows(self.tensors[f"{group}_q"][places], scale)
         assert self.spec.bits
-        return Rows(unpack(self.tensors["deg_q_packed"], self.spec.bits, columns), scale)
+        return Rows(unpack(self.tensors["deg_q_packed"][places], self.spec.bits, columns), scale)
 
-    def rows(self) -> Rows:
-        """The whole matrix as int8, in output order, and rotated if `spec` says so. A row in neither group is zero."""
+    def rows(self, ids: torch.Tensor | slice = _ALL) -> Rows:
+        """Those of these numbers as int8, rotated if `spec` says so. A row in neither group is zero."""
         if not isinstance(self.spec, TrueQuantSpec):
-            return Rows(self.tensors["q"], self.tensors["scale"])
-        q = self.tensors["prot_q"].new_zeros(self.spec.shape)
+            return Rows(self.tensors["q"][ids], self.tensors["scale"][ids])
+        wanted = torch.arange(self.spec.out_features, device=self.tensors["prot_q"].device)[ids]
+        q = self.tensors["prot_q"].new_zeros(len(wanted), self.spec.in_features)
         scale = self.tensors["prot_scale"].new_zeros(len(q))
         for group in ("prot", "deg"):
-            index = self.tensors[f"{group}_idx"]
-            q[index], scale[index] = self.group(group)
+            index = self.index(group)
+            places = index.new_full((self.spec.out_features,), -1)
+            places[index] = torch.arange(len(index), device=index.device)
+            is_here = places[wanted] >= 0
+            q[is_here], scale[is_here] = self.group(group, places[wanted][is_here])
         return Rows(q, scale)
 
     def rows_for(self, rotated: bool, device: torch.device | None = None) -> Rows:
@@ -81,9 +96,9 @@ class StoredModule:
             return self.rows()
         return quantize_rows(self.rows(), rotates=True, device=device)
 
-    def weight(self) -> torch.Tensor:
-        """The float32 matrix that the module stands for."""
-        values = self.rows().dequantize()
+    def weight(self, ids: torch.Tensor | slice = _ALL) -> torch.Tensor:
+        """These rows of the float32 matrix that the module stands for."""
+        values = self.rows(ids).dequantize()
         return rotate(values) if self.spec.rotation else values
 
     def find_fault(self) -> str | None:
@@ -92,12 +107,13 @@ class StoredModule:
             if tensor.is_floating_point() and not tensor.isfinite().all():
                 return f"{part} is not finite: it holds NaN or infinity"
         if isinstance(self.spec, TrueQuantSpec):
-            for part in ("prot_idx", "deg_idx"):
+            parts = [part for part in ("prot_idx", "deg_idx") if part in self.tensors]
+            for part in parts:
                 outside = (self.tensors[part] < 0) | (self.tensors[part] >= self.spec.out_features)
                 if outside.any():
                     row = int(self.tensors[part][outside][0])
                     return f"{part} holds the row index {row}, out of range for {self.spec.out_features} rows"
-            counts = torch.cat([self.tensors["prot_idx"], self.tensors["deg_idx"]]).bincount()
+            counts = torch.cat([self.tensors[part] for part in parts]).bincount()
             if (counts > 1).any():
                 return f"the row index {int(counts.argmax())} is given twice in prot_idx and deg_idx"
         return None

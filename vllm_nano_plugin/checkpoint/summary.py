@@ -1,13 +1,15 @@
 """Validates a Nano checkpoint and says what it holds."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..errors import CheckpointError
+from ..numerics.packing import packed_width
 from .experts import split_module
 from .files import PathLike
 from .origin import Origin, read_record
 from .reader import Checkpoint
+from .schema import TrueQuantSpec
 from .stored import StoredModule
 
 
@@ -33,6 +35,7 @@ class CheckpointSummary:
     float_modules: list[str]
     has_head: bool = True
     origin: Origin | None = None  # None for a checkpoint that has no record of it
+    memory_bytes: dict[str, int] = field(default_factory=dict)  # of the weights, on each kind of device
 
 
 def inspect_checkpoint(model: PathLike, *, revision: str | None = None) -> CheckpointSummary:
@@ -48,12 +51,14 @@ def inspect_checkpoint(model: PathLike, *, revision: str | None = None) -> Check
     weights: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
     float_modules: dict[str, None] = {}
+    widening = 0
     for name, value in checkpoint.entries():
         if isinstance(value, StoredModule):
             kind: str = "expert_linear" if architecture.is_expert(name) else value.spec.kind
             rows, columns = value.spec.shape
             weights[kind] += rows * (columns + value.spec.has_bias)
             sizes[kind] += sum(tensor.nbytes for tensor in value.tensors.values())
+            widening += _widening_on_accelerators(value, architecture.matrices[name].role)
         else:
             kind = "float"
             weights[kind] += value.numel()
@@ -83,4 +88,14 @@ def inspect_checkpoint(model: PathLike, *, revision: str | None = None) -> Check
         float_modules=list(float_modules),
         has_head=manifest.architecture.head is not None,
         origin=record.origin if record else None,
+        memory_bytes={"cpu": sizes.total(), "cuda": sizes.total() + widening, "ascend": sizes.total() + widening},
     )
+
+
+def _widening_on_accelerators(module: StoredModule, role: str) -> int:
+    """The bytes that packed rows grow by there. Their matmuls take int4 and int8, and int8 alone for experts and tables."""
+    spec, packed = module.spec, module.tensors.get("deg_q_packed")
+    if packed is None or not isinstance(spec, TrueQuantSpec):
+        return 0
+    bits = 4 if spec.int4_rows and role not in ("expert", "embedding") else 8
+    return spec.deg_rows * packed_width(spec.in_features, bits) - packed.nbytes

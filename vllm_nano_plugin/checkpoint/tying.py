@@ -13,7 +13,8 @@ def settled_by_files(manifest: Manifest, tensors: TensorFiles) -> Manifest:
     head, embedding = manifest.architecture.head, manifest.architecture.embedding
     parts = [part for part in ("weight", "q", "scale") if f"{head}.{part}" in tensors.headers]
     if manifest.tied:
-        is_copy = all(tensors.equal(f"{head}.{part}", f"{embedding}.{part}") for part in parts)
+        pairs = [(f"{head}.{part}", f"{embedding}.{part}") for part in parts]
+        is_copy = all(original in tensors.headers and tensors.equal(copy, original) for copy, original in pairs)
         return manifest if is_copy else manifest.untied()
     return manifest if parts or manifest.modules else manifest.headless()
 

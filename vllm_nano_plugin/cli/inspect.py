@@ -37,6 +37,7 @@ def print_summary(summary: "CheckpointSummary") -> None:
         f"{decimal(summary.file_bytes)} in all, {summary.bits_per_weight:.2f} bits per weight, "
         f"{summary.file_bytes / summary.bf16_bytes:.1%} of bf16."
     )
+    print_memory(summary)
     print_float_modules(summary)
     if origin := summary.origin:
         source = f"{origin.base_model} at {origin.revision}" if origin.base_model else "a local model"
@@ -44,6 +45,13 @@ def print_summary(summary: "CheckpointSummary") -> None:
         for step in origin.steps:
             print(f"  {step}  # version {step.version}")
     print_held_out(summary)
+
+
+def print_memory(summary: "CheckpointSummary") -> None:
+    from rich.filesize import decimal
+
+    on_cpu, on_accelerator = (decimal(summary.memory_bytes[device]) for device in ("cpu", "cuda"))
+    print(f"In memory: about {on_cpu} on a CPU, and {on_accelerator} on CUDA or an Ascend A2 or A3.")
 
 
 def print_held_out(summary: "CheckpointSummary") -> None:

@@ -1,11 +1,13 @@
+import re
 import shlex
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+from ..errors import OptionError
 from .common import Out, Overwrite, Policy, Revision, TextField, parse_size
-from .inspect import print_float_modules, print_held_out
+from .inspect import print_float_modules, print_held_out, print_memory
 
 
 def quantize(
@@ -19,8 +21,11 @@ def quantize(
     exclude: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="Keep these float, as in down_proj or 'layers.0.*'.")
     ] = None,
-    bits: Annotated[float | None, typer.Option(help="Fit this many bits a weight. Needs --calibration.")] = None,
-    size: Annotated[str | None, typer.Option(help="Fit this size, as in 1.2GB. Needs --calibration.")] = None,
+    bits: Annotated[float | None, typer.Option(help="Fit this many bits a weight.")] = None,
+    size: Annotated[str | None, typer.Option(help="Fit this size, as in 1.2GB.")] = None,
+    widths: Annotated[
+        str | None, typer.Option(metavar="LIST", help="The bits that a row may have: 4,8 for CUDA and Ascend.")
+    ] = None,
     activations: Annotated[
         Literal["static", "dynamic", "rotated"] | None,
         typer.Option(
@@ -51,6 +56,7 @@ def quantize(
         exclude=exclude or (),
         bits=bits,
         size=None if size is None else parse_size(size, "--size"),
+        widths=None if widths is None else _parse_widths(widths),
         activations=activations,
         calibration=calibration,
         text_field=text_field,
@@ -61,6 +67,8 @@ def quantize(
     )
     before, after = result.source_bytes, result.output.file_bytes
     print(f"Weights: {decimal(before)} before, {decimal(after)} after ({after / before:.1%}).")
+    if bits or size:
+        print_memory(result.output)
     print_float_modules(result.output)
     for line in describe_left_out(result.left_out):
         print(line)
@@ -69,3 +77,10 @@ def quantize(
     print(f"Serve it with: vllm serve {shlex.quote(str(out))} --quantization nano_int8{runner}")
     if activations == "dynamic":
         print("""For W8A8 in every linear, add: --hf-overrides '{"nano": {"activations": "dynamic"}}'""")
+
+
+def _parse_widths(text: str) -> list[int]:
+    words = re.findall(r"[^\s,;]+", text)
+    if not all(word.isdecimal() for word in words):
+        raise OptionError(f"--widths: {text!r} is not a list of numbers. Write it as in 4,8.")
+    return [int(word) for word in words]

@@ -108,6 +108,8 @@ class Kernel(ABC):
     def lookup(self, layer: Layer, ids: torch.Tensor) -> torch.Tensor:
         """Rows of a table that `prepare` left row-major."""
         rows = layer.qweight[ids].float() * layer.weight_scale.view(-1, 1)[ids]
+        if self.config.rotated:
+            rows = rotate(rows, layer.rotation.float())
         return rows.to(self.config.dtype)
 
 

@@ -53,7 +53,7 @@ class NativeKernel(Kernel):
         packed, starts = native.pack(
             matrices,
             biases,
-            may_narrow=self.config.may_narrow and not self.config.is_table,
+            may_narrow=self.config.may_narrow,
             isa=self.isa,
             wide_quads=self._wide_quads,
             static=self.config.static or (0.0, 0),

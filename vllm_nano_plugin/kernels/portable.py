@@ -5,7 +5,7 @@ import torch
 from ..numerics.activations import add_rms_norm, quantize_per_token, quantize_static
 from ..numerics.rotation import rotate
 from ..numerics.rows import multiply_rows
-from .base import Kernel, Layer, LayerConfig, Quantized, set_tensors
+from .base import Kernel, Layer, LayerConfig, Quantized, add_rotation, set_tensors
 from .ops import opaque
 
 
@@ -24,6 +24,7 @@ class PortableKernel(Kernel):
 
     def prepare(self, layer: Layer) -> None:
         set_tensors(layer, weight_scale=layer.weight_scale.flatten())
+        add_rotation(layer, self.config)
 
     def linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if self._leaves_input_unrounded:

@@ -1,14 +1,25 @@
 """Error-compensated rounding: each column's error is offset in the columns still to be rounded (Frantar's GPTQ)."""
 
+from collections.abc import Sequence
+
 import torch
 
 from .rotation import rotate
-from .rows import Rows, as_divisors, largest_code, narrowest, row_blocks, row_steps, storable_steps
+from .rows import Rows, as_divisors, code_range, largest_code, narrowest, row_blocks, storable_steps
 
 _BLOCK_COLUMNS = 64
 _DAMPING = 0.01
 # Rows of few bits gain from a finer step that clips their largest values.
-_CLIPS = {2: (0.25, 0.35, 0.45, 0.6), 4: (0.55, 0.65, 0.75, 0.85, 1.0), 6: (0.8, 0.87, 0.94, 1.0), 8: (1.0,)}
+_CLIPS = {
+    2: (0.25, 0.35, 0.45, 0.6),
+    3: (0.4, 0.48, 0.56, 0.66, 0.8),
+    4: (0.55, 0.65, 0.75, 0.85, 1.0),
+    5: (0.7, 0.78, 0.86, 0.94, 1.0),
+    6: (0.8, 0.87, 0.94, 1.0),
+    7: (0.9, 1.0),
+    8: (1.0,),
+}
+_SAMPLED_COLUMNS = 192  # enough to estimate a rotated row's error, since its columns are all alike
 
 
 class Gptq:
@@ -29,31 +40,29 @@ class Gptq:
         # In rounding order, the covariance is `upper @ upper.T`.
         upper = covariance.copy_(torch.linalg.cholesky(covariance)).flip(0, 1)
         pivots = upper.diagonal().clone()
-        self._share_left = float(pivots.square().sum() / self._energy.sum())
+        self._energy_left = pivots.square().sum()
         self._feedback = upper.div_(pivots)
 
-    def steps_and_errors(self, weight: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each row's best step, as it will be stored, and the squared error of its output after compensation."""
+    def errors(self, weight: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
+        """[width, row]: about the squared error of the row's output after compensation."""
         weight = rotate(weight) if self._rotates else weight
-        limit, widest = largest_code(bits), row_steps(weight, bits)
-        steps = torch.stack([storable_steps(widest * clip) for clip in _CLIPS[bits]])
-        errors = torch.empty_like(steps)
-        for block in row_blocks(*weight.shape):
-            for choice, step in enumerate(steps[:, block]):
-                codes = (weight[block] / as_divisors(step)).round().clamp(-limit, limit)
-                errors[choice, block] = (codes * step[:, None] - weight[block]).square() @ self._energy
-        least, best = errors.min(dim=0)
-        return steps.gather(0, best[None])[0], least * self._share_left
+        stride = weight.shape[1] // _SAMPLED_COLUMNS | 1 if self._rotates else 1  # odd, to meet every place in a block
+        sample, energy = weight[:, ::stride].contiguous(), self._energy[::stride]
+        energy = energy * (self._energy_left / energy.sum())
+        peaks = weight.abs().amax(dim=1)
+        return torch.stack([_best_steps(sample, peaks, energy, bits)[1] for bits in widths])
 
     def round(self, weight: torch.Tensor, bits: torch.Tensor) -> Rows:
         """`bits` holds each row's width."""
-        steps, limits = weight.new_empty((2, len(weight)))
+        weight = rotate(weight) if self._rotates else weight
+        steps, floors, limits = weight.new_empty((3, len(weight)))
         for width in bits.unique().tolist():
             rows = (bits == width).to(weight.device)
-            steps[rows], limits[rows] = self.steps_and_errors(weight[rows], width)[0], largest_code(width)
-        weight = rotate(weight) if self._rotates else weight
+            chosen = weight[rows]
+            steps[rows], _ = _best_steps(chosen, chosen.abs().amax(dim=1), self._energy, width)
+            floors[rows], limits[rows] = code_range(width)
         exact = (weight / as_divisors(steps)).T[self._order]  # a column a row, in units of steps
-        codes, errors, floors = torch.empty_like(exact), torch.empty_like(exact), -limits
+        codes, errors = torch.empty_like(exact), torch.empty_like(exact)
         for start in range(0, len(exact), _BLOCK_COLUMNS):
             block = slice(start, start + _BLOCK_COLUMNS)
             wanted = torch.addmm(exact[block], self._feedback[:start, block].T, errors[:start])
@@ -62,3 +71,17 @@ class Gptq:
                 torch.clamp(values.round_(), floors, limits, out=codes[column])
                 torch.sub(exact[column], codes[column], out=errors[column])
         return Rows(codes.to(torch.int8)[self._order.argsort()].T.contiguous().cpu(), narrowest(steps).cpu())
+
+
+def _best_steps(
+    values: torch.Tensor, peaks: torch.Tensor, energy: torch.Tensor, bits: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's best step, as it will be stored, and its squared errors, weighted by each column's `energy`."""
+    steps = torch.stack([storable_steps(peaks / largest_code(bits) * clip) for clip in _CLIPS[bits]])
+    errors = torch.empty_like(steps)
+    for block in row_blocks(*values.shape):
+        for choice, step in enumerate(steps[:, block]):
+            codes = (values[block] / as_divisors(step)).round_().clamp_(*code_range(bits))
+            errors[choice, block] = codes.mul_(step[:, None]).sub_(values[block]).square_() @ energy
+    least, best = errors.min(dim=0)
+    return steps.gather(0, best[None])[0], least

@@ -15,12 +15,12 @@ def _regroup(values: torch.Tensor, from_bits: int, to_bits: int, width: int) -> 
     """Cut each row's bit stream into `width` fields of another size."""
     word_bits = math.lcm(from_bits, to_bits)
     per_word = word_bits // from_bits
-    from_shifts = torch.arange(0, word_bits, from_bits, dtype=torch.int32, device=values.device)
-    to_shifts = torch.arange(0, word_bits, to_bits, dtype=torch.int32, device=values.device)
+    from_shifts = torch.arange(0, word_bits, from_bits, dtype=torch.int64, device=values.device)
+    to_shifts = torch.arange(0, word_bits, to_bits, dtype=torch.int64, device=values.device)
     out = values.new_empty((len(values), width), dtype=torch.uint8)
     for block in row_blocks(*values.shape):
-        padded = torch.nn.functional.pad(values[block].int(), (0, -values.shape[1] % per_word))
-        words = (padded.unflatten(1, (-1, per_word)) << from_shifts).sum(-1, keepdim=True, dtype=torch.int32)
+        padded = torch.nn.functional.pad(values[block].long(), (0, -values.shape[1] % per_word))
+        words = (padded.unflatten(1, (-1, per_word)) << from_shifts).sum(-1, keepdim=True)
         out[block] = (words >> to_shifts & (1 << to_bits) - 1).flatten(1)[:, :width]
     return out
 

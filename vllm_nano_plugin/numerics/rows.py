@@ -36,6 +36,11 @@ def largest_code(bits: int) -> int:
     return (1 << (bits - 1)) - 1
 
 
+def code_range(bits: int) -> tuple[int, int]:
+    """The least and the greatest code. A packed field has room for one more than `largest_code`."""
+    return -largest_code(bits), largest_code(bits) + (bits < 8)
+
+
 def row_steps(weight: torch.Tensor, bits: int = 8) -> torch.Tensor:
     """Float32 [N]: the step that gives each row's largest value the largest code."""
     return weight.abs().amax(dim=1).float() / largest_code(bits)

@@ -1,6 +1,7 @@
 """Chooses each row's width so that the whole model fits a size at the least cost in quality."""
 
 import math
+from collections.abc import Collection
 
 import torch
 from rich.filesize import decimal
@@ -11,20 +12,30 @@ from ..errors import OptionError
 from ..numerics.packing import packed_width
 from .rounding import names_to_write
 
-WIDTHS = (2, 4, 6, 8)
-Costs = dict[str, torch.Tensor]  # for each linear, [width, row]
+WIDTHS = (2, 3, 4, 5, 6, 7, 8)
+Costs = dict[str, torch.Tensor]  # for each module, [width, row]
 
-_INDEX_BYTES = 8  # what each row of a truequant module pays for its place
+_LEAST_EMBEDDING_BITS = 5  # a tied table's costs count it as the head, and not as the model's input
+_INDEX_BYTES = 8  # what a protected row pays for its place
 _HEADER_BYTES = 112  # about what safetensors spends on describing a tensor
 
 
 class Budget:
-    """The bytes that the rows of the linears may take, once everything else is paid for."""
+    """The bytes that the rows of the linears and the head may take, once everything else is paid for."""
 
-    def __init__(self, source: Checkpoint, target: Manifest, bits: float | None, size: int | None) -> None:
+    def __init__(
+        self,
+        source: Checkpoint,
+        target: Manifest,
+        bits: float | None,
+        size: int | None,
+        widths: Collection[int] = WIDTHS,
+    ) -> None:
         matrices = target.architecture.matrices
         decoder = target.without_draft_head().modules
-        self.linears = {name: matrices[name] for name in decoder if matrices[name].role != "embedding"}
+        fitted = [name for name in decoder if matrices[name].role != "embedding" or name == target.head_table]
+        self._matrices = {name: matrices[name] for name in fitted}
+        self._widths = sorted({*widths, 8})
         weights = fixed = headers = 0
         for name in names_to_write(source, target):
             header = source.tensors.headers[source.stored_name(name)]
@@ -36,59 +47,66 @@ class Budget:
             elif part == "bias":
                 fixed, headers = fixed + 2 * count, headers + 1
             else:
-                fixed += 2 * matrices[module].rows + count * (module not in self.linears)
-                headers += 6 if module in self.linears else 2
+                fixed += 2 * matrices[module].rows + count * (module not in self._matrices)
+                headers += 5 if module in self._matrices else 2
         if size is not None:
             fixed += headers * _HEADER_BYTES
         wanted = size if size is not None else (bits or 0) * weights / 8
-        least, most = (fixed + sum(self._bytes(name, width, 0) for name in self.linears) for width in (2, 8))
+        least = fixed + self._least_bytes(fitted)
+        most = fixed + sum(self._bytes(name, 8) for name in fitted)
         if not least <= wanted <= 1.01 * most:
             raise OptionError(
                 f"{'--bits' if size is None else '--size'}: this model can be fitted to between {decimal(least)} and "
-                f"{decimal(most)}, or {8 * least / weights:.2f} to {8 * most / weights:.2f} bits a weight. "
-                "Ask for a size in that range."
+                f"{decimal(most)}, or {math.ceil(800 * least / weights) / 100:.2f} to {8 * most / weights:.2f} bits "
+                "a weight. Ask for a size in that range."
             )
         self.row_bytes = wanted - fixed
 
-    def _bytes(self, name: str, width: int, protected: int) -> int:
-        rows, columns = self.linears[name].rows, self.linears[name].columns
-        if width == 8:
-            return rows * columns
-        return protected * columns + (rows - protected) * packed_width(columns, width) + rows * _INDEX_BYTES
+    def _allowed(self, name: str) -> list[int]:
+        least = _LEAST_EMBEDDING_BITS if self._matrices[name].role == "embedding" else 0
+        return [width for width in self._widths if width >= least]
 
-    def _saving(self, name: str, width: int) -> int:
-        return self.linears[name].columns - packed_width(self.linears[name].columns, width)
+    def _bytes(self, name: str, width: int) -> int:
+        """With no row protected."""
+        return self._matrices[name].rows * packed_width(self._matrices[name].columns, width)
+
+    def _least_bytes(self, names: Collection[str]) -> int:
+        return sum(self._bytes(name, self._allowed(name)[0]) for name in names)
+
+    def _protection_bytes(self, name: str, width: int) -> int:
+        columns = self._matrices[name].columns
+        return columns + _INDEX_BYTES - packed_width(columns, width)
 
     def _best_width(self, name: str, cost: torch.Tensor, price: float) -> tuple[int, int]:
         """The width of the module's degraded rows, and its bytes, when a byte is worth `price`."""
-        options = []
-        for width, degraded in zip(WIDTHS, cost, strict=True):
-            keep = degraded - cost[-1] > price * self._saving(name, width)
-            size = self._bytes(name, width, int(keep.sum()))
-            options.append((float(torch.where(keep, cost[-1], degraded).double().sum()) + price * size, size, width))
-        _, size, width = min(options)
-        return width, size
+        widths = self._allowed(name)
+        degraded = cost[[WIDTHS.index(width) for width in widths]]
+        protection = torch.tensor([self._protection_bytes(name, width) for width in widths])
+        keep = degraded - cost[-1] > price * protection[:, None]
+        sizes = torch.tensor([self._bytes(name, width) for width in widths]) + keep.sum(1) * protection
+        best = int((torch.where(keep, cost[-1], degraded).double().sum(1) + price * sizes.double()).argmin())
+        return widths[best], int(sizes[best])
 
     def allocate(self, costs: Costs) -> dict[str, torch.Tensor]:
         """Each row's width. A module has one width besides 8."""
-        unmeasured = sum(self._bytes(name, 8, 0) for name in self.linears if name not in costs)  # these keep 8 bits
+        unmeasured = sum(self._bytes(name, 8) for name in self._matrices if name not in costs)  # these keep 8 bits
         row_bytes = self.row_bytes - unmeasured
-        if row_bytes < sum(self._bytes(name, WIDTHS[0], 0) for name in costs):
+        if row_bytes < self._least_bytes(costs):
             raise OptionError(
                 "The size cannot be met, since the experts that the calibration text did not reach keep 8 bits. "
                 "Give more varied text, or ask for a larger size."
             )
         low, high = -80.0, 40.0  # logarithms of the price
-        for _ in range(26):
+        for _ in range(20):
             middle = (low + high) / 2
             size = sum(self._best_width(name, cost, math.exp(middle))[1] for name, cost in costs.items())
             low, high = (middle, high) if size > row_bytes else (low, middle)
         widths = {name: self._best_width(name, cost, math.exp(high))[0] for name, cost in costs.items()}
-        bits = {name: torch.full((self.linears[name].rows,), width) for name, width in widths.items()}
+        bits = {name: torch.full((self._matrices[name].rows,), width) for name, width in widths.items()}
         # A module's change of width is a coarse step, so single rows take up what is left.
         if names := [name for name in costs if widths[name] < 8]:
-            spare = row_bytes - sum(self._bytes(name, width, 0) for name, width in widths.items())
-            prices = torch.cat([torch.full_like(bits[name], self._saving(name, widths[name])) for name in names])
+            spare = row_bytes - sum(self._bytes(name, width) for name, width in widths.items())
+            prices = torch.cat([torch.full_like(bits[n], self._protection_bytes(n, widths[n])) for n in names])
             gains = torch.cat([costs[name][WIDTHS.index(widths[name])] - costs[name][-1] for name in names])
             order = (gains / prices).argsort(descending=True, stable=True)
             protected = (prices[order].cumsum(0) <= int(spare))[order.argsort()]

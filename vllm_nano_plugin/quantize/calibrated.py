@@ -107,7 +107,7 @@ class Calibration:
         return tensor.to("cpu", self.source.tensors.headers[name].dtype)
 
     def _round_head(self, module: str, replay: Replay, progress: Progress) -> StoredModule:
-        gptq, bits = Gptq(observe_head(replay).take_hessian()), self._bits(module)
+        gptq, bits = Gptq(observe_head(replay).take_hessian(), self._rotates(module)), self._bits(module)
         table = self.target.architecture.matrices[module]
         count = len(list(row_blocks(table.rows, table.columns, READ_BLOCK_VALUES)))
         blocks = progress.track(self.source.weight_blocks(module), "Rounding the head", count)

@@ -19,6 +19,7 @@ HELD_OUT_TOKENS = 2048
 SCORED_WINDOW_TOKENS = 256  # bounds the memory of two models' logits
 _LEAST_SHARE = 8  # a file with nothing to spare gives up one part in this many
 _CHUNK_TOKENS = 16
+_SPREAD = 16  # times more text is read than is used: many subjects calibrate better than a few
 
 
 class CalibrationText(NamedTuple):
@@ -31,13 +32,14 @@ class CalibrationText(NamedTuple):
 
 
 def split_text(source: Checkpoint, file: TextFile | None, max_tokens: int) -> CalibrationText:
-    """The first `max_tokens` tokens of `file`, and some that follow them. With no file, two built-in texts."""
+    """`max_tokens` tokens from across `file`, and some that follow them. With no file, two built-in texts."""
     tokenizer = load_tokenizer(source.folder)
     if file is None:
         windows = list(model_windows(source, tokenizer, _built_in_samples(), max_tokens))
         unseen = read_samples(Path(__file__).with_name("held_out.txt"))
         return CalibrationText(windows, list(model_windows(source, tokenizer, unseen, HELD_OUT_TOKENS)))
-    windows = list(model_windows(source, tokenizer, file.samples(), max_tokens + HELD_OUT_TOKENS))
+    windows = list(model_windows(source, tokenizer, file.samples(), _SPREAD * max_tokens + HELD_OUT_TOKENS))
+    windows = _evenly_spaced(windows, -(-(max_tokens + HELD_OUT_TOKENS) // len(windows[0])))
     total = sum(map(len, windows))
     if total < 4:
         raise TextError(f"{file.path} has only {total} tokens, and some must be held out. Give a few pages.")
@@ -50,6 +52,11 @@ def split_text(source: Checkpoint, file: TextFile | None, max_tokens: int) -> Ca
             if len(part) > 1:
                 kept.append(part)
     return text
+
+
+def _evenly_spaced(windows: list[torch.Tensor], count: int) -> list[torch.Tensor]:
+    count = min(count, len(windows))
+    return [windows[number * len(windows) // count] for number in range(count)]
 
 
 def _built_in_samples() -> list[Sample]:

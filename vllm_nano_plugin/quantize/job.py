@@ -21,7 +21,7 @@ from ..corpus.samples import TextFile
 from ..errors import CheckpointError, OptionError
 from ..numerics.rotation import BLOCK
 from ..progress import Progress
-from .budget import Budget
+from .budget import WIDTHS, Budget
 from .needs import calibration_memory, output_sizes, require_disk
 from .rounding import names_to_write, round_entries
 
@@ -49,6 +49,7 @@ def quantize_checkpoint(
     calibration_tokens: int = 16384,
     bits: float | None = None,
     size: int | None = None,
+    widths: Sequence[int] | None = None,
     overwrite: bool = False,
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
     progress: bool = False,
@@ -57,7 +58,7 @@ def quantize_checkpoint(
 
     The arguments are the options of `vllm-nano quantize`; `size` is in bytes.
     """
-    _check_options(activations, calibration, text_field, bits, size)
+    _check_options(activations, calibration, text_field, bits, size, widths)
     if calibration_tokens < 2:
         raise OptionError(f"--calibration-tokens: {calibration_tokens} is too few. Use a few thousand.")
     check_target(out, overwrite)  # these come before a long download
@@ -70,8 +71,10 @@ def quantize_checkpoint(
         reporter.warn(f"{model} has no output head, so it can embed or classify text, but not generate it.")
     smoothing = None if activations == "rotated" else activations
     fits_a_size = bits is not None or size is not None
+    if fits_a_size:
+        target.architecture.require_head(source.folder, "fitting a size")
     if activations == "rotated" or (fits_a_size and not smoothing):
-        target = target.rotated()
+        target = target.rotated(with_head=fits_a_size)
     if activations == "rotated" and not target.has_rotated_rows:
         raise OptionError(f"--activations rotated: {BLOCK} divides the width of no linear of {model}. Leave it out.")
     facts = {"smoothed": bool(smoothing) or target.info.smoothed, "carried_tensors": source.count_carried(target)}
@@ -87,8 +90,9 @@ def quantize_checkpoint(
         reporter.say(f"Needs about {decimal(disk)} of disk, and {decimal(held_shard)} of memory for writing it.")
         require_disk(output.folder, Path(out), disk)
         job, held_out = _Job(source, target, output.folder, max_shard_bytes, reporter), None
-        if smoothing or text:
-            budget = None if bits is None and size is None else Budget(source, target, bits, size)
+        is_calibrated = bool(smoothing or text or fits_a_size)
+        if is_calibrated:
+            budget = Budget(source, target, bits, size, widths or WIDTHS) if fits_a_size else None
             held_out = job.calibrate(text, calibration_tokens, smoothing, budget, held_shard)
         else:
             job.round_plainly()
@@ -99,9 +103,10 @@ def quantize_checkpoint(
             activations=activations,
             calibration=text_paths and digest(text_paths[0]),
             text_field=text_field,
-            calibration_tokens=(smoothing or text) and calibration_tokens,
+            calibration_tokens=is_calibrated and calibration_tokens,
             bits=bits,
             size=size,
+            widths=widths and ",".join(map(str, sorted(widths))),
         )
         output.describe(Step("quantize", options), held_out, nano_usage(target))
         summary = inspect_checkpoint(output.folder)  # before it replaces anything
@@ -126,6 +131,7 @@ class _Job:
         # Imported here, so that plain rounding does not wait for transformers.
         from .calibrated import Calibration
         from .held_out import score_held_out, split_text
+        from .own_text import passage_lengths, write_passages
         from .sensitivity import measure_costs
 
         source, target, progress = self.source, self.target, self.progress
@@ -133,13 +139,15 @@ class _Job:
         if file and text.tokens < min(max_tokens, _ENOUGH_TOKENS):
             total = text.tokens + sum(map(len, text.held_out))
             progress.warn(f"{file.path} has only {total} tokens, which may do more harm than good. Give more.")
-        lengths = [len(window) for window in text.windows]
-        memory = calibration_memory(target.architecture, lengths, held_shard, bool(file), bool(budget))
-        progress.say(f"Calibration needs about {decimal(memory)} of memory in all, for {text.tokens:,} tokens.")
+        writes_text, uses_gptq = bool(budget and not file), bool(budget or file)
+        lengths = passage_lengths(source, max_tokens) if writes_text else [len(window) for window in text.windows]
+        memory = calibration_memory(target.architecture, lengths, held_shard, uses_gptq, bool(budget), writes_text)
+        progress.say(f"Calibration needs about {decimal(memory)} of memory in all, for {sum(lengths):,} tokens.")
         for name in source.names:  # a NaN is named now, and not by its effects an hour later
             source.read_float(name)
-        widths = budget.allocate(measure_costs(source, target, text.windows, progress)) if budget else {}
-        self._write(Calibration(source, target, text.windows, activations, bool(file), widths).entries(progress))
+        windows = write_passages(source, text.windows, lengths, progress) if writes_text else text.windows
+        widths = budget.allocate(measure_costs(source, target, windows, progress)) if budget else {}
+        self._write(Calibration(source, target, windows, activations, uses_gptq, widths).entries(progress))
         if target.architecture.head is None:
             progress.warn("the model has no output head, so there is no KL to report. Judge it on your own task.")
             return None
@@ -150,14 +158,21 @@ class _Job:
 
 
 def _check_options(
-    activations: str | None, calibration: PathLike | None, text_field: str | None, bits: float | None, size: int | None
+    activations: str | None,
+    calibration: PathLike | None,
+    text_field: str | None,
+    bits: float | None,
+    size: int | None,
+    widths: Sequence[int] | None,
 ) -> None:
     if activations not in (None, "static", "dynamic", "rotated"):
         raise OptionError(f"--activations: {activations!r} is unknown. Use static, dynamic or rotated.")
     if bits is not None and size is not None:
         raise OptionError("--bits and --size say the same thing. Give one of them.")
-    if (bits is not None or size is not None) and not calibration:
-        raise OptionError("Rows of fewer than 8 bits are useless without calibration. Add --calibration FILE.")
+    if widths is not None and bits is None and size is None:
+        raise OptionError("--widths limits the rows of a fitted model. Add --bits or --size.")
+    if widths is not None and not (widths and set(widths) <= set(WIDTHS)):
+        raise OptionError(f"--widths: {list(widths)} cannot be stored. Give numbers from 2 to 8, as in 4,8.")
     if text_field and not calibration:
         raise OptionError("--text-field names a field of the calibration file. Add --calibration FILE.")
 

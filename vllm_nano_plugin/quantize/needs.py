@@ -14,6 +14,7 @@ from ..checkpoint.tensor_files import READ_BLOCK_VALUES
 from ..errors import OutputError
 from .rounding import names_to_write
 
+PASSAGES_AT_ONCE = 64  # when the model writes its own text
 _FLOAT32 = 4
 _LIBRARY_BYTES = 150 << 20  # code and buffers that torch and transformers load on first use; measured
 
@@ -38,7 +39,7 @@ def require_disk(folder: Path, out: Path, needed: int) -> None:
 
 
 def calibration_memory(
-    architecture: Architecture, windows: list[int], held_shard: int, uses_gptq: bool, fits: bool
+    architecture: Architecture, windows: list[int], held_shard: int, uses_gptq: bool, fits: bool, writes_text: bool
 ) -> int:
     """The peak of the whole process: what it holds now, and the largest of the steps to come.
 
@@ -68,4 +69,8 @@ def calibration_memory(
         steps.append(written + states + table // 2 + 4 * min(table, READ_BLOCK_VALUES))
     if fits:
         steps.append(states + table * 3 // 2 + 4 * logits)
+    if writes_text:
+        keys_and_values = [m.rows for name, m in architecture.matrices.items() if name.endswith(("k_proj", "v_proj"))]
+        cached_a_token = sum(keys_and_values) or 2 * head.columns * architecture.layers
+        steps.append(sum(windows[:PASSAGES_AT_ONCE]) * cached_a_token + table)
     return psutil.Process().memory_info().rss + _LIBRARY_BYTES + _FLOAT32 * max(steps)

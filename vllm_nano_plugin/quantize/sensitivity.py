@@ -5,6 +5,7 @@ squared gradient of the log-probability of tokens drawn from the model itself.
 """
 
 import tempfile
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -20,13 +21,14 @@ from .budget import WIDTHS, Costs
 from .observe import observe_head, observe_layer
 from .replay import Replay
 
-MAX_WINDOWS = 8  # ranking rows needs less text than rounding them does
+MAX_TOKENS = 4096  # ranking rows needs less text than rounding them does
 
 
 def measure_costs(source: Checkpoint, target: Manifest, text: list[torch.Tensor], progress: Progress) -> Costs:
-    """For each quantized linear that the model calls."""
-    head = target.architecture.require_head(source.folder, "fitting a size")
-    replay, layers = Replay(source, text[:MAX_WINDOWS]), target.architecture.layers
+    """For the head, and each quantized linear that the model calls."""
+    head, layers = target.head_table, target.architecture.layers
+    stride = -(-sum(map(len, text)) // MAX_TOKENS)
+    replay = Replay(source, text[::stride])
     costs: Costs = {}
     with writing_to_temporary_folder():
         temporary = tempfile.TemporaryDirectory()
@@ -37,10 +39,12 @@ def measure_costs(source: Checkpoint, target: Manifest, text: list[torch.Tensor]
                 save_file(states, Path(scratch, str(number)))
             costs |= _layer_errors(replay, number, target)
         gradients, head_information = _output_gradients(replay)
-        if head in target.modules:
-            gptq = Gptq(observe_head(replay).take_hessian())
+        if head and head in target.modules:
+            gptq = Gptq(observe_head(replay).take_hessian(), rotates=bool(target.modules[head].rotation))
             blocks = (weight.to(replay.device, torch.float32) for _, weight in source.weight_blocks(head))
-            costs[head] = torch.cat([_errors(gptq, weight) for weight in blocks], dim=1) * head_information.cpu()
+            costs[head] = (
+                torch.cat([gptq.errors(weight, WIDTHS) for weight in blocks], dim=1).mul_(head_information).cpu()
+            )
         for number in progress.track(reversed(range(layers)), "Measuring their effect", layers):
             states = load_file(Path(scratch, str(number)))
             for name, information in _backward(replay, number, states, gradients).items():
@@ -55,12 +59,8 @@ def _layer_errors(replay: Replay, number: int, target: Manifest) -> Costs:
         specs = [target.modules.get(layer.prefix + name) for name in group]
         gptq = Gptq(seen.take_hessian(), rotates=any(spec and spec.rotation for spec in specs))
         for name in group:
-            errors[layer.prefix + name] = _errors(gptq, layer.tensors[f"{name}.weight"])
+            errors[layer.prefix + name] = gptq.errors(layer.tensors[f"{name}.weight"], WIDTHS).cpu()
     return errors
-
-
-def _errors(gptq: Gptq, weight: torch.Tensor) -> torch.Tensor:
-    return torch.stack([gptq.steps_and_errors(weight, bits)[1] for bits in WIDTHS]).cpu()
 
 
 @torch.enable_grad()
@@ -92,6 +92,7 @@ def _backward(
     """Move `gradients` to the layer's input, and return the information of each linear's rows."""
     outputs: dict[str, torch.Tensor] = {}
     information: dict[str, torch.Tensor] = {}
+    tokens: Counter[str] = Counter()
     with replay.loaded(number) as linears, ExitStack() as hooks:
         for name, linear in linears.items():
             hooks.enter_context(linear.register_forward_hook(lambda _, args, out, n=name: outputs.update({n: out})))
@@ -102,4 +103,16 @@ def _backward(
             gradients[index], *found = torch.autograd.grad(result, [state, *outputs.values()], gradients[index])
             for name, gradient in zip(outputs, found, strict=True):
                 information[name] = information.get(name, 0) + gradient.square().flatten(0, -2).sum(0)
-    return information
+                tokens[name] += gradient[..., 0].numel()
+    prefix = replay.architecture.layer_prefix(number)
+    experts = [name for name in linears if replay.architecture.is_expert(prefix + name)]
+    return information | _as_if_chosen_evenly(information, {name: tokens[name] for name in experts})
+
+
+def _as_if_chosen_evenly(information: dict[str, torch.Tensor], tokens: dict[str, int]) -> dict[str, torch.Tensor]:
+    """An expert that this text seldom chose may be the one for other text, so it counts as having an even share."""
+    return {
+        name: information[name] * (even_share / count)
+        for name, count in tokens.items()
+        if 0 < count < (even_share := sum(tokens.values()) / len(tokens))
+    }

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..checkpoint.schema import EmbeddingSpec, TrueQuantSpec
+from ..checkpoint.schema import TrueQuantSpec, is_embedding
 from ..checkpoint.stored import StoredModule
 from ..errors import CheckpointError
 from ..numerics.rotation import rotate
@@ -77,8 +77,8 @@ class NanoEmbedding(_NanoModule):
         self.dtype, self.multiplier = dtype, 1.0
 
     def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
-        q, scale = self.rows()
-        return (q[input_ids].float() * scale[input_ids].float()[..., None]).to(self.dtype) * self.multiplier
+        rows = self.stored.weight(input_ids.flatten())
+        return rows.view(*input_ids.shape, self.embedding_dim).to(self.dtype) * self.multiplier
 
 
 class NanoTiedLMHead(nn.Module):
@@ -101,7 +101,8 @@ class NanoTiedLMHead(nn.Module):
         return self._table[0].weight
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return multiply_rows(x, *self.rows(), self.bias).to(x.dtype)
+        inputs = rotate(x) if self.stored.spec.rotation else x
+        return multiply_rows(inputs, *self.rows(), self.bias).to(x.dtype)
 
 
 def embedding_multiplier(table: Any) -> float:
@@ -120,7 +121,7 @@ def embedding_multiplier(table: Any) -> float:
 
 def build_module(stored: StoredModule, original: Any, dtype: torch.dtype) -> nn.Module:
     """What stands in for the float module `original`."""
-    if isinstance(stored.spec, EmbeddingSpec):
+    if is_embedding(stored.spec):
         table = NanoEmbedding(stored, dtype)
         table.multiplier = embedding_multiplier(original)
         return table

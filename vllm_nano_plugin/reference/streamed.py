@@ -50,7 +50,8 @@ class StreamedEmbedding(_StreamedMatrix):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         values, scale = self._rows()
-        return (values[ids.cpu()].float() * scale[ids.cpu(), None] * self._multiplier).to(ids.device)
+        rows = self._as_the_rows_are(values[ids.cpu()].float() * scale[ids.cpu(), None])
+        return (rows * self._multiplier).to(ids.device)
 
 
 class StreamedLinear(_StreamedMatrix):

@@ -28,6 +28,11 @@ from .replay.replayer import Replayer, why_no_replay
 from .sampler import repair_sampler
 from .tables import convert_tables, find_own_head
 
+_WIDENED = (
+    "packed rows are widened to int8 here, except that Marlin, Machete and Ascend's weight-only matmul keep "
+    "those of four bits or fewer as int4, outside experts and the embedding"
+)
+
 
 def is_being_built(vllm_config: Any) -> bool:
     placement = vllm_config.quant_config.placement
@@ -129,7 +134,7 @@ def _log_choices(model: Any, placement: Placement) -> None:
     is_narrow = any(getattr(spec, "bits", None) in PACKED_BITS for spec in served.modules.values())
     kept_narrow = [method.kernel.keeps_narrow_rows for method in methods] + [m.keeps_narrow_rows for m in mixtures]
     if is_narrow and not all(kept_narrow):
-        log("nano_int8: packed rows are widened to int8 here; only the CPU kernels keep them packed")
+        log("nano_int8: %s", _WIDENED)
     if carried := [name for name in served.architecture.carried if placement.holds(f"{name}.")]:
         log("nano_int8: these modules stay float, where the model has them: %s", _kinds(carried))
     claimed = {module for claim in placement.claims for module in claim.modules}

@@ -104,14 +104,15 @@ def abandon_reload(model: Any, model_config: Any) -> None:
     finalize_layerwise_reload(model, model_config)
 
 
-def mixed_precision_config(shape: Sequence[int], dtype: Any) -> Any:
-    """For symmetric int8 rows of this [N, K] shape. Only 0.23 has, and requires, `has_g_idx`."""
+def mixed_precision_config(shape: Sequence[int], dtype: Any, bits: int) -> Any:
+    """For symmetric rows of this [N, K] shape. Only 0.23 has, and requires, `has_g_idx`."""
     from vllm.model_executor.kernels.linear.mixed_precision.MPLinearKernel import MPLinearLayerConfig
     from vllm.scalar_type import scalar_types
 
     older = {"has_g_idx": False} if "has_g_idx" in MPLinearLayerConfig.__dataclass_fields__ else {}
     transposed = shape[1], shape[0]
-    return MPLinearLayerConfig(transposed, transposed, scalar_types.uint8b128, dtype, -1, False, **older)
+    weight_type = scalar_types.uint8b128 if bits == 8 else scalar_types.uint4b8
+    return MPLinearLayerConfig(transposed, transposed, weight_type, dtype, -1, False, **older)
 
 
 def ascend_float_experts_method() -> Any:

@@ -148,7 +148,7 @@ def row_widths(stored: StoredModule) -> bytes:
     """The fewest bits that hold each row, from which the size of the repacked layer follows."""
     least, most = stored.rows().q.aminmax(dim=1)
     reach = torch.maximum(most.int() - 1, -least.int())
-    return bytes(torch.bucketize(reach, torch.tensor([1, 7, 31], device=reach.device)).tolist())
+    return bytes(torch.bucketize(reach, torch.tensor([1, 3, 7, 15, 31, 63], device=reach.device)).tolist())
 
 
 def require_loaded(model: Any, loaded: set[str] | None, fault: Callable[[str], Exception | None]) -> None:

@@ -17,6 +17,7 @@ from ..checkpoint.experts import Experts
 from ..checkpoint.schema import TrueQuantSpec
 from ..errors import OptionError
 from ..kernels.base import Activations
+from ..kernels.int4 import INT4_TILE_ROWS
 from ..numerics.activations import StaticScale
 from . import compat
 from .backends import current_backend
@@ -117,7 +118,10 @@ class Placement:
         follows_norm = prefix.rpartition(".")[2] in _AFTER_NORM
         activations = "static" if static else self.scheme.after_norm if follows_norm else self.scheme.other
         is_narrow = any(isinstance(spec, TrueQuantSpec) for spec in specs.values())
+        has_int4 = any(isinstance(spec, TrueQuantSpec) and spec.int4_rows >= INT4_TILE_ROWS for spec in specs.values())
         scheme_rotates = self.scheme.rotates_after_norm if follows_norm else self.scheme.rotates_other
+        if has_int4 and self.scheme.keeps_int4:
+            activations, scheme_rotates = "weight_only", False  # rotating them would round them again, to 8 bits
         rotates = not static and (scheme_rotates or any(spec.rotation for spec in specs.values()))
         settings = self.settings(activations, static, is_narrow, rotates)
         float_parts = [part for part in parts if part not in specs]

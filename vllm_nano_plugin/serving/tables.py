@@ -6,8 +6,10 @@ from torch import nn
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from ..checkpoint.architecture import Architecture, Matrix
+from ..checkpoint.schema import TrueQuantSpec
 from .methods import NanoEmbeddingMethod, NanoLinearMethod, TiedTableMethod, leave_empty_weight
 from .placement import Claim, Placement
+from .settings import MethodSettings
 
 
 def find_table(model: nn.Module, matrix: Matrix, name: str) -> Any:
@@ -36,16 +38,22 @@ def _holders(model: nn.Module, weight: nn.Parameter) -> list[Any]:
 
 def convert_tables(model: nn.Module, placement: Placement, own_head: Any, keep_embedding_float: bool) -> None:
     served = placement.plan.served
-    architecture, settings = served.architecture, placement.settings(placement.scheme.head)
+    architecture = served.architecture
     for name in served.modules:
         is_kept_float = keep_embedding_float and name == architecture.embedding
         if architecture.matrices[name].role == "embedding" and not is_kept_float:
             table = find_table(model, architecture.matrices[name], name)
-            if table is not None and _convert(model, table, NanoEmbeddingMethod(settings)):
+            if table is not None and _convert(model, table, NanoEmbeddingMethod(_settings(placement, name))):
                 placement.claims.append(Claim(table, [name], []))
     if architecture.head and own_head is not None and served.head_table in served.modules:
-        _convert(model, own_head, NanoLinearMethod(settings))
+        _convert(model, own_head, NanoLinearMethod(_settings(placement, served.head_table)))
         placement.claims.append(Claim(own_head, [architecture.head], []))
+
+
+def _settings(placement: Placement, table: str) -> MethodSettings:
+    spec = placement.plan.served.modules[table]
+    is_narrow = isinstance(spec, TrueQuantSpec)
+    return placement.settings(placement.scheme.head, narrow=is_narrow, rotated=bool(spec.rotation))
 
 
 def _convert(model: nn.Module, table: Any, method: NanoLinearMethod) -> bool:

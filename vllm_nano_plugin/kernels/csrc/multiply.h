@@ -18,14 +18,55 @@ NANO_INLINE Vector broadcast(const int8_t* quad) {
   return Vector{} + codes;
 }
 
-// One vector of quad `quad` of a group, a byte for each weight.
+// One vector of quad `quad` of a group, a byte for each weight. It starts `offset` bytes into a slab.
 template <int Bits>
-NANO_INLINE Vector unpack(const uint8_t* group, int quad) {
-  if constexpr (Bits == 8) return Vector(load(group + quad * kSlabBytes));
-  if constexpr (Bits == 2) return Vector(load(group) >> (2 * quad) & 0x03030303);
-  const Bytes nibbles = load(group + quad / 2 * kSlabBytes) >> (quad % 2 * 4) & 0x0F0F0F0F;
-  if constexpr (Bits == 4) return Vector(nibbles);
-  return Vector(nibbles | Bytes(unpack<2>(group + 2 * kSlabBytes, quad)) << 4);
+NANO_INLINE Bytes unpack(const uint8_t* group, int offset, int quad) {
+  if constexpr (Bits == 8) {
+    return load(group + quad * kSlabBytes + offset);
+  } else if constexpr (Bits % 2) {
+    const Bytes plane = load(group + Panel::group_bytes(Bits - 1) + offset % kHalfSlabBytes);
+    const int from = quad + offset / kHalfSlabBytes * kGroupQuads, to = Bits - 1;
+    const Bytes moved = from > to ? plane >> (from - to) : plane << (to - from);
+    return unpack<Bits - 1>(group, offset, quad) | (moved & 0x01010101u << to);
+  } else if constexpr (Bits == 6) {
+    const Bytes pairs = load(group + Panel::group_bytes(4) + offset);
+    const Bytes moved = quad > 2 ? pairs >> (2 * quad - 4) : pairs << (4 - 2 * quad);
+    return unpack<4>(group, offset, quad) | (moved & 0x30303030);
+  } else if constexpr (Bits == 4) {
+    return load(group + quad / 2 * kSlabBytes + offset) >> (quad % 2 * 4) & 0x0F0F0F0F;
+  } else {
+    return load(group + offset) >> (2 * quad) & 0x03030303;
+  }
+}
+
+// Calls `function` with the panel's width as a compile-time constant.
+template <int Bits = 8, class Function>
+NANO_INLINE void with_bits(const Panel& panel, Function function) {
+  if constexpr (Bits > 2)
+    if (panel.bits < Bits) return with_bits<Bits - 1>(panel, function);
+  function(std::integral_constant<int, Bits>());
+}
+
+template <int Bits>
+void widen(const uint8_t* source, Range rows, int64_t groups, uint8_t* out) {
+  constexpr uint32_t kRaise = 0x01010101u * (zero_point(8) - zero_point(Bits));
+  for (int64_t group = 0; group < groups; group++, source += Panel::group_bytes(Bits), out += Panel::group_bytes(8)) {
+    for (int offset = rows.begin * kQuad; offset < rows.end * kQuad; offset += sizeof(Vector))
+      NANO_UNROLL for (int quad = 0; quad < kGroupQuads; quad++)
+        *reinterpret_cast<Bytes*>(out + quad * kSlabBytes + offset) = unpack<Bits>(source, offset, quad) + kRaise;
+  }
+}
+
+// This thread's copy of some of a panel's rows at a byte a weight, with room for whole AMX tiles.
+inline const Panel& widened(const Panel& panel, Range rows, int64_t padded) {
+  static thread_local std::vector<Line> lines;
+  const size_t count = (sizeof(Panel) + round_up(padded, kCacheLine) * kPanelRows) / kCacheLine;
+  lines.resize(std::max(lines.size(), count));
+  Panel& wide = *new (lines.data()) Panel(panel);
+  wide.bits = 8;
+  auto* out = const_cast<uint8_t*>(wide.weights());
+  with_bits(panel, [&](auto bits) { widen<decltype(bits)::value>(panel.weights(), rows, padded / kGroupColumns, out); });
+  return wide;
 }
 
 constexpr int64_t kStreamDistance = 4096;
@@ -46,7 +87,7 @@ struct Lookahead {
 };
 
 template <int Bits, int Tokens, int Vectors>
-NANO_INLINE void dense_tile(const uint8_t* weights, const int8_t* const* codes, int64_t groups,
+NANO_INLINE void dense_tile(const uint8_t* weights, int offset, const int8_t* const* codes, int64_t groups,
                             Lookahead& lookahead, uint32_t* out) {
   Vector sums[Tokens][Vectors] = {};
   const uint8_t* next = lookahead.next;
@@ -56,7 +97,7 @@ NANO_INLINE void dense_tile(const uint8_t* weights, const int8_t* const* codes, 
     next += advance;
     NANO_UNROLL for (int quad = 0; quad < kGroupQuads; quad++) {
       Vector w[Vectors];
-      NANO_UNROLL for (int v = 0; v < Vectors; v++) w[v] = unpack<Bits>(weights + v * sizeof(Vector), quad);
+      NANO_UNROLL for (int v = 0; v < Vectors; v++) w[v] = Vector(unpack<Bits>(weights, offset + v * sizeof(Vector), quad));
       NANO_UNROLL for (int t = 0; t < Tokens; t++) {
         const Vector x = broadcast(codes[t] + group * kGroupColumns + quad * kQuad);
         NANO_UNROLL for (int v = 0; v < Vectors; v++) sums[t][v] = Isa::dot<Bits>(sums[t][v], w[v], x);
@@ -73,13 +114,14 @@ constexpr int vectors_for(int tokens, int rows) { return std::min(Isa::vectors(t
 
 // Every column of `count` tokens, for `Rows` rows.
 template <int Bits, int Rows, int Tokens = Isa::kTileTokens>
-void dense_sums(const uint8_t* weights, const int8_t* const* codes, int64_t groups, int count, Lookahead& lookahead,
-                Sums* out) {
+void dense_sums(const uint8_t* weights, int first_row, const int8_t* const* codes, int64_t groups, int count,
+                Lookahead& lookahead, Sums* out) {
   if constexpr (Tokens > 1)
-    if (count < Tokens) return dense_sums<Bits, Rows, Tokens - 1>(weights, codes, groups, count, lookahead, out);
+    if (count < Tokens) return dense_sums<Bits, Rows, Tokens - 1>(weights, first_row, codes, groups, count, lookahead, out);
   constexpr int kVectors = vectors_for(Tokens, Rows);
-  for (int v = 0; v < Rows / kLanes; v += kVectors)
-    dense_tile<Bits, Tokens, kVectors>(weights + v * sizeof(Vector), codes, groups, lookahead, *out + v * kLanes);
+  const int first = Rows == kPanelRows ? 0 : first_row;  // a constant where it can be, and so are the shifts
+  for (int row = 0; row < Rows; row += kVectors * kLanes)
+    dense_tile<Bits, Tokens, kVectors>(weights, (first + row) * kQuad, codes, groups, lookahead, *out + row);
 }
 
 template <class Element>
@@ -91,15 +133,15 @@ inline void scatter(const char* values, const int32_t* rows, int count, char* ou
 template <int Bits, int Rows>
 class Rowset {
  public:
-  Rowset(const MultiplyJob& job, int64_t index, int first)
-      : job_(job), panel_(job.matrix->panel(index)), first_(first), padded_(job.matrix->padded_columns()) {
+  Rowset(const MultiplyJob& job, const Panel& panel, int64_t index, int first)
+      : job_(job), panel_(panel), first_(first), padded_(job.matrix->padded_columns()) {
     count_ = std::min<int64_t>(Rows, job.matrix->rows - index * kPanelRows - first);
     for (int r = 0; job.bias && r < count_; r++)
       load_floats(job.bias + panel_.row[first + r] * size_of(job.dtype), job.dtype, 1, shift_ + r);
     for (int r = 0; r < Rows; r++) shift_[r] += panel_.shift[first + r];
+    are_consecutive_ = count_ == Rows;
+    for (int r = 0; job.matrix->reordered && r < Rows; r++) are_consecutive_ &= panel_.row[first + r] == panel_.row[first] + r;
   }
-
-  const uint8_t* weights() const { return panel_.weights() + first_ * kQuad; }
 
   // `high` is null if the token has no dense high term.
   NANO_INLINE void finish(int64_t row, const uint32_t* low, const uint32_t* high) const {
@@ -126,10 +168,12 @@ class Rowset {
     if (dense) NANO_UNROLL for (int v = 0; v < kVectors; v++) sums[v] = *reinterpret_cast<const Vector*>(dense + v * kLanes);
     const Extra* extra = token.extras(term, padded_);
     for (const Extra* end = extra + token.extra_count[term]; extra < end; extra++) {
-      const uint8_t* group = weights() + extra->quad / kGroupQuads * Panel::group_bytes(Bits);
+      const uint8_t* group = panel_.weights() + extra->quad / kGroupQuads * Panel::group_bytes(Bits);
       const Vector x = Vector{} + extra->codes;
-      NANO_UNROLL for (int v = 0; v < kVectors; v++)
-        sums[v] = Isa::dot<Bits>(sums[v], unpack<Bits>(group + v * sizeof(Vector), extra->quad % kGroupQuads), x);
+      NANO_UNROLL for (int v = 0; v < kVectors; v++) {
+        const Bytes stored = unpack<Bits>(group, (first_ + v * kLanes) * kQuad, extra->quad % kGroupQuads);
+        sums[v] = Isa::dot<Bits>(sums[v], Vector(stored), x);
+      }
     }
     const uint32_t bias = Isa::bias(Bits) * static_cast<uint32_t>(token.sum[term]);
     NANO_UNROLL for (int v = 0; v < kVectors; v++) out[v] = __builtin_convertvector(Vector(Bytes(sums[v]) - bias), Floats);
@@ -137,7 +181,7 @@ class Rowset {
 
   NANO_INLINE void store(const float* results, int64_t row) const {
     char* out = job_.out + row * job_.matrix->rows * size_of(job_.dtype);
-    if (!job_.matrix->reordered && count_ == Rows)
+    if (are_consecutive_)
       return store_floats(results, Rows, job_.dtype, out + panel_.row[first_] * size_of(job_.dtype));
     alignas(kCacheLine) char values[Rows * sizeof(float)];
     store_floats(results, Rows, job_.dtype, values);
@@ -149,20 +193,23 @@ class Rowset {
   const Panel& panel_;
   int first_, count_;  // the count is not positive for a strip past the last row
   int64_t padded_;
+  bool are_consecutive_;
 };
 
 template <int Bits, int Rows>
-void multiply_rows(const MultiplyJob& job, int64_t index, int first_row, Range tokens) {
-  const Rowset<Bits, Rows> rowset(job, index, first_row);
+void multiply_rows(const MultiplyJob& job, const Panel& panel, int64_t index, int first_row, Range tokens) {
+  const Rowset<Bits, Rows> rowset(job, panel, index, first_row);
+  const Panel& stored = job.matrix->panel(index);  // `panel` may be a widened copy
+  const int64_t group_bytes = Panel::group_bytes(stored.bits);
   const int64_t padded = job.matrix->padded_columns(), groups = padded / kGroupColumns;
   const int64_t count = tokens.end - tokens.begin, tiles = round_up(count, Isa::kTileTokens) / Isa::kTileTokens;
   const int64_t passes = tiles * (Rows / kLanes / vectors_for(count / tiles, Rows));
   const bool is_all_wide = job.matrix->is_all_wide();
   // One pass streams through the panel. Several find it cached, and fetch the next one meanwhile.
-  Lookahead none = {rowset.weights(), 0};
+  Lookahead none = {stored.weights(), 0};
   const bool looks_ahead = Rows == kPanelRows && (passes > 1 || !streams_unaided());
-  Lookahead lookahead = {rowset.weights() + (passes == 1 ? kStreamDistance : groups * Panel::group_bytes(Bits)),
-                         looks_ahead ? round_up(Panel::group_bytes(Bits), passes) / passes : 0};
+  Lookahead lookahead = {stored.weights() + (passes == 1 ? kStreamDistance : groups * group_bytes),
+                         looks_ahead ? round_up(group_bytes, passes) / passes : 0};
   for (int64_t tile = 0; tile < tiles; tile++) {
     const int64_t first = tokens.begin + count * tile / tiles;
     const int size = tokens.begin + count * (tile + 1) / tiles - first;
@@ -170,30 +217,25 @@ void multiply_rows(const MultiplyJob& job, int64_t index, int first_row, Range t
     for (int t = 0; t < size; t++)
       for (Term term : {kLow, kHigh}) codes[term][t] = job.token(first + t).dense(term, padded);
     alignas(kCacheLine) Sums low[Isa::kTileTokens], high[Isa::kTileTokens];
-    dense_sums<Bits, Rows>(rowset.weights(), codes[kLow], groups, size, lookahead, low);
-    if (is_all_wide) dense_sums<Bits, Rows>(rowset.weights(), codes[kHigh], groups, size, none, high);
+    dense_sums<Bits, Rows>(panel.weights(), first_row, codes[kLow], groups, size, lookahead, low);
+    if (is_all_wide) dense_sums<Bits, Rows>(panel.weights(), first_row, codes[kHigh], groups, size, none, high);
     for (int t = 0; t < size; t++) rowset.finish(first + t, low[t], is_all_wide ? high[t] : nullptr);
   }
 }
 
-// Calls `function` with the panel's width as a compile-time constant.
-template <class Function>
-NANO_INLINE void with_bits(const Panel& panel, Function function) {
-  switch (panel.bits) {
-    case 8: return function(std::integral_constant<int, 8>());
-    case 6: return function(std::integral_constant<int, 6>());
-    case 4: return function(std::integral_constant<int, 4>());
-    default: return function(std::integral_constant<int, 2>());
-  }
-}
+constexpr int64_t kLeastTokensToWiden = 4 * Isa::kTileTokens;  // then unpacking once beats unpacking for each tile
 
 void multiply(const MultiplyJob& job, Range tokens, Range strips) {
   for (int64_t strip = strips.begin; strip < strips.end && tokens.begin < tokens.end;) {
     const int64_t index = strip / kPanelStrips, first_row = strip % kPanelStrips * kStripRows;
     const bool is_whole = first_row == 0 && strip + kPanelStrips <= strips.end;
-    with_bits(job.matrix->panel(index), [&](auto bits) {
+    const Panel& stored = job.matrix->panel(index);
+    const Range rows = {first_row, first_row + (is_whole ? kPanelRows : kStripRows)};
+    const bool widens = stored.bits < 8 && tokens.end - tokens.begin >= kLeastTokensToWiden;
+    const Panel& panel = widens ? widened(stored, rows, job.matrix->padded_columns()) : stored;
+    with_bits(panel, [&](auto bits) {
       constexpr int kBits = decltype(bits)::value;
-      (is_whole ? multiply_rows<kBits, kPanelRows> : multiply_rows<kBits, kStripRows>)(job, index, first_row, tokens);
+      (is_whole ? multiply_rows<kBits, kPanelRows> : multiply_rows<kBits, kStripRows>)(job, panel, index, first_row, tokens);
     });
     strip += is_whole ? kPanelStrips : 1;
   }

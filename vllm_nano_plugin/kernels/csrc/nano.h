@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <new>
 #include <vector>
 
 namespace nano {
@@ -21,6 +22,7 @@ constexpr int kQuad = 4;           // columns that one 32-bit lane multiplies at
 constexpr int kGroupQuads = 4;     // quads that share bytes at the narrowest width
 constexpr int kGroupColumns = kQuad * kGroupQuads;
 constexpr int kSlabBytes = kPanelRows * kQuad;  // one byte for each row and column of a quad
+constexpr int kHalfSlabBytes = kSlabBytes / 2;
 constexpr int kCacheLine = 64;
 constexpr int kRotationBlock = 64;
 constexpr int kHighUnit = 255;
@@ -40,6 +42,10 @@ constexpr int64_t size_of(Dtype dtype) { return dtype == kFloat32 ? 4 : 2; }
 // Weights are stored unsigned, as value + zero point.
 constexpr int zero_point(int bits) { return bits == 8 ? 128 : (1 << (bits - 1)) - 1; }
 
+struct alignas(kCacheLine) Line {
+  uint8_t bytes[kCacheLine];
+};
+
 // How activation rows are rounded.
 struct Rounding {
   int64_t wide_quads;  // how many quads may exceed int8
@@ -51,6 +57,7 @@ struct Rounding {
 // 64 rows. Their weights follow, a group of 16 columns after another, as slabs of [row][4 columns]:
 //   8 bits: slab j holds quad j           4 bits: slab j / 2 holds quad j in nibble j % 2
 //   2 bits: one slab, quad j at bit 2j    6 bits: the low four bits as for 4, then the top two as for 2
+// An odd width has its top bit in half a slab after those: quad j of row r at bit j + 4 * (r / 32) of row r % 32.
 struct alignas(kCacheLine) Panel {
   float scale[kPanelRows];
   float shift[kPanelRows];  // a bias that was packed in, and what cancels the static offset
@@ -58,10 +65,10 @@ struct alignas(kCacheLine) Panel {
   int32_t bits;
 
   const uint8_t* weights() const { return reinterpret_cast<const uint8_t*>(this + 1); }
-  static constexpr int64_t group_bytes(int bits) { return bits / 2 * kSlabBytes; }
+  static constexpr int64_t group_bytes(int bits) { return bits * kHalfSlabBytes; }
 };
 
-// Heads a packed weight. `panels + 1` byte offsets follow, then the panels.
+// Heads a packed weight. `panels + 1` byte offsets follow, then the panels, then `places` if it is reordered.
 struct alignas(kCacheLine) Matrix {
   static constexpr uint64_t kMark = 0x38746e696f6e616e;  // "nanoint8"
 
@@ -76,6 +83,11 @@ struct alignas(kCacheLine) Matrix {
   const int64_t* offsets() const { return reinterpret_cast<const int64_t*>(this + 1); }
   const Panel& panel(int64_t index) const {
     return *reinterpret_cast<const Panel*>(reinterpret_cast<const char*>(this) + offsets()[index]);
+  }
+  static constexpr int64_t places_bytes(int64_t rows) { return round_up(rows * sizeof(int32_t), kCacheLine); }
+  // Where each row is among the stored ones.
+  const int32_t* places() const {
+    return reinterpret_cast<const int32_t*>(reinterpret_cast<const char*>(this) + offsets()[panels] - places_bytes(rows));
   }
 };
 

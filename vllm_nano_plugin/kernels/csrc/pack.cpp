@@ -12,7 +12,7 @@ int narrowest_width(const int8_t* row, int64_t columns) {
     least = std::min<uint8_t>(least, row[i] + 128);
     most = std::max<uint8_t>(most, row[i] + 128);
   }
-  for (int bits : {2, 4, 6})
+  for (int bits = 2; bits < 8; bits++)
     if (128 - least <= zero_point(bits) && most - 128 <= zero_point(bits) + 1) return bits;
   return 8;
 }
@@ -43,20 +43,55 @@ struct Plan {
       panel_bits.push_back(reordered ? bits[order[panel * kPanelRows]] : 8);
       offsets.push_back(offsets.back() + sizeof(Panel) + groups * Panel::group_bytes(panel_bits.back()));
     }
+    if (reordered) offsets.back() += Matrix::places_bytes(rows);
   }
 };
 
-// `fields` is one row's 16 stored values; `slab` points at that row in the group's first slab.
-void pack_group(const uint8_t* fields, int bits, uint8_t* slab) {
-  uint32_t quads[kGroupQuads], words[kGroupQuads] = {};
+// `fields` is the 16 stored values of one of the panel's rows. Rows must come in order.
+void pack_group(const uint8_t* fields, int bits, int row, uint8_t* group) {
+  uint32_t quads[kGroupQuads], words[kGroupQuads] = {}, top_bits = 0;
   memcpy(quads, fields, sizeof quads);
+  const int even = bits / 2 * 2, half = row * kQuad / kHalfSlabBytes;
   for (int j = 0; j < kGroupQuads; j++) {
-    if (bits == 8) words[j] = quads[j];
-    if (bits == 2) words[0] |= quads[j] << 2 * j;
-    if (bits == 4 || bits == 6) words[j / 2] |= (quads[j] & 0x0F0F0F0F) << j % 2 * 4;
-    if (bits == 6) words[2] |= (quads[j] >> 4 & 0x03030303) << 2 * j;
+    if (even == 8) words[j] = quads[j];
+    if (even == 2) words[0] |= (quads[j] & 0x03030303) << 2 * j;
+    if (even == 4 || even == 6) words[j / 2] |= (quads[j] & 0x0F0F0F0F) << j % 2 * 4;
+    if (even == 6) words[2] |= (quads[j] >> 4 & 0x03030303) << 2 * j;
+    top_bits |= (quads[j] >> even & 0x01010101) << (j + half * kGroupQuads);
   }
-  for (int j = 0; j < bits / 2; j++) memcpy(slab + j * kSlabBytes, words + j, kQuad);
+  for (int j = 0; j < even / 2; j++) memcpy(group + j * kSlabBytes + row * kQuad, words + j, kQuad);
+  if (bits == even) return;
+  uint8_t* shared = group + Panel::group_bytes(even) + row * kQuad % kHalfSlabBytes;
+  uint32_t other_row = 0;
+  if (half) memcpy(&other_row, shared, kQuad);
+  top_bits |= other_row;
+  memcpy(shared, &top_bits, kQuad);
+}
+
+int value_at(const Panel& panel, int row, int64_t column) {
+  const uint8_t* group = panel.weights() + column / kGroupColumns * Panel::group_bytes(panel.bits);
+  const int even = panel.bits / 2 * 2, quad = column / kQuad % kGroupQuads, offset = row * kQuad + column % kQuad;
+  if (even == 8) return group[quad * kSlabBytes + offset] - zero_point(8);
+  int field = even == 2 ? group[offset] >> 2 * quad & 3 : group[quad / 2 * kSlabBytes + offset] >> quad % 2 * 4 & 15;
+  if (even == 6) field |= (group[2 * kSlabBytes + offset] >> 2 * quad & 3) << 4;
+  if (panel.bits > even) {
+    const int shared = group[Panel::group_bytes(even) + offset % kHalfSlabBytes];
+    field |= (shared >> (quad + offset / kHalfSlabBytes * kGroupQuads) & 1) << even;
+  }
+  return field - zero_point(panel.bits);
+}
+
+// Sylvester's transform, which is its own inverse.
+void turn_back(float* row, int64_t columns) {
+  for (int distance = 1; distance < kRotationBlock; distance *= 2) {
+    for (int64_t first = 0; first < columns; first += 2 * distance) {
+      for (int64_t i = first; i < first + distance; i++) {
+        const float sum = row[i] + row[i + distance], difference = row[i] - row[i + distance];
+        row[i] = sum, row[i + distance] = difference;
+      }
+    }
+  }
+  for (int64_t i = 0; i < columns; i++) row[i] *= 0.125f;
 }
 
 void pack_panel(const Matrix& matrix, const Plan& plan, int64_t index, const int8_t* weights, const float* scales,
@@ -79,7 +114,7 @@ void pack_panel(const Matrix& matrix, const Plan& plan, int64_t index, const int
       sum += values[i];
     }
     for (int64_t group = 0; group < padded / kGroupColumns; group++)
-      pack_group(fields + group * kGroupColumns, bits, slabs + group * Panel::group_bytes(bits) + r * kQuad);
+      pack_group(fields + group * kGroupColumns, bits, r, slabs + group * Panel::group_bytes(bits));
     panel.row[r] = row;
     panel.scale[r] = scales[row];
     panel.shift[r] = -matrix.rounding.static_offset * sum * matrix.rounding.static_step * scales[row];
@@ -100,23 +135,25 @@ NANO_API void nano_pack(const int8_t* weights, int64_t rows, int64_t columns, in
   const Rounding rounding = {wide_quads, static_cast<float>(static_step), static_cast<float>(static_offset), rotates != 0};
   *matrix = {Matrix::kMark, rows, columns, static_cast<int64_t>(plan.panel_bits.size()), isa, rounding, plan.reordered};
   std::copy(plan.offsets.begin(), plan.offsets.end(), const_cast<int64_t*>(matrix->offsets()));
+  if (plan.reordered)
+    for (int32_t place = 0; place < rows; place++) const_cast<int32_t*>(matrix->places())[plan.order[place]] = place;
   parallel_for(matrix->panels, 1, [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; index++) pack_panel(*matrix, plan, index, weights, scales, bias);
   });
 }
 
-// Float32 rows of a matrix that was packed without narrowing. Returns 0 for a row number out of range.
+// Float32 rows, turned back if they are rotated. Returns 0 for a row number out of range.
 NANO_API int64_t nano_lookup(const Matrix* matrix, int64_t bytes, const int64_t* rows, int64_t count, int64_t columns,
                              float* out) {
-  if (!is_packed(matrix, bytes) || matrix->reordered || columns != matrix->columns) return 0;
+  if (!is_packed(matrix, bytes) || columns != matrix->columns) return 0;
   if (!std::all_of(rows, rows + count, [&](int64_t row) { return 0 <= row && row < matrix->rows; })) return 0;
   parallel_for(count, 4, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; i++) {
-      const Panel& panel = matrix->panel(rows[i] / kPanelRows);
-      const uint8_t* first = panel.weights() + rows[i] % kPanelRows * kQuad;
-      const float scale = panel.scale[rows[i] % kPanelRows];
-      for (int64_t k = 0; k < columns; k++)
-        out[i * columns + k] = (first[k / kQuad * kSlabBytes + k % kQuad] - zero_point(8)) * scale;
+      const int64_t place = matrix->reordered ? matrix->places()[rows[i]] : rows[i], r = place % kPanelRows;
+      const Panel& panel = matrix->panel(place / kPanelRows);
+      float* row = out + i * columns;
+      for (int64_t k = 0; k < columns; k++) row[k] = value_at(panel, r, k) * panel.scale[r];
+      if (matrix->rounding.rotates) turn_back(row, columns);
     }
   });
   return 1;

@@ -14,10 +14,6 @@ struct alignas(kCacheLine) TileConfig {
   uint8_t rows[16] = {kTileRows, kTileRows, kTileRows, kTileRows, kTileRows, kTileRows, kTileRows, kTileRows};
 };
 
-struct alignas(kCacheLine) Line {
-  uint8_t bytes[kCacheLine];
-};
-
 // One term of some tokens as whole tiles, with zeros past the last token and the last column.
 class TiledCodes {
  public:
@@ -46,20 +42,6 @@ class TiledCodes {
   int64_t steps_ = 0;
 };
 
-// A panel's slabs at a byte a weight, in whole tiles. Most panels are stored so.
-template <int Bits>
-const uint8_t* whole_tiles(const Panel& panel, int64_t padded) {
-  if (Bits == 8 && padded % kTileBytes == 0) return panel.weights();
-  static thread_local std::vector<Line> lines;
-  lines.resize(round_up(padded, kTileBytes) * kPanelRows / kCacheLine);  // any bytes will do where the codes are zero
-  auto* out = reinterpret_cast<Vector*>(lines.data());
-  for (int64_t quad = 0; quad < padded / kQuad; quad++) {
-    const uint8_t* group = panel.weights() + quad / kGroupQuads * Panel::group_bytes(Bits);
-    for (int v = 0; v < kPanelRows / kLanes; v++) *out++ = unpack<Bits>(group + v * sizeof(Vector), quad % kGroupQuads);
-  }
-  return lines.data()->bytes;
-}
-
 // 32 tokens from `token` on, times a whole panel. Tiles 0 to 3 hold sums, 4 and 5 codes, and 6 and 7 weights.
 inline void tile_sums(const TiledCodes& codes, int64_t token, const uint8_t* slabs, Sums* out) {
   for (int row = 0; row < kPanelRows; row += kBlockRows) {
@@ -82,10 +64,13 @@ inline void tile_sums(const TiledCodes& codes, int64_t token, const uint8_t* sla
   }
 }
 
-template <int Bits>
 void multiply_panel_with_tiles(const MultiplyJob& job, int64_t index, Range tokens, const TiledCodes* codes) {
-  const Rowset<Bits, kPanelRows> rowset(job, index, 0);
-  const uint8_t* slabs = whole_tiles<Bits>(job.matrix->panel(index), job.matrix->padded_columns());
+  const Panel& stored = job.matrix->panel(index);
+  const int64_t padded = job.matrix->padded_columns();
+  const bool has_whole_tiles = stored.bits == 8 && padded % kTileBytes == 0;
+  const Panel& panel = has_whole_tiles ? stored : widened(stored, {0, kPanelRows}, padded);
+  const Rowset<8, kPanelRows> rowset(job, panel, index, 0);
+  const uint8_t* slabs = panel.weights();
   const bool is_all_wide = job.matrix->is_all_wide();
   for (int64_t first = tokens.begin; first < tokens.end; first += kBlockRows) {
     alignas(kCacheLine) Sums low[kBlockRows], high[kBlockRows];
@@ -107,8 +92,5 @@ void multiply_with_tiles(const MultiplyJob& job, Range tokens, Range strips) {
   if (job.matrix->is_all_wide()) codes[kHigh].fill(job, tokens, kHigh);
   static const TileConfig config;
   Tiles::configure(&config);  // on every call, since vLLM's attention configures this thread's tiles too
-  for (int64_t index = panels.begin; index < panels.end; index++) {
-    with_bits(job.matrix->panel(index),
-              [&](auto bits) { multiply_panel_with_tiles<decltype(bits)::value>(job, index, tokens, codes); });
-  }
+  for (int64_t index = panels.begin; index < panels.end; index++) multiply_panel_with_tiles(job, index, tokens, codes);
 }

@@ -21,7 +21,9 @@ from ...kernels.base import (
     set_tensors,
 )
 from ...kernels.experts import ExpertsConfig, ExpertsKernel
+from ...kernels.int4 import RowSplit
 from ...numerics.rotation import hadamard, rotate
+from ...numerics.rows import Rows
 from .. import compat
 from ..experts import activation_of
 from ..settings import MethodSettings
@@ -31,6 +33,7 @@ from .schemes import SCHEMES, ChosenScheme, ModelTraits, automatic
 MAX_MATMUL_SIZE = 65535
 _SLICE_ROWS = 65536 - 256  # keeps every slice of a wide head aligned
 _ROTATING_CHIPS, _ROTATE_QUANT_COLUMNS = ("A2", "A3"), range(128, 16001)  # the limits of `npu_rotate_quant`
+_INT4_CHIPS, _INT4_A_WORD = ("A2", "A3"), 8
 
 
 def _chip() -> str:
@@ -68,6 +71,11 @@ class AscendKernel(Kernel):
             return f"its operators take at most {MAX_MATMUL_SIZE} columns"
         return None
 
+    def __init__(self, config: LayerConfig) -> None:
+        super().__init__(config)
+        is_one_call = config.rows <= _SLICE_ROWS and config.columns % _INT4_A_WORD == 0
+        self._split = RowSplit(config, has_int4=_chip() in _INT4_CHIPS and is_one_call)
+
     def prepare(self, layer: Layer) -> None:
         config, weight, scale = self.config, layer.qweight.data, layer.weight_scale.data.flatten()
         set_tensors(layer, weight_scale=scale)
@@ -76,10 +84,7 @@ class AscendKernel(Kernel):
         wants_rotate_quant = config.rotated and config.activations == "dynamic" and is_within_limits
         self._uses_rotate_quant = wants_rotate_quant and rotate_quant_works(config.dtype, weight.device)
         if config.activations == "weight_only":
-            weight, matmul_scale = rows_with_scales_in(config.dtype, weight, scale)
-            set_tensors(layer, qweight=weight, matmul_scale=matmul_scale)
-            if config.dtype == torch.float16:  # the codes follow these scales now
-                set_tensors(layer, weight_scale=matmul_scale.float())
+            self._prepare_weight_only(layer, Rows(weight, scale))
         elif config.static:
             self._prepare_static(layer, *config.static)
         else:
@@ -95,6 +100,19 @@ class AscendKernel(Kernel):
             set_tensors(layer, qweight=utils.maybe_trans_nz(weight).t())
         else:
             set_tensors(layer, qweight=utils.maybe_trans_nz(weight.t().contiguous()))
+
+    def _prepare_weight_only(self, layer: Layer, rows: Rows) -> None:
+        dtype, parts = self.config.dtype, self._split.split(layer, rows)
+        self._widths = tuple(parts)
+        set_tensors(layer, qweight=None)
+        if 8 in parts:
+            weight, scale = rows_with_scales_in(dtype, *parts[8])
+            set_tensors(layer, qweight=weight, matmul_scale=scale)
+            if dtype == torch.float16:  # the codes follow these scales now
+                set_tensors(layer, weight_scale=scale.float())
+        if 4 in parts:
+            weight, scale = rows_with_scales_in(dtype, *parts[4])
+            set_tensors(layer, int4_packed=torch_npu.npu_convert_weight_to_int4pack(weight.int()), int4_scale=scale)
 
     def _prepare_static(self, layer: Layer, step: float, offset: int) -> None:
         half = self.config.dtype == torch.float16
@@ -121,6 +139,14 @@ class AscendKernel(Kernel):
         x = rotated_input(layer, self.config, x)
         if self.config.activations == "dynamic":
             return self.multiply(layer, Quantized(*torch_npu.npu_dynamic_quant(x, dst_type=torch.int8)), bias)
+        if 4 not in self._widths:
+            return self._weight_only_matmul(layer, x, bias)
+        products = [self._weight_only_matmul(layer, x, None)] if 8 in self._widths else []
+        products.append(torch_npu.npu_weight_quant_batchmatmul(x, layer.int4_packed.t(), layer.int4_scale))
+        out = self._split.join(layer, products)
+        return out if bias is None else out + bias
+
+    def _weight_only_matmul(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if bias is not None and self.config.dtype == torch.bfloat16:
             bias = bias.float()
         return _join(
@@ -171,7 +197,7 @@ class AscendKernel(Kernel):
         """The weight as [K, N], its scale and its bias, in as many parts as the operators' limit asks for."""
         if not self._row_major:
             return [(layer.qweight, layer.matmul_scale, bias)]
-        parts = [slice(start, start + _SLICE_ROWS) for start in range(0, self.config.rows, _SLICE_ROWS)]
+        parts = [slice(start, start + _SLICE_ROWS) for start in range(0, len(layer.qweight), _SLICE_ROWS)]
         return [(layer.qweight[p].t(), layer.matmul_scale[p], None if bias is None else bias[p]) for p in parts]
 
 
@@ -201,7 +227,8 @@ class AscendBackend(Backend):
         if model.has_static_scales or (model.is_smoothed and not model.has_rotated_rows):
             scheme = SCHEMES["fused_rotated"]._replace(uses_stored_scales=True)
             return automatic("fused_rotated", "the checkpoint is prepared for the vendor's fused norm", scheme)
-        return automatic("rotated", "the model is not smoothed, so the fused norm would cost accuracy")
+        scheme = SCHEMES["rotated"]._replace(keeps_int4=_chip() in _INT4_CHIPS)
+        return automatic("rotated", "the model is not smoothed, so the fused norm would cost accuracy", scheme)
 
     def add_norm(self, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float) -> torch.Tensor:
         return torch_npu.npu_add_rms_norm(x, residual, gain, epsilon)[0]

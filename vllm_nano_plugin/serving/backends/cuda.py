@@ -1,6 +1,6 @@
 """NVIDIA GPUs, through vLLM's own kernels. Shapes that they refuse are padded with zeros."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch.nn.functional import pad
@@ -25,6 +25,8 @@ from ...kernels.base import (
     set_tensors,
 )
 from ...kernels.experts import CLAMPED_GATE, ExpertsConfig, ExpertsKernel, PortableExperts
+from ...kernels.int4 import RowSplit
+from ...numerics.rows import Rows
 from .. import compat
 from ..experts import activation_of
 from .base import Backend
@@ -42,10 +44,9 @@ class _CudaKernel(Kernel):
         capability = current_platform.get_device_capability().to_int()
         return None if capability in cls.capabilities else f"it does not run on compute capability {capability / 10}"
 
-    def _padded_weight(self, layer: Layer) -> tuple[torch.Tensor, torch.Tensor]:
-        weight, scale = layer.qweight.data, layer.weight_scale.data
-        rows, columns = (-size % multiple for size, multiple in zip(weight.shape, self.tile, strict=True))
-        return (pad(weight, (0, columns, 0, rows)), pad(scale, (0, 0, 0, rows))) if rows or columns else (weight, scale)
+    def _padded(self, rows: Rows) -> Rows:
+        below, beside = (-size % multiple for size, multiple in zip(rows.q.shape, self.tile, strict=True))
+        return Rows(pad(rows.q, (0, beside, 0, below)), pad(rows.scale, (0, below))) if below or beside else rows
 
     def _padded_input(self, x: torch.Tensor) -> torch.Tensor:
         columns = -self.config.columns % self.tile[1]
@@ -54,6 +55,14 @@ class _CudaKernel(Kernel):
     def _finish(self, out: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         out = out[:, : self.config.rows]
         return out.contiguous() if bias is None else out + bias
+
+
+class _Part(NamedTuple):
+    """A layer's rows of one width."""
+
+    kernel: Any
+    holder: Layer
+    rows: int
 
 
 class MarlinKernel(_CudaKernel):
@@ -68,32 +77,49 @@ class MarlinKernel(_CudaKernel):
             return "it is weight-only"
         return "rows cannot be looked up in its layout" if config.is_table else super().why_not(config)
 
+    def __init__(self, config: LayerConfig) -> None:
+        super().__init__(config)
+        self._split = RowSplit(config)
+        self._parts: dict[int, _Part] = {}  # by their bits
+
     def prepare(self, layer: Layer) -> None:
-        weight, scale = rows_with_scales_in(self.config.dtype, *self._padded_weight(layer))
         add_rotation(layer, self.config)
-        # A module of its own, because vLLM's kernel would also reorder the layer's bias.
+        parts = self._split.split(layer, Rows(layer.qweight.data, layer.weight_scale.data.flatten()))
+        set_tensors(layer, qweight=None, weight_scale=None)
+        for bits, rows in parts.items():
+            kernel, holder = self._repacked(self._padded(rows), bits)
+            # Before 0.35 Marlin has a workspace, which must be zero again after a level-2 sleep.
+            workspace = getattr(kernel, "workspace", None)
+            tensors = {"packed": holder.packed.data, "scale": holder.scale.data, "workspace": workspace}
+            set_tensors(layer, **{f"int{bits}_{name}": tensor for name, tensor in tensors.items()})
+            holder.packed, holder.scale = getattr(layer, f"int{bits}_packed"), getattr(layer, f"int{bits}_scale")
+            self._parts.setdefault(bits, _Part(kernel, holder, len(rows.q)))  # a reload is copied into the first ones
+
+    def _repacked(self, rows: Rows, bits: int) -> tuple[Any, Layer]:
+        """vLLM's kernel, and a module of its own for the tensors, since it would also reorder the layer's bias."""
+        weight, scale = rows_with_scales_in(self.config.dtype, *rows)
+        fields = weight.view(torch.uint8) + (1 << bits - 1)  # wraps round, which makes them unsigned
+        if bits == 4:
+            fields = fields[:, 0::2] | fields[:, 1::2] << 4
         holder: Layer = torch.nn.Module()
         holder.packed = PackedvLLMParameter(
-            data=(weight.view(torch.uint8) ^ 128).view(torch.int32),  # four values a word, each plus 128
+            data=fields.view(torch.int32),
             input_dim=1,
             output_dim=0,
             packed_dim=1,
-            packed_factor=4,
+            packed_factor=32 // bits,
             weight_loader=None,
         )
         holder.scale = ChannelQuantScaleParameter(data=scale[:, None], output_dim=0, weight_loader=None)
-        kernel = self.vllm_kernel(compat.mixed_precision_config(weight.shape, self.config.dtype), "packed", "scale")
+        config = compat.mixed_precision_config(weight.shape, self.config.dtype, bits)
+        kernel = self.vllm_kernel(config, "packed", "scale")
         kernel.process_weights_after_loading(holder)
-        # Before 0.35 Marlin has a workspace, which must be zero again after a level-2 sleep.
-        workspace = getattr(kernel, "workspace", None)
-        set_tensors(layer, qweight=holder.packed.data, weight_scale=holder.scale.data, workspace=workspace)
-        if not hasattr(self, "_kernel"):  # a reload is copied into the first tensors, which these hold
-            holder.packed, holder.scale = layer.qweight, layer.weight_scale
-            self._kernel, self._holder = kernel, holder
+        return kernel, holder
 
     def linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        x = rotated_input(layer, self.config, x)
-        return self._finish(self._kernel.apply_weights(self._holder, self._padded_input(x)), bias)
+        x = self._padded_input(rotated_input(layer, self.config, x))
+        products = [part.kernel.apply_weights(part.holder, x)[:, : part.rows] for part in self._parts.values()]
+        return self._finish(self._split.join(layer, products), bias)
 
 
 class MacheteKernel(MarlinKernel):
@@ -118,7 +144,8 @@ class CutlassKernel(_CudaKernel):
     tile = (16, 16)
 
     def prepare(self, layer: Layer) -> None:
-        weight, scale = self._padded_weight(layer)
+        weight, scale = self._padded(Rows(layer.qweight.data, layer.weight_scale.data.flatten()))
+        scale = scale[:, None]
         set_tensors(layer, qweight=weight, weight_scale=scale)
         add_rotation(layer, self.config)
         if rule := self.config.static:

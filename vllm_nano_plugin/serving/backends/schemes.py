@@ -15,6 +15,7 @@ class Scheme(NamedTuple):
     uses_stored_scales: bool = False  # a layer that has a calibrated scale is static instead
     rotates_after_norm: bool = False
     rotates_other: bool = False
+    keeps_int4: bool = False  # a layer that has rows of four bits or fewer is weight-only, as int4 matmuls are
 
 
 # The head stays weight-only where it can: neither smoothing nor rotation reaches it.
