@@ -69,7 +69,7 @@ def test_faults_are_found_before_anything_is_written(tmp_path):
         quantize_checkpoint(source, tmp_path / "out", activations="static")
     with pytest.raises(TextError, match=r"absent\.txt"):
         quantize_checkpoint(with_tokenizer(source), tmp_path / "out", activations="static", calibration="absent.txt")
-    with pytest.raises(OptionError, match="static or dynamic"):
+    with pytest.raises(OptionError, match="static, dynamic or rotated"):
         quantize_checkpoint(source, tmp_path / "out", activations="statik")
     assert [path.name for path in tmp_path.iterdir()] == ["float"]
 

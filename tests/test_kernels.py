@@ -15,7 +15,7 @@ from vllm_nano_plugin.kernels.portable import PortableKernel
 from vllm_nano_plugin.kernels.selection import CPU_KERNELS, choose_kernel
 from vllm_nano_plugin.numerics.activations import StaticScale
 
-from .support.kernels import prepared, random_rows, sylvester, threads
+from .support.kernels import assert_near, prepared, random_rows, sylvester, threads
 
 every_kernel = pytest.mark.parametrize("kernel_class", [*CPU_KERNELS, PortableKernel], ids=lambda kernel: kernel.name)
 native_kernels = pytest.mark.parametrize("kernel_class", CPU_KERNELS, ids=lambda kernel: kernel.name)
@@ -36,10 +36,10 @@ def step_of(x, activations):
 @every_kernel
 @given(
     seed=st.integers(0, 2**31),
-    tokens=st.integers(0, 20),
+    tokens=st.integers(0, 40),
     rows=st.integers(1, 200),
     columns=st.integers(1, 70) | st.integers(500, 700),
-    widths=st.sampled_from([(8,), (4,), (2,), (6,), (2, 4, 6, 8)]),
+    widths=st.sampled_from([*zip(range(2, 9)), range(2, 9)]),
     dtype=st.sampled_from(DTYPES),
     activations=st.sampled_from(MODES),
     has_bias=st.booleans(),
@@ -85,7 +85,7 @@ def test_the_fused_norm_rounds_the_norm_of_the_sum(kernel_class, seed, tokens, c
 
 
 @every_kernel
-@pytest.mark.parametrize("widths", [(8,), (2, 4, 6, 8)])
+@pytest.mark.parametrize("widths", [(8,), range(2, 9)])
 @pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 6, 7, 530])
 def test_exact_over_the_whole_int8_range(kernel_class, widths, tokens):
     torch.manual_seed(tokens)
@@ -150,7 +150,7 @@ def test_a_token_does_not_depend_on_its_batch_or_on_the_instruction_set(kernel_c
 
 
 @native_kernels
-@pytest.mark.parametrize("widths", [(8,), (2, 4, 6, 8)])
+@pytest.mark.parametrize("widths", [(8,), range(2, 9)])
 def test_the_number_of_threads_changes_no_bit(kernel_class, widths):
     torch.manual_seed(0)
     kernel, layer = prepared(kernel_class, *random_rows(1000, 600, widths), activations="outliers")
@@ -209,10 +209,13 @@ def test_a_bad_token_shows_and_spoils_no_other(kernel_class, activations, bad):
 @every_kernel
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_lookup_returns_the_rows(kernel_class, dtype):
-    q, scale = random_rows(131, 37, (2, 8))
+    q, scale = random_rows(531, 37, range(2, 9))
     kernel, layer = prepared(kernel_class, q, scale, dtype, is_table=True)
-    ids = torch.randperm(131)
+    ids = torch.randperm(531)
     assert torch.equal(kernel.lookup(layer, ids), (q * scale.float()[:, None])[ids].to(dtype))
+    q, scale = random_rows(531, 128, (5, 8))
+    kernel, layer = prepared(kernel_class, q, scale, dtype, is_table=True, rotated=True)
+    assert_near(kernel.lookup(layer, ids), sylvester(q * scale.float()[:, None])[ids])
 
 
 @native_kernels
@@ -232,7 +235,7 @@ def test_inputs_that_would_read_past_a_buffer_are_refused(kernel_class):
     assert torch.equal(kernel.linear(layer, x.T.contiguous().T, None), kernel.linear(layer, x, None))
 
 
-@pytest.mark.parametrize("bits", [2, 4, 6, 8])
+@pytest.mark.parametrize("bits", range(2, 9))
 def test_narrow_rows_stay_narrow_in_memory(bits):
     _, layer = prepared(CPU_KERNELS[-1], *random_rows(512, 2048, [bits]))
     assert layer.qweight.nbytes <= 1.05 * 512 * 2048 * bits / 8

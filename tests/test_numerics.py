@@ -44,7 +44,7 @@ def test_float16_scales_cost_no_more_than_float16_weights(seed, exponent):
     assert ((narrowed.dequantize() - exact.dequantize()).abs() <= 0.51 * (exact.scale.float()[:, None] + 2**-24)).all()
 
 
-@given(seeds, st.integers(1, 5), st.integers(1, 40), st.sampled_from([2, 4, 6]))
+@given(seeds, st.integers(1, 5), st.integers(1, 40), st.integers(2, 7))
 def test_packing_matches_a_bit_stream_and_round_trips(seed, rows, columns, bits):
     torch.manual_seed(seed)
     q, _ = random_rows(rows, columns, [bits])

@@ -31,7 +31,7 @@ def test_faint_and_huge_rows_cost_nothing(way, tmp_path):
         model = with_faint_rows(tiny_model("llama", mlp_bias=True), factor)
         source = with_tokenizer(Folder.of(model).save(tmp_path / f"float{factor}"))
         summary = quantize_checkpoint(source, tmp_path / "nano", overwrite=True, **WAYS[way]).output
-        assert (summary.format_version == 3) == (factor != 1)
+        assert summary.format_version == 5 if way == "fitted" else (summary.format_version == 3) == (factor != 1)
         costs.append(mean_kl(exact, logprobs(load_model(tmp_path / "nano"))))
     assert max(costs) < 1.5 * costs[0] < 0.01
 

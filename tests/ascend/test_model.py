@@ -1,9 +1,11 @@
 """Whole models, built from vllm-ascend's own layers and loaded by vLLM's loader."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
-from vllm_nano_plugin import export_checkpoint, quantize_checkpoint
+from vllm_nano_plugin import export_checkpoint, load_model, quantize_checkpoint
 from vllm_nano_plugin.serving.fusion import AddRMSNormW8A8Quant, describe_fusion
 
 from ..support.models import (
@@ -93,6 +95,12 @@ def test_layers_with_four_bit_rows_keep_them_packed_and_the_rest_multiply_in_int
         assert mlp.down_proj.qweight is None
         assert_close(score(model), logprobs(reference), *LIMITS)
         assert operators_of_a_pass(model, calls).count("npu_quant_matmul") == 4
+
+
+def test_a_fitted_checkpoint_with_a_rotated_table():
+    folder = Path(__file__).parents[1] / "fixtures" / "checkpoint-v5"
+    with loaded(folder) as model:
+        assert_close(score(model), logprobs(load_model(folder)), *LIMITS)
 
 
 def test_a_float_model_is_quantized_as_it_loads(tmp_path):

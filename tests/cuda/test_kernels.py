@@ -117,6 +117,8 @@ def test_rotated_rows(kernel_class, mode, columns):
     x, residual, gain = torch.randn(3, columns).half(), torch.randn(3, columns).half(), torch.rand(columns).half()
     weight = q * scale.double()[:, None]
     assert_near(kernel.linear(layer, x, None), rounded(sylvester(x), mode) @ weight.T)
+    if kernel_class is CutlassKernel:
+        assert_near(kernel.lookup(layer, torch.tensor([7, 0])), sylvester(weight)[[7, 0]])
     if mode == "dynamic":
         codes, total = kernel.norm_quantize(layer, x, residual, gain, 0.5)
         normed = torch.nn.functional.rms_norm(x.double() + residual.double(), [columns], gain.double(), 0.5)

@@ -80,7 +80,7 @@ def test_narrow_experts_stay_packed(tmp_path):
     )
     (tmp_path / "text.txt").write_text("".join(chr(33 + i * i % 89) for i in range(600)))
     quantize_checkpoint(source, tmp_path / "nano", calibration=tmp_path / "text.txt", bits=6)
-    with engine(tmp_path / "nano") as llm:
+    with engine(tmp_path / "nano", nano={"activations": "weight_only"}) as llm:
         assert_close(score(llm), logprobs(load_model(tmp_path / "nano")), *LIMITS)
         held = sum(p.nbytes for name, p in model_of(llm).named_parameters() if "experts" in name and "qweight" in name)
     assert 0 < held < 0.9 * 2 * 4 * 3 * 128 * 256

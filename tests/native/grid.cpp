@@ -16,6 +16,7 @@ void nano_pack(void*, Int, Int, Int, void*, void*, Int, Int, double, double, Int
 Int nano_linear(void*, Int, Int, void*, Int, Int, Int, void*, void*, Int);
 Int nano_norm_encode(void*, Int, Int, void*, Int, Int, void*, double, void*, void*, void*, Int);
 Int nano_multiply(void*, Int, Int, void*, Int, Int, void*, void*, Int);
+Int nano_lookup(const void*, Int, const Int*, Int, Int, void*);
 Int nano_norm(Int, Int, void*, Int, Int, Int, Int, void*, double, void*, void*, void*);
 Int nano_experts(void*, Int, void*, Int, Int, Int, void*, Int, Int, void*, void*, Int, void*);
 }

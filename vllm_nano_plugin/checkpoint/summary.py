@@ -93,7 +93,7 @@ def inspect_checkpoint(model: PathLike, *, revision: str | None = None) -> Check
 
 
 def _widening_on_accelerators(module: StoredModule, role: str) -> int:
-    """The bytes that packed rows grow by there. Their matmuls take int4 and int8, and int8 alone for experts and tables."""
+    """The bytes that packed rows grow by there. Linears take int4 or int8, and experts and tables int8 alone."""
     spec, packed = module.spec, module.tensors.get("deg_q_packed")
     if packed is None or not isinstance(spec, TrueQuantSpec):
         return 0

@@ -102,8 +102,16 @@ class Budget:
             size = sum(self._best_width(name, cost, math.exp(middle))[1] for name, cost in costs.items())
             low, high = (middle, high) if size > row_bytes else (low, middle)
         widths = {name: self._best_width(name, cost, math.exp(high))[0] for name, cost in costs.items()}
+        while True:
+            bits = self._with_protected_rows(widths, costs, row_bytes)
+            all_protected = [name for name in widths if widths[name] < 8 and bits[name].min() == 8]
+            if not all_protected:
+                return bits
+            widths |= dict.fromkeys(all_protected, 8)  # which frees the bytes of their indices
+
+    def _with_protected_rows(self, widths: dict[str, int], costs: Costs, row_bytes: float) -> dict[str, torch.Tensor]:
+        """A module's change of width is a coarse step, so single rows take up what is left."""
         bits = {name: torch.full((self._matrices[name].rows,), width) for name, width in widths.items()}
-        # A module's change of width is a coarse step, so single rows take up what is left.
         if names := [name for name in costs if widths[name] < 8]:
             spare = row_bytes - sum(self._bytes(name, width) for name, width in widths.items())
             prices = torch.cat([torch.full_like(bits[n], self._protection_bytes(n, widths[n])) for n in names])
