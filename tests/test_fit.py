@@ -90,6 +90,14 @@ def test_the_files_follow_the_format_and_a_tied_table_is_packed_too(tied, source
     assert load_draft(tmp_path / "nano", random_head(tied[1], tmp_path / "head"))(IDS, num_drafts=2).shape == (2, 3)
 
 
+def test_a_head_still_fits_when_five_bits_are_coarse_for_the_table(source, tmp_path):
+    model = tiny_model(vocab_size=2000)  # 64 does not divide its width, so nothing spreads this column
+    model.model.embed_tokens.weight[:, 7] = 2
+    folder = with_tokenizer(Folder.of(model).save(tmp_path / "float"))
+    quantize_checkpoint(folder, tmp_path / "nano", bits=5.4, widths=[5], calibration=source[2])
+    assert load_draft(tmp_path / "nano", random_head(folder, tmp_path / "head"))(IDS, num_drafts=2).shape == (2, 3)
+
+
 def test_widths_that_an_accelerator_holds_take_no_more_memory_there(tied, source, tmp_path):
     options = {"bits": 6.5, "calibration": source[2]}
     free = quantize_checkpoint(tied[1], tmp_path / "free", **options).output.memory_bytes

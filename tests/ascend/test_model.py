@@ -86,13 +86,14 @@ def test_every_kind_of_head_and_module(tied, kinds, activations, tmp_path):
         assert_close(score(model), logprobs(reference), *LIMITS)
 
 
-def test_layers_with_four_bit_rows_keep_them_packed_and_the_rest_multiply_in_int8(tmp_path, calls):
+@pytest.mark.parametrize("prepare", [lambda folder: folder, with_static_scales], ids=["plain", "static"])
+def test_layers_with_four_bit_rows_keep_them_packed_and_the_rest_multiply_in_int8(prepare, tmp_path, calls):
     reference = tiny_model(**ROTATABLE)
     folder = encode(reference, {"gate_proj": Mixed(protected=0.2), "down_proj": Mixed(protected=0.0)})
-    with loaded(folder.save(tmp_path / "nano")) as model:
+    with loaded(prepare(folder).save(tmp_path / "nano")) as model:
         mlp = model.model.layers[0].mlp
         assert (mlp.gate_up_proj.int4_packed.nbytes, mlp.down_proj.int4_packed.nbytes) == (128 * 64, 128 * 96)
-        assert mlp.down_proj.qweight is None
+        assert not mlp.down_proj.qweight.numel()
         assert_close(score(model), logprobs(reference), *LIMITS)
         assert operators_of_a_pass(model, calls).count("npu_quant_matmul") == 4
 

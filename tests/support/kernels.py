@@ -52,6 +52,7 @@ def check_int4_rows(kernel_class, rows, widths, int4_rows, dtype=torch.float16, 
     kernel, layer = prepared(kernel_class, q, scale, dtype, rotated=True, **config)
     x, bias = torch.randn(3, 256).to(dtype), torch.randn(rows).to(dtype)
     assert_near(kernel.linear(layer, x, bias), sylvester(x) @ (q * scale.double()[:, None]).T + bias)
+    assert "qweight" in dict(layer.named_parameters())  # a reload must remove it, since it marks a repacked layer
     if int4_rows:
         assert layer.int4_packed.nbytes == int4_rows * 256 // 2
         assert all(tensor.nbytes < 0.7 * q.nbytes for tensor in layer.parameters())

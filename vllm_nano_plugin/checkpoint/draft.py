@@ -14,7 +14,7 @@ from .architecture import Architecture, Matrix
 from .inventory import attention_sizes, read_architecture
 from .manifest import Manifest
 from .reader import Checkpoint
-from .schema import Count, int8_spec
+from .schema import Count, TrueQuantSpec, int8_spec
 from .stored import Entry, StoredModule
 from .stream import assemble
 from .tensor_files import TensorFiles
@@ -32,6 +32,7 @@ _RETRAIN = "Train the head again with `vllm-nano draft train`."
 _DEFAULT_POSITIONS = 1 << 16
 _SAMPLE_ROWS = 16
 _SAMPLE_TOLERANCE = 0.1  # rounding moves the sample by 0.01 to 0.04
+_PACKED_SAMPLE_TOLERANCE = 0.3  # and rounding to five bits by up to 0.2
 _GEOMETRY = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
     "num_key_value_heads", "head_dim", "attention_bias", "mlp_bias", "max_position_embeddings",
@@ -137,8 +138,10 @@ class DraftManifest:
                 yield name, value
                 continue
             sample = target_sample(target)
-            pairs = zip(value.float().cpu().split(_SAMPLE_ROWS), sample.split(_SAMPLE_ROWS), strict=True)
-            if any((ours - actual).norm() > _SAMPLE_TOLERANCE * actual.norm() for ours, actual in pairs):
+            is_packed = isinstance(target.manifest.modules.get(target.manifest.architecture.embedding), TrueQuantSpec)
+            tolerances = _PACKED_SAMPLE_TOLERANCE if is_packed else _SAMPLE_TOLERANCE, _SAMPLE_TOLERANCE
+            parts = zip(value.float().cpu().split(_SAMPLE_ROWS), sample.split(_SAMPLE_ROWS), tolerances, strict=True)
+            if any((ours - actual).norm() > tolerance * actual.norm() for ours, actual, tolerance in parts):
                 raise self._misfit(target, "their embeddings or final norms")
 
 

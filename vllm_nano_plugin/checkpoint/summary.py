@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from ..errors import CheckpointError
+from ..numerics.devices import ASCEND_SLICE_ROWS
 from ..numerics.packing import packed_width
 from .experts import split_module
 from .files import PathLike
@@ -51,14 +52,15 @@ def inspect_checkpoint(model: PathLike, *, revision: str | None = None) -> Check
     weights: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
     float_modules: dict[str, None] = {}
-    widening = 0
+    widening = dict.fromkeys(("cpu", "cuda", "ascend"), 0)
     for name, value in checkpoint.entries():
         if isinstance(value, StoredModule):
             kind: str = "expert_linear" if architecture.is_expert(name) else value.spec.kind
             rows, columns = value.spec.shape
             weights[kind] += rows * (columns + value.spec.has_bias)
             sizes[kind] += sum(tensor.nbytes for tensor in value.tensors.values())
-            widening += _widening_on_accelerators(value, architecture.matrices[name].role)
+            for device in widening:
+                widening[device] += _widening(value, architecture.matrices[name].role, device)
         else:
             kind = "float"
             weights[kind] += value.numel()
@@ -88,14 +90,15 @@ def inspect_checkpoint(model: PathLike, *, revision: str | None = None) -> Check
         float_modules=list(float_modules),
         has_head=manifest.architecture.head is not None,
         origin=record.origin if record else None,
-        memory_bytes={"cpu": sizes.total(), "cuda": sizes.total() + widening, "ascend": sizes.total() + widening},
+        memory_bytes={device: sizes.total() + extra for device, extra in widening.items()},
     )
 
 
-def _widening_on_accelerators(module: StoredModule, role: str) -> int:
-    """The bytes that packed rows grow by there. Linears take int4 or int8, and experts and tables int8 alone."""
+def _widening(module: StoredModule, role: str, device: str) -> int:
+    """The bytes that packed rows grow by in memory. On an accelerator they become int4 or int8."""
     spec, packed = module.spec, module.tensors.get("deg_q_packed")
-    if packed is None or not isinstance(spec, TrueQuantSpec):
+    if device == "cpu" or packed is None or not isinstance(spec, TrueQuantSpec):
         return 0
-    bits = 4 if spec.int4_rows and role not in ("expert", "embedding") else 8
-    return spec.deg_rows * packed_width(spec.in_features, bits) - packed.nbytes
+    is_too_tall = device == "ascend" and spec.out_features > ASCEND_SLICE_ROWS
+    stays_int4 = spec.int4_rows and role not in ("expert", "embedding") and not is_too_tall
+    return spec.deg_rows * packed_width(spec.in_features, 4 if stays_int4 else 8) - packed.nbytes

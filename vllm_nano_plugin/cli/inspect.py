@@ -50,8 +50,8 @@ def print_summary(summary: "CheckpointSummary") -> None:
 def print_memory(summary: "CheckpointSummary") -> None:
     from rich.filesize import decimal
 
-    on_cpu, on_accelerator = (decimal(summary.memory_bytes[device]) for device in ("cpu", "cuda"))
-    print(f"In memory: about {on_cpu} on a CPU, and {on_accelerator} on CUDA or an Ascend A2 or A3.")
+    cpu, cuda, ascend = (decimal(summary.memory_bytes[device]) for device in ("cpu", "cuda", "ascend"))
+    print(f"In memory: about {cpu} on a CPU, {cuda} on CUDA and {ascend} on an Ascend A2 or A3.")
 
 
 def print_held_out(summary: "CheckpointSummary") -> None:

@@ -1,8 +1,10 @@
-"""Where offline work runs."""
+"""Where offline work runs, and what it must know of the devices that serve."""
 
 import torch
 
 from ..errors import OptionError
+
+ASCEND_SLICE_ROWS = 65536 - 256  # that one matmul takes there, with every slice of a taller head aligned
 
 
 def best_device() -> torch.device:

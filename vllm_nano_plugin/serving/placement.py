@@ -121,7 +121,8 @@ class Placement:
         has_int4 = any(isinstance(spec, TrueQuantSpec) and spec.int4_rows >= INT4_TILE_ROWS for spec in specs.values())
         scheme_rotates = self.scheme.rotates_after_norm if follows_norm else self.scheme.rotates_other
         if has_int4 and self.scheme.keeps_int4:
-            activations, scheme_rotates = "weight_only", False  # rotating them would round them again, to 8 bits
+            activations, static = "weight_only", None
+            scheme_rotates = False  # that would round the rows again, to 8 bits
         rotates = not static and (scheme_rotates or any(spec.rotation for spec in specs.values()))
         settings = self.settings(activations, static, is_narrow, rotates)
         float_parts = [part for part in parts if part not in specs]

@@ -22,6 +22,7 @@ from ...kernels.base import (
 )
 from ...kernels.experts import ExpertsConfig, ExpertsKernel
 from ...kernels.int4 import RowSplit
+from ...numerics.devices import ASCEND_SLICE_ROWS
 from ...numerics.rotation import hadamard, rotate
 from ...numerics.rows import Rows
 from .. import compat
@@ -31,7 +32,6 @@ from .base import Backend
 from .schemes import SCHEMES, ChosenScheme, ModelTraits, automatic
 
 MAX_MATMUL_SIZE = 65535
-_SLICE_ROWS = 65536 - 256  # keeps every slice of a wide head aligned
 _ROTATING_CHIPS, _ROTATE_QUANT_COLUMNS = ("A2", "A3"), range(128, 16001)  # the limits of `npu_rotate_quant`
 _INT4_CHIPS, _INT4_A_WORD = ("A2", "A3"), 8
 
@@ -73,7 +73,7 @@ class AscendKernel(Kernel):
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__(config)
-        is_one_call = config.rows <= _SLICE_ROWS and config.columns % _INT4_A_WORD == 0
+        is_one_call = config.rows <= ASCEND_SLICE_ROWS and config.columns % _INT4_A_WORD == 0
         self._split = RowSplit(config, has_int4=_chip() in _INT4_CHIPS and is_one_call)
 
     def prepare(self, layer: Layer) -> None:
@@ -104,7 +104,7 @@ class AscendKernel(Kernel):
     def _prepare_weight_only(self, layer: Layer, rows: Rows) -> None:
         dtype, parts = self.config.dtype, self._split.split(layer, rows)
         self._widths = tuple(parts)
-        set_tensors(layer, qweight=None)
+        set_tensors(layer, qweight=rows.q.new_empty(0))  # not None, which a reload would leave in place
         if 8 in parts:
             weight, scale = rows_with_scales_in(dtype, *parts[8])
             set_tensors(layer, qweight=weight, matmul_scale=scale)
@@ -197,7 +197,7 @@ class AscendKernel(Kernel):
         """The weight as [K, N], its scale and its bias, in as many parts as the operators' limit asks for."""
         if not self._row_major:
             return [(layer.qweight, layer.matmul_scale, bias)]
-        parts = [slice(start, start + _SLICE_ROWS) for start in range(0, len(layer.qweight), _SLICE_ROWS)]
+        parts = [slice(start, start + ASCEND_SLICE_ROWS) for start in range(0, len(layer.qweight), ASCEND_SLICE_ROWS)]
         return [(layer.qweight[p].t(), layer.matmul_scale[p], None if bias is None else bias[p]) for p in parts]
 
 
@@ -224,10 +224,11 @@ class AscendBackend(Backend):
             if model.has_static_scales:
                 return super().default_scheme(model)
             return automatic("fused", f"the {_chip()} has no operator that rotates to int8")
+        has_int4 = _chip() in _INT4_CHIPS
         if model.has_static_scales or (model.is_smoothed and not model.has_rotated_rows):
-            scheme = SCHEMES["fused_rotated"]._replace(uses_stored_scales=True)
+            scheme = SCHEMES["fused_rotated"]._replace(uses_stored_scales=True, keeps_int4=has_int4)
             return automatic("fused_rotated", "the checkpoint is prepared for the vendor's fused norm", scheme)
-        scheme = SCHEMES["rotated"]._replace(keeps_int4=_chip() in _INT4_CHIPS)
+        scheme = SCHEMES["rotated"]._replace(keeps_int4=has_int4)
         return automatic("rotated", "the model is not smoothed, so the fused norm would cost accuracy", scheme)
 
     def add_norm(self, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float) -> torch.Tensor:

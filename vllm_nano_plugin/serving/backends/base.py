@@ -35,7 +35,8 @@ class Backend:
 
     def default_scheme(self, model: ModelTraits) -> ChosenScheme:
         if model.has_static_scales:
-            return automatic("static", "the checkpoint has scales for them")
+            scheme = SCHEMES["static"]._replace(keeps_int4=self.device_type == "cuda")
+            return automatic("static", "the checkpoint has scales for them", scheme)
         return automatic("weight_only", "no other mode has been timed on this kind of device")
 
     def add_norm(self, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float) -> torch.Tensor:

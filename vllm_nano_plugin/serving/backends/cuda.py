@@ -85,7 +85,8 @@ class MarlinKernel(_CudaKernel):
     def prepare(self, layer: Layer) -> None:
         add_rotation(layer, self.config)
         parts = self._split.split(layer, Rows(layer.qweight.data, layer.weight_scale.data.flatten()))
-        set_tensors(layer, qweight=None, weight_scale=None)
+        set_tensors(layer, qweight=layer.qweight.new_empty(0))  # not None, which a reload would leave in place
+        del layer.weight_scale
         for bits, rows in parts.items():
             kernel, holder = self._repacked(self._padded(rows), bits)
             # Before 0.35 Marlin has a workspace, which must be zero again after a level-2 sleep.
