@@ -47,7 +47,9 @@ def gguf_model(folder: Path, kind: str, stem: Path, importance_text: Path | None
         arguments = ["-m", half, "-f", importance_text, "-o", matrix, "-c", "512", "-b", "512", "-t", threads]
         subprocess.run(["llama-imatrix", *arguments], check=True, stdout=sys.stderr)
     importance = ["--imatrix", matrix] if importance_text else []
-    subprocess.run(["llama-quantize", *importance, half, path, kind], check=True, capture_output=True)
+    partial = path.with_suffix(".partial")
+    subprocess.run(["llama-quantize", *importance, half, partial, kind], check=True, capture_output=True)
+    partial.rename(path)
     half.unlink()
     return path
 

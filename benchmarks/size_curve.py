@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import torch
 from judge import Judge
 from llama_cpp import SETTINGS, LlamaCpp, gguf_model, rounded_weights, weight_bytes
 from models import HUB_MODELS, float_model, nano_model
@@ -18,6 +19,7 @@ from vllm_nano_plugin.bench.workloads import Decode, Prefill, engine_size
 from vllm_nano_plugin.checkpoint.reader import Checkpoint
 from vllm_nano_plugin.corpus.samples import TextFile
 from vllm_nano_plugin.corpus.tokens import load_tokenizer
+from vllm_nano_plugin.numerics.products import Linear
 from vllm_nano_plugin.progress import Progress
 from vllm_nano_plugin.quantize.held_out import split_text
 
@@ -30,7 +32,8 @@ class Curve:
         self.source = Checkpoint(float_model(name, scratch))
         self.judge = Judge(self.source, text, scratch / f"{name}-logits.safetensors")
         lines, self.calibration = text.read_text().splitlines(), scratch / "calibration.txt"
-        self.calibration.write_text("\n".join(lines[len(lines) // 2 :]))
+        if not self.calibration.exists():
+            self.calibration.write_text("\n".join(lines[len(lines) // 2 :]))
         self.weights = inspect_checkpoint(nano_model(name, scratch)).weights
 
     def ours(self, bits: float) -> Path:
@@ -56,6 +59,9 @@ class Curve:
         path, network = self.theirs(kind), load_model(self.source.folder)
         for name, tensor in rounded_weights(self.source, path):
             network.get_parameter(name).copy_(tensor)
+        for module in network.modules():
+            if isinstance(module, torch.nn.Linear):
+                module.__class__ = Linear  # the same product, but quicker
         return self._point(THEIRS, kind, weight_bytes(path), self.judge.kl(lambda row: network(row[None]).logits[0]))
 
     def _point(self, maker: str, label: str, size: int, kl: float) -> dict:
@@ -100,7 +106,7 @@ if __name__ == "__main__":
     parser.add_argument("model", choices=HUB_MODELS)
     parser.add_argument("text", type=Path)
     parser.add_argument("scratch", type=Path, help="a folder for the models")
-    parser.add_argument("--bits", nargs="*", type=float, default=[4.5, 5.25, 6.5, 8.0])
+    parser.add_argument("--bits", nargs="*", type=float, default=[5.25, 6.5, 7.5])
     parser.add_argument("--kinds", nargs="*", default=["Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"])
     parser.add_argument("--calibration-tokens", type=int, default=16384)
     parser.add_argument("--chart", type=Path)

@@ -84,9 +84,12 @@ class CpuBackend(Backend):
     def default_scheme(self, model: ModelTraits) -> ChosenScheme:
         if model.has_static_scales:
             return super().default_scheme(model)
+        outliers = Scheme("outliers", "outliers", "outliers")
+        if model.is_fitted:
+            return automatic("outliers", "a model that was fitted to a size has no accuracy to spare", outliers)
         if model.has_rotated_rows:
             return automatic("rotated", "the rows are stored so", SCHEMES["rotated"]._replace(head="outliers"))
-        return automatic("outliers", "the rows are not rotated", Scheme("outliers", "outliers", "outliers"))
+        return automatic("outliers", "the rows are not rotated", outliers)
 
     def describe(self) -> str:
         return f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')}, {torch.get_num_threads()} threads"

@@ -40,10 +40,11 @@ class ModelTraits(NamedTuple):
     has_static_scales: bool = False
     is_smoothed: bool = False
     has_rotated_rows: bool = False
+    is_fitted: bool = False
 
     @classmethod
     def of(cls, stored: Manifest) -> "ModelTraits":
-        return cls(stored.has_static_scales, stored.info.smoothed, stored.has_rotated_rows)
+        return cls(stored.has_static_scales, stored.info.smoothed, stored.has_rotated_rows, stored.has_row_groups)
 
 
 def automatic(name: str, reason: str, scheme: Scheme | None = None) -> ChosenScheme:
