@@ -26,7 +26,8 @@ for capability in (80, 90, 100, 120):
 
     types = {"a_ptr": "*i8", "b_ptr": "*i8", "scale_a_ptr": "*fp32", "scale_b_ptr": "*fp32", "c_ptr": "*bf16"}
     constants = {f"BLOCK_SIZE_{name}": 64 for name in ("M", "N", "K", "SCALE_A", "SCALE_B")}
-    constants |= {"bias_ptr": None, "ACCUMULATOR_DTYPE": triton.language.int32}
+    constants |= {"ACCUMULATOR_DTYPE": triton.language.int32}
+    constants |= {name: None for name in scaled_mm_kernel.arg_names if name.endswith("_ptr") and name not in types}
     switches = (parameter.name for parameter in scaled_mm_kernel.params if parameter.is_constexpr)
     constants = dict.fromkeys(switches, False) | constants  # newer releases have some for tensor descriptors
     assert ".s8.s8" in assembly(scaled_mm_kernel, types, constants, capability)

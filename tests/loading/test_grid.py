@@ -21,6 +21,7 @@ from vllm.platforms import current_platform
 
 from vllm_nano_plugin import export_checkpoint, quantize_checkpoint
 from vllm_nano_plugin.serving import compat
+from vllm_nano_plugin.serving.experts import NanoExpertsMethod
 from vllm_nano_plugin.serving.fusion import describe_fusion
 from vllm_nano_plugin.serving.methods import NanoLinearMethod, TiedTableMethod
 
@@ -92,11 +93,16 @@ def assert_same_layers(ours, stock):
     """Returns the last names of the linears and tables that are float."""
     floats = set()
     for name, exact in stock.named_modules():
+        if "quant_method" in name.split("."):  # vLLM's for float experts is a module, with no weights
+            continue
         layer = ours.get_submodule(name)
         method = getattr(layer, "quant_method", None)
         is_int8 = isinstance(method, NanoLinearMethod | TiedTableMethod)
         for part, parameter in exact.named_parameters(recurse=False):
-            if not (is_int8 and part == "weight"):
+            if isinstance(method, NanoExpertsMethod) and part in ("w13_weight", "w2_weight"):
+                rows = getattr(layer, part) * getattr(layer, f"{part}_scale")  # not yet repacked
+                torch.testing.assert_close(rows, parameter, msg=f"{name}.{part}")
+            elif not (is_int8 and part == "weight"):
                 # On load, a matrix that no layer claims is not rounded, as the stock model's was.
                 tolerance = 0.01 if parameter.ndim == 2 else 1e-3
                 assert (getattr(layer, part) - parameter).norm() <= tolerance * parameter.norm(), f"{name}.{part}"

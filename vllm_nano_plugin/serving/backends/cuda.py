@@ -8,7 +8,7 @@ from vllm import _custom_ops as ops
 from vllm.model_executor.kernels.linear.mixed_precision.machete import MacheteLinearKernel
 from vllm.model_executor.kernels.linear.mixed_precision.marlin import MarlinLinearKernel
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
-from vllm.model_executor.layers.fused_moe.config import int8_w8a8_moe_quant_config, int8_w8a16_moe_quant_config
+from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig, int8_w8a16_moe_quant_config
 from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 from vllm.model_executor.layers.quantization.compressed_tensors.triton_scaled_mm import triton_scaled_mm
 from vllm.model_executor.parameter import ChannelQuantScaleParameter, PackedvLLMParameter
@@ -216,9 +216,11 @@ class TritonExperts(ExpertsKernel):
     ) -> torch.Tensor:
         scales = layer.w13_weight_scale, layer.w2_weight_scale
         if self.config.activations == "dynamic":
-            # Without that flag the kernel would read one scale an expert.
-            columns = (scale[..., None] for scale in scales)
-            quantization = int8_w8a8_moe_quant_config(*columns, None, None, per_act_token_quant=True)
+            # Without both flags the kernel would silently read one scale an expert.
+            first, second = (scale[..., None] for scale in scales)
+            quantization = FusedMoEQuantConfig.make(
+                torch.int8, per_act_token_quant=True, per_out_ch_quant=True, w1_scale=first, w2_scale=second
+            )
         else:
             quantization = int8_w8a16_moe_quant_config(*scales)
         return fused_experts(
