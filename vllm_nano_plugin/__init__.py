@@ -17,6 +17,7 @@ _LAZY_NAMES = {
     "greedy_token_trace": "evaluate.agreement",
     "token_agreement": "evaluate.agreement",
     "inspect_checkpoint": "checkpoint.summary",
+    "LookupProposer": "serving.speculation.lookup",
     "load_model": "reference.loader",
     "load_draft": "draft.storage",
     "train_draft": "draft.train",

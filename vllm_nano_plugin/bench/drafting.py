@@ -1,138 +1,163 @@
-"""`vllm-nano bench --draft`: acceptance and single-stream speed for each draft length, on the user's prompts."""
+"""`vllm-nano bench --prompts`: each drafter's acceptance and speed, on the user's prompts."""
 
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
-from uuid import uuid4
-
-import torch
 
 from ..checkpoint import files
+from ..checkpoint.counts import COUNTS_FILE
 from ..checkpoint.draft import open_draft
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.schema import QUANT_METHOD
 from ..corpus.samples import TextFile
 from ..corpus.tokens import load_tokenizer, read_prompts
 from ..progress import Progress
-from ..serving.engine import sampling
+from ..serving.engine import lookup_config
 from .process import EngineProcess
 from .rounds import Rate
+from .turns import MAX_ANSWER_TOKENS, Run, answer_in_turns
 
-MAX_ANSWER_TOKENS = 128
-_TURN_TOKENS = 16
 _LEAST_SPEEDUP = 1.05
+_LOOP_TOKENS = 24
+_LOOKUP_LENGTH = 5
 _PLAIN = "no drafting"
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
 
 
-class _Timing(NamedTuple):
-    tokens: int
-    seconds: float
+class Traffic(NamedTuple):
+    prompts: TextFile
+    count: int
+    batch: int = 1
+    temperature: float = 0
+
+
+class _Contender(NamedTuple):
+    speculative_config: dict[str, Any] | None
+    options: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class DraftTrial:
     name: str
-    tokens_a_second: Rate  # over the prompts
+    tokens_a_second: Rate  # over the batches
     speedup: float  # of all the answers together
+    speedup_without_loops: float | None  # None where there are no such answers, and for batches of several
+    speedup_in_loops: float | None
     acceptance: list[float]  # the share of drafts accepted up to each position
+    changed_answers: int  # against those without drafting
 
 
 @dataclass(frozen=True)
 class DraftReport:
     model: str
     prompts: int
-    results: list[DraftTrial]
-    recommended_length: int  # 0 if drafting does not pay
+    looping_answers: int
+    results: list[DraftTrial]  # no drafting, n-gram, then the head at each length
+    lookups: list[DraftTrial]  # with no set-up, then with the head's counts
+    recommended_length: int  # of the head; 0 if it does not pay
 
 
 def measure_drafting(
     model: files.PathLike,
-    draft: files.PathLike,
-    prompts: TextFile,
-    count: int,
+    draft: files.PathLike | None,
+    traffic: Traffic,
     lengths: Sequence[int],
     options: dict[str, Any],
     revision: str | None = None,
     **engine: Any,
 ) -> DraftReport:
-    prompts.check()
-    target, folder, progress = Checkpoint(model, revision), files.locate(draft), Progress(True)
-    open_draft(folder, target)
+    traffic.prompts.check()
+    target, progress = Checkpoint(model, revision), Progress(True)
+    folder = files.locate(draft, patterns=[*files.MODEL_FILES, COUNTS_FILE]) if draft else None
+    if folder:
+        open_draft(folder, target)
     tokenizer = load_tokenizer(target.folder)
-    rows = read_prompts(target, tokenizer, prompts, count)
-    heads = {f"mtp, length {n}": {"method": "mtp", "model": str(folder), "num_speculative_tokens": n} for n in lengths}
-    tokens = max(map(len, rows)) + MAX_ANSWER_TOKENS + max(*lengths, 3) + 1
-    engine |= {
-        "tokens": tokens,
-        "quantization": QUANT_METHOD,
-        "hf_overrides": {"nano": options},
-        "disable_log_stats": False,
-    }
+    rows = read_prompts(target, tokenizer, traffic.prompts, traffic.count)
+    batches = [rows[start : start + traffic.batch] for start in range(0, len(rows), traffic.batch)]
+    heads, lookups = _heads(folder, lengths), _lookups(folder)
+    contenders = {_PLAIN: _Contender(None, {}), "n-gram": _Contender(_NGRAM, {}), **heads, **lookups}
+    tokens = max(map(len, rows)) + MAX_ANSWER_TOKENS + max(*lengths, _LOOKUP_LENGTH) + 1
+    engine |= {"tokens": tokens, "sequences": traffic.batch, "quantization": QUANT_METHOD, "disable_log_stats": False}
     with ExitStack() as stack:
         engines = {}
-        for name, config in {_PLAIN: None, "n-gram": _NGRAM, **heads}.items():
+        for name, (config, own_options) in contenders.items():
             progress.say(f"Starting {name}")
-            engines[name] = stack.enter_context(EngineProcess(str(target.folder), speculative_config=config, **engine))
+            settings = engine | {"speculative_config": config, "hf_overrides": {"nano": options | own_options}}
+            engines[name] = stack.enter_context(EngineProcess(str(target.folder), full_sequences=True, **settings))
+        answer_in_turns(engines, batches[0], tokenizer.eos_token_id, traffic.temperature)  # records the usual steps
         warm_up = {name: process.run(_draft_counts) for name, process in engines.items()}
-        runs: dict[str, list[_Timing]] = {name: [] for name in engines}
-        for row in progress.track(rows, "Measuring", len(rows)):
-            for name, timing in _answer_in_turns(engines, row, tokenizer.eos_token_id).items():
-                runs[name].append(timing)
-        results = []
-        for name, process in engines.items():
-            drafts, *accepted = (
-                now - then for now, then in zip(process.run(_draft_counts), warm_up[name], strict=True)
-            )
-            speedup = _overall_rate(runs[name]) / (_overall_rate(runs[_PLAIN]) or 1)
-            results.append(DraftTrial(name, _rate(runs[name]), speedup, [hits / max(1, drafts) for hits in accepted]))
-    speedups = {length: result.speedup for length, result in zip(lengths, results[2:], strict=True)}
-    return DraftReport(str(model), len(rows), results, best_length(speedups))
+        rounds = [
+            answer_in_turns(engines, batch, tokenizer.eos_token_id, traffic.temperature)
+            for batch in progress.track(batches, "Measuring", len(batches))
+        ]
+        trials = {
+            name: _trial(name, rounds, _acceptance(warm_up[name], process.run(_draft_counts)))
+            for name, process in engines.items()
+        }
+    looping = sum(ends_in_loop(answer) for runs in rounds for answer in runs[_PLAIN].answers.values())
+    speedups = {length: trials[name].speedup for length, name in zip(lengths, heads, strict=False)}
+    results = [trial for name, trial in trials.items() if name not in lookups]
+    return DraftReport(str(model), len(rows), looping, results, [trials[n] for n in lookups], best_length(speedups))
+
+
+def _heads(folder: Path | None, lengths: Sequence[int]) -> dict[str, _Contender]:
+    config = {"method": "mtp", "model": str(folder)}
+    return {f"mtp, length {n}": _Contender(config | {"num_speculative_tokens": n}, {}) for n in lengths if folder}
+
+
+def _lookups(folder: Path | None) -> dict[str, _Contender]:
+    config = lookup_config(_LOOKUP_LENGTH)
+    lookups = {"lookup": _Contender(config, {})}
+    if folder and (folder / COUNTS_FILE).exists():
+        lookups["lookup with counts"] = _Contender(config, {"lookup_counts": str(folder)})
+    return lookups
 
 
 def best_length(speedups: dict[int, float]) -> int:
     """0 if no length gains more than the noise of measuring."""
-    best = max(speedups, key=speedups.__getitem__)
-    return best if speedups[best] >= _LEAST_SPEEDUP else 0
+    paying = [length for length, speedup in speedups.items() if speedup >= _LEAST_SPEEDUP]
+    return max(paying, key=speedups.__getitem__, default=0)
 
 
-def _answer_in_turns(engines: dict[str, EngineProcess], prompt: list[int], end_of_text: int) -> dict[str, _Timing]:
-    """The tokens after the first, and their time. Short turns let a shared machine's slow spells hit all alike."""
-    made = {name: process.run(partial(_begin, prompt, end_of_text)) for name, process in engines.items()}
-    first, seconds = dict(made), dict.fromkeys(engines, 0.0)
-    for goal in range(_TURN_TOKENS, MAX_ANSWER_TOKENS + 1, _TURN_TOKENS):
-        for name, process in engines.items():
-            made[name], taken = process.run(partial(_advance, made[name], goal))
-            seconds[name] += taken
-    return {name: _Timing(made[name] - first[name], seconds[name]) for name in engines}
+def ends_in_loop(answer: list[int]) -> bool:
+    """Whether its last tokens have already stood in it. Such an answer flatters a lookup."""
+    end = answer[-_LOOP_TOKENS:]
+    return any(answer[start : start + _LOOP_TOKENS] == end for start in range(len(answer) - _LOOP_TOKENS))
 
 
-def _begin(prompt: list[int], end_of_text: int, llm: Any) -> int:
-    """Going on past the end of the text would reward repetition."""
-    parameters = sampling(MAX_ANSWER_TOKENS, stop_token_ids=[end_of_text])
-    llm.llm_engine.add_request(uuid4().hex, {"prompt_token_ids": prompt}, parameters)
-    return _advance(0, 1, llm).tokens
+def _trial(name: str, rounds: list[dict[str, Run]], acceptance: list[float]) -> DraftTrial:
+    def speedup(chosen: list[dict[str, Run]]) -> float | None:
+        ours, plain = (_overall_rate([runs[engine] for runs in chosen]) for engine in (name, _PLAIN))
+        return ours / plain if plain else None
+
+    is_one_stream = len(rounds[0][_PLAIN].answers) == 1
+    by_looping: dict[bool, list[dict[str, Run]]] = {False: [], True: []}
+    for runs in rounds if is_one_stream else ():
+        by_looping[any(map(ends_in_loop, runs[_PLAIN].answers.values()))].append(runs)
+    rates = [_overall_rate([runs[name]]) for runs in rounds if runs[name].timed_tokens]
+    pairs = (zip(runs[name].answers.values(), runs[_PLAIN].answers.values(), strict=True) for runs in rounds)
+    changed = sum(ours != plain for batch in pairs for ours, plain in batch)
+    return DraftTrial(
+        name,
+        Rate.of(rates or [0.0]),
+        speedup(rounds) or 0.0,
+        speedup(by_looping[False]),
+        speedup(by_looping[True]),
+        acceptance,
+        changed,
+    )
 
 
-def _advance(made: int, goal: int, llm: Any) -> _Timing:
-    """Step until the answer, which has `made` tokens, ends or has `goal`."""
-    engine, start = llm.llm_engine, time.perf_counter()
-    while made < goal and engine.has_unfinished_requests():
-        made = max([made, *(len(output.outputs[0].token_ids) for output in engine.step())])
-    if torch.accelerator.is_available():  # vLLM may have queued the next step
-        torch.accelerator.synchronize()
-    return _Timing(made, time.perf_counter() - start)
+def _overall_rate(runs: list[Run]) -> float:
+    tokens = sum(run.timed_tokens for run in runs)
+    return tokens / sum(run.seconds for run in runs) if tokens else 0.0
 
 
-def _rate(answers: list[_Timing]) -> Rate:
-    return Rate.of([tokens / seconds for tokens, seconds in answers if tokens] or [0.0])
-
-
-def _overall_rate(answers: list[_Timing]) -> float:
-    return sum(answer.tokens for answer in answers) / sum(answer.seconds for answer in answers)
+def _acceptance(counts_before: list[int], counts_after: list[int]) -> list[float]:
+    drafts, *accepted = (now - then for now, then in zip(counts_after, counts_before, strict=True))
+    return [hits / max(1, drafts) for hits in accepted]
 
 
 def _draft_counts(llm: Any) -> list[int]:

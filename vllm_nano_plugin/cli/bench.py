@@ -7,7 +7,7 @@ from ..errors import OptionError
 from .common import Activations, AsJson, Revision, TextField, print_json, print_table
 
 if TYPE_CHECKING:
-    from ..bench.drafting import DraftReport
+    from ..bench.drafting import DraftReport, DraftTrial
     from ..bench.speed import SpeedReport
 
 
@@ -19,13 +19,15 @@ def bench(
     ] = None,
     prefill: Annotated[int, typer.Option(min=1, help="The length of the timed prompt.")] = 512,
     rounds: Annotated[int, typer.Option(min=1, help="How often each measurement is taken.")] = 3,
-    draft: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Measure this head instead; the options above then have no part.")
+    prompts: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Measure drafters instead, on prompts that no head has seen.")
     ] = None,
-    prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="Prompts that the head never saw.")] = None,
+    draft: Annotated[str | None, typer.Option(metavar="DIR", help="A head to measure beside the lookup.")] = None,
     text_field: TextField = None,
     num_prompts: Annotated[int, typer.Option(min=1, help="How many of them are answered.")] = 12,
     max_draft_length: Annotated[int, typer.Option(min=1, max=8, help="Each length up to this is tried.")] = 3,
+    draft_length: Annotated[int | None, typer.Option(min=1, max=8, help="Try the head at this length alone.")] = None,
+    temperature: Annotated[float, typer.Option(min=0, max=2, help="Of the answers to the prompts.")] = 0,
     activations: Activations = None,
     enforce_eager: Annotated[
         bool, typer.Option("--enforce-eager", help="Skip compilation, which takes minutes on a CPU.")
@@ -37,19 +39,18 @@ def bench(
     from ..bench.workloads import Decode, Prefill, Workload
 
     options = {"activations": activations or "auto"}
-    if bool(draft) != bool(prompts):
-        raise OptionError("--draft and --prompts go together: acceptance depends on the text.")
-    if draft and batch:
-        raise OptionError("--draft measures one stream, on the prompts. Leave --batch out.")
-    if draft and prompts:
-        from ..bench.drafting import measure_drafting
+    if (draft or temperature) and not prompts:
+        raise OptionError("--draft and --temperature need --prompts: acceptance depends on the text.")
+    if prompts:
+        from ..bench.drafting import Traffic, measure_drafting
         from ..corpus.samples import TextFile
 
-        text = TextFile(prompts, text_field)
-        lengths = range(1, max_draft_length + 1)
-        found = measure_drafting(
-            model, draft, text, num_prompts, lengths, options, revision, enforce_eager=enforce_eager
-        )
+        size, *other_sizes = batch or [1]
+        if other_sizes:
+            raise OptionError("--prompts measures one size of batch. Give --batch once.")
+        traffic = Traffic(TextFile(prompts, text_field), max(num_prompts, size), size, temperature)
+        lengths = [draft_length] if draft_length else range(1, max_draft_length + 1)
+        found = measure_drafting(model, draft, traffic, lengths, options, revision, enforce_eager=enforce_eager)
         (print_json if as_json else _print_drafting)(found)
         return
     workloads: list[Workload] = [*map(Decode, sorted(set(batch or (1, 16)))), Prefill(prefill)]
@@ -74,12 +75,25 @@ def _print_speed(report: "SpeedReport") -> None:
 
 
 def _print_drafting(report: "DraftReport") -> None:
+    trials = [*report.results, *report.lookups]
     print_table(
-        ["", "tokens a second: median (range)", "speed-up", "accepted, by position"],
-        (
-            [row.name, str(row.tokens_a_second), f"{row.speedup:.2f}x", ", ".join(f"{a:.1%}" for a in row.acceptance)]
-            for row in report.results
-        ),
+        ["", "tokens a second: median (range)", "speed-up", "without loops", "in loops", "accepted, by position"],
+        map(_drafting_row, trials),
     )
-    length = report.recommended_length
-    print(f'Recommended: "num_speculative_tokens": {length}' if length else "This head does not pay here.")
+    print(f"{report.looping_answers} of {report.prompts} answers end in a loop, which flatters a lookup.")
+    for trial in trials:
+        if trial.changed_answers:
+            print(f"{trial.name}: {trial.changed_answers} answers differ from those without drafting.")
+    if len(report.results) > 2:
+        length = report.recommended_length
+        print(
+            f'Recommended for the head: "num_speculative_tokens": {length}'
+            if length
+            else "This head does not pay here."
+        )
+
+
+def _drafting_row(trial: "DraftTrial") -> list[str]:
+    speedups = trial.speedup, trial.speedup_without_loops, trial.speedup_in_loops
+    shares = ", ".join(f"{share:.0%}" for share in trial.acceptance)
+    return [trial.name, str(trial.tokens_a_second), *("" if s is None else f"{s:.2f}x" for s in speedups), shares]

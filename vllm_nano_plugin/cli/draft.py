@@ -11,10 +11,15 @@ from .common import Out, Overwrite, Revision, TextField
 def train(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="The target: a Nano checkpoint or a float model.")],
     out: Out,
-    prompts: Annotated[Path, typer.Option(metavar="FILE", help="A prompt a line, or records of prompts or chats.")],
+    prompts: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="A prompt a line, or records of prompts or chats. Without it the model writes its own."
+        ),
+    ] = None,
     revision: Revision = None,
     text_field: TextField = None,
-    minutes: Annotated[float, typer.Option(help="The time budget: half for answering, half for training.")] = 60,
+    minutes: Annotated[float, typer.Option(help="The time budget, for answering and then training.")] = 60,
     steps: Annotated[
         int | None, typer.Option(min=1, help="In place of a budget: answer every prompt, then make this many updates.")
     ] = None,

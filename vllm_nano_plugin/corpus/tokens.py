@@ -78,17 +78,26 @@ def model_windows(
 
 
 def read_prompts(model: Checkpoint, tokenizer: Any, text: TextFile, limit: int) -> list[list[int]]:
-    """The distinct ones of the first `limit` prompts, as a chat would send them. A long one keeps its end."""
+    """The distinct ones of the first `limit` prompts."""
+    return encode_prompts(model, tokenizer, islice(text.samples(), limit))
+
+
+def encode_prompts(model: Checkpoint, tokenizer: Any, samples: Iterable[Sample]) -> list[list[int]]:
+    """The distinct ones, as a chat would send them. A long one keeps its end."""
     prompts: dict[tuple[int, ...], None] = {}
-    for sample in islice(text.samples(), limit):
+    for sample in samples:
         chat = [{"role": "user", "content": sample}] if isinstance(sample, str) else sample
         while len(chat) > 1 and chat[-1]["role"] == "assistant":
             chat = chat[:-1]
         rendered = render(tokenizer, chat, add_generation_prompt=True)[-_CHUNK_CHARACTERS:]
         ids = tokenizer(rendered, add_special_tokens=not tokenizer.chat_template, verbose=False).input_ids
         check_vocabulary(model, max(ids))
-        prompts[tuple(ids[-min(WINDOW_TOKENS, _positions(model) // 2) :])] = None
+        prompts[tuple(ids[-longest_prompt(model) :])] = None
     return [list(prompt) for prompt in prompts]
+
+
+def longest_prompt(model: Checkpoint) -> int:
+    return min(WINDOW_TOKENS, _positions(model) // 2)
 
 
 def _positions(model: Checkpoint) -> int:

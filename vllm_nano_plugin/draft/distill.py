@@ -14,7 +14,7 @@ _WARM_UP = 0.03
 _STEP_DECAY = 0.6  # a later draft counts only if the earlier ones were accepted
 _SHARPENING = 2.0  # what is accepted is the target's likeliest token
 _STATE_WEIGHT = 2.0  # matching the whole hidden state teaches more from each token than its distribution does
-_ANSWERS_PER_UPDATE = 2
+ANSWERS_PER_UPDATE = 2
 _FITTED_ANSWERS, _RIDGE = 128, 0.02
 
 
@@ -61,7 +61,7 @@ class Distiller:
         for group in self.optimizer.param_groups:
             group["lr"] = self._peak_rate * min((done + 1e-3) / _WARM_UP, 1, 2 * (1 - done))
         self.optimizer.zero_grad()
-        for index in range(number * _ANSWERS_PER_UPDATE, (number + 1) * _ANSWERS_PER_UPDATE):
+        for index in range(number * ANSWERS_PER_UPDATE, (number + 1) * ANSWERS_PER_UPDATE):
             epoch, place = divmod(index, len(answers))
             self._loss(random.Random(epoch).sample(answers, len(answers))[place]).backward()
         nn.utils.clip_grad_norm_(self.wrapper.predictor.parameters(), 1.0)
@@ -78,8 +78,8 @@ class Distiller:
         # Some channels are far larger than the rest, but vary no more.
         spread = states[0, first:].var(0).mean() + 1e-6
         losses = []
-        for step, drafted in enumerate(self.wrapper.unroll(ids, states, steps)):
-            drafted = drafted[0, first:]
+        for step, drafted in enumerate(self.wrapper.unroll(ids, states, steps, first)):
+            drafted = drafted[0]
             rows = slice(step, step + len(drafted))
             choice = nn.functional.cross_entropy(self.wrapper.draft_logits(drafted), wanted[rows])
             state = nn.functional.mse_loss(drafted, states[0, first + 1 :][rows]) / spread

@@ -126,22 +126,23 @@ class MtpWrapper(nn.Module):
             past_key_values=cache,
         )
 
-    def unroll(self, input_ids: torch.Tensor, hidden_states: torch.Tensor, steps: int) -> Iterator[torch.Tensor]:
-        """For training: the states of every draft that could start at each position, were all its tokens right.
+    def unroll(
+        self, input_ids: torch.Tensor, hidden_states: torch.Tensor, steps: int, first: int = 0
+    ) -> Iterator[torch.Tensor]:
+        """For training: the states of every draft that could start from position `first` on, were its tokens right.
 
-        Row t of step s stands in for the target's state at t + s + 1. The last `steps` positions get no row.
+        Row t of step s stands in for the target's state at first + t + s + 1. The last `steps` positions get no row.
         """
         length = input_ids.shape[1] - steps
-        mask, cache, states = (
-            torch.ones(length, length, dtype=torch.bool).tril(),
-            DynamicCache(),
-            hidden_states[:, :length],
-        )
+        positions, states = torch.arange(length), hidden_states[:, :length]
+        mask, cache = positions[:, None] >= positions, DynamicCache()
+        drafts = length - first
         for step in range(steps):
-            ids = input_ids[:, step + 1 : step + 1 + length]
-            states = self._step(step, ids, states, torch.arange(length) + step, mask, cache)
+            states = self._step(step, input_ids[:, positions + step + 1], states, positions + step, mask, cache)
+            # The earlier rows were needed only for their keys and values.
+            positions, states, mask = positions[-drafts:], states[:, -drafts:], mask[-drafts:]
             yield states
-            mask = torch.cat([mask, torch.eye(length, dtype=torch.bool)], dim=1)  # a draft sees only its own later rows
+            mask = torch.cat([mask, torch.eye(drafts, dtype=torch.bool)], dim=1)  # a draft sees only its own later rows
 
     @torch.no_grad()
     def forward(

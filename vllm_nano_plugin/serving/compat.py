@@ -1,6 +1,7 @@
 """Every difference between vLLM versions, and every use of a table that vLLM does not promise to keep."""
 
 import inspect
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -28,6 +29,7 @@ MODEL_BUILDER = "vllm.model_executor.model_loader.base_loader", "initialize_mode
 
 ENGINE_CONFIG_CHECK = "vllm.config.vllm", "VllmConfig.try_verify_and_update_config"  # runs before the defaults are set
 CPU_MODEL_LOADER = "vllm.v1.worker.cpu_model_runner", "CPUModelRunner.load_model"
+SPECULATOR_REGISTRY = "vllm.v1.worker.gpu.spec_decode.speculator_config"  # from 0.35, in place of `custom_class`
 # These build a model without the loader that we wrap, or fill it without calling its `load_weights`.
 _UNSUPPORTED_LOADERS = ("tensorizer", "gguf", "ipc_cache", "sharded_state", "runai_streamer_sharded", "modelexpress")
 
@@ -136,6 +138,12 @@ def cpu_router_for_methods() -> Callable[..., Any] | None:
         return select_experts(x, router_logits, **{name: getattr(layer, name) for name in settings})
 
     return select
+
+
+def has_speculator_registry() -> bool:
+    import vllm.config  # noqa: F401  (it imports the registry, where there is one)
+
+    return SPECULATOR_REGISTRY in sys.modules
 
 
 def uses_v2_runner(vllm_config: Any) -> bool:

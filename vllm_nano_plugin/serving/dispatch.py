@@ -9,9 +9,11 @@ from vllm.model_executor.model_loader import get_model_cls
 
 from ..checkpoint.draft import DRAFT_ARCHITECTURE
 from .build import build_model
+from .compat import logger
 from .config import NanoConfig
 from .drafting import load_native_head, offer_tables
 from .plan import BUILDING_DRAFT_HEAD, NATIVE_HEAD, open_target
+from .speculation.gating import why_not_gated
 from .tables import find_table
 
 
@@ -19,6 +21,8 @@ def build(vllm_config: Any, model_config: Any, prefix: str, construct: Callable[
     drafting = vllm_config.speculative_config
     is_drafter = drafting is not None and model_config.runner_type == "draft"
     if is_drafter and drafting.method != "draft_model":
+        if drafting.method == "mtp" and (reason := why_not_gated(vllm_config)):
+            logger.info("nano_int8: the head drafts a fixed length, without the lookup, since %s", reason)
         return _build_draft_head(vllm_config, model_config, construct)
     if isinstance(vllm_config.quant_config, NanoConfig):
         model = build_model(vllm_config, model_config, prefix, _with_public_classes(construct, model_config))

@@ -7,6 +7,8 @@ from functools import wraps
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 from ..checkpoint.spelling import Spelling, Tensors
 from ..checkpoint.stored import Entry
 from ..checkpoint.stream import Assembler, canonical_tensors
@@ -63,6 +65,12 @@ def _restarting(entry: Callable[..., Any], drafter: Drafter) -> Callable[..., An
         return entry(*args, **kwargs)
 
     return begin_round
+
+
+def likeliest(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's likeliest token, and its probability."""
+    probabilities, tokens = logits.softmax(-1, dtype=torch.float32).max(-1)
+    return tokens, probabilities
 
 
 def offer_tables(target: Any, embedding: Any, head: Any) -> None:

@@ -11,7 +11,9 @@ from ..checkpoint.inventory import attention_sizes
 from ..checkpoint.manifest import float_config
 from ..checkpoint.model_class import model_class_and_config
 from ..errors import NanoError
+from .speculation import LOOKUP_CLASS, LOOKUP_METHOD
 
+_BLOCK_TOKENS = 128
 # Read when vLLM is imported or starts. The user's own settings win.
 _ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # binding would keep a core for a front end that is not there
@@ -30,14 +32,15 @@ def _platform_for_measuring() -> Any:
     return current_platform
 
 
-def start_engine(model: str, *, tokens: int, sequences: int = 1, **arguments: Any) -> Any:
-    """An `LLM` for requests given as ids, with room for one of `tokens` tokens, or `sequences` short ones."""
+def start_engine(model: str, *, tokens: int, sequences: int = 1, full_sequences: bool = False, **arguments: Any) -> Any:
+    """An `LLM` for requests given as ids. It has room for `sequences` short or full ones, and for one of `tokens`."""
     platform = _platform_for_measuring()
     from vllm import LLM
 
     where = files.locate(model, patterns=[files.CONFIG]) / files.CONFIG
     fields = files.read_json(where)
     _, config = model_class_and_config(float_config(fields), str(where))
+    room = (tokens + _BLOCK_TOKENS) * sequences if full_sequences else tokens
     defaults: dict[str, Any] = {
         "skip_tokenizer_init": True,
         "use_tqdm_on_load": False,
@@ -46,7 +49,7 @@ def start_engine(model: str, *, tokens: int, sequences: int = 1, **arguments: An
         "max_model_len": tokens,
         "max_num_seqs": sequences,
         "max_num_batched_tokens": max(tokens, sequences),
-        "kv_cache_memory_bytes": max(_cache_bytes(config.get_text_config(), tokens, sequences), 64 << 20),
+        "kv_cache_memory_bytes": max(_cache_bytes(config.get_text_config(), room, sequences), 64 << 20),
         # vLLM wants this share to be free even when the cache's size is given.
         "gpu_memory_utilization": 0.01,
     }
@@ -61,8 +64,8 @@ def start_engine(model: str, *, tokens: int, sequences: int = 1, **arguments: An
 def _cache_bytes(config: Any, tokens: int, sequences: int) -> int:
     sizes = attention_sizes(config)
     width = sizes.kv_heads * sizes.head_dim if sizes else config.hidden_size
-    # Keys and values in up to four bytes, and whole blocks of 128 tokens.
-    attention = 8 * width * (max(tokens, 128 * sequences) + 256)
+    # Keys and values in up to four bytes, and whole blocks.
+    attention = 8 * width * (max(tokens, _BLOCK_TOKENS * sequences) + 2 * _BLOCK_TOKENS)
     # A hybrid keeps a recurrent state for each sequence, and vLLM pads every page to more than its size.
     delta_net = [getattr(config, f"linear_{name}", 0) for name in ("num_value_heads", "key_head_dim", "value_head_dim")]
     mamba = max(getattr(config, name, 0) for name in ("state_size", "ssm_state_size", "mamba_d_state"))
@@ -74,6 +77,17 @@ def sampling(max_tokens: int, **parameters: Any) -> Any:
     from vllm import SamplingParams
 
     return SamplingParams(**{"temperature": 0, "detokenize": False, "max_tokens": max_tokens} | parameters)
+
+
+def lookup_config(length: int) -> dict[str, Any]:
+    """The `speculative_config` that selects the lookup in the installed vLLM."""
+    _platform_for_measuring()
+    from .compat import has_speculator_registry
+
+    chosen = (
+        {"method": LOOKUP_METHOD} if has_speculator_registry() else {"method": "custom_class", "model": LOOKUP_CLASS}
+    )
+    return chosen | {"num_speculative_tokens": length}
 
 
 def served_model(llm: Any) -> Any:

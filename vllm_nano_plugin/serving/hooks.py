@@ -18,7 +18,8 @@ from ..errors import OptionError
 from . import compat
 from .config import NanoConfig
 from .nucleus import use_quick_nucleus
-from .options import OPTIONS_KEY, read_options
+from .options import LOOKUP_OPTIONS, OPTIONS_KEY, read_options
+from .speculation import LOOKUP_METHOD, drafts_by_lookup, drafts_with_our_head
 
 _DEFAULT_OPTIMIZATION_LEVEL = 2
 
@@ -42,9 +43,15 @@ def install() -> None:
     for (module, name), wrapper in (
         (compat.MODEL_BUILDER, _building_nano_models),
         (compat.ENGINE_CONFIG_CHECK, _preferring_replay),
-        (compat.CPU_MODEL_LOADER, _sampling_quickly),
+        (compat.CPU_MODEL_LOADER, _tuning_cpu_runners),
     ):
         after_import(module, partial(_wrap, module, name, wrapper))
+    after_import(compat.SPECULATOR_REGISTRY, _register_lookup)
+
+
+def _register_lookup() -> None:
+    register = sys.modules[compat.SPECULATOR_REGISTRY].register_speculative_method
+    register(LOOKUP_METHOD, f"{__package__}.speculation.v2_config.LookupConfig")
 
 
 def _wrap(module: str, path: str, wrapper: Callable[[Any], Any]) -> None:
@@ -76,13 +83,24 @@ def _preferring_replay(check: Callable[[Any], None]) -> Callable[[Any], None]:
     return check_config
 
 
-def _sampling_quickly(load_model: Callable[..., None]) -> Callable[..., None]:
+def _tuning_cpu_runners(load_model: Callable[..., None]) -> Callable[..., None]:
     def load(runner: Any, *args: Any, **kwargs: Any) -> None:
         load_model(runner, *args, **kwargs)
-        if isinstance(runner.vllm_config.quant_config, NanoConfig):
+        config = runner.vllm_config
+        is_nano = isinstance(config.quant_config, NanoConfig)
+        if is_nano:
             use_quick_nucleus(runner)
+        if config.speculative_config and (is_nano or drafts_by_lookup(config) or drafts_with_our_head(config)):
+            from .speculation.cpu import tune_drafting
+
+            tune_drafting(runner)
 
     return load
+
+
+def _has_only_lookup_options(vllm_config: Any) -> bool:
+    given = read_options(vllm_config.model_config.hf_config).model_fields_set
+    return drafts_by_lookup(vllm_config) and given <= LOOKUP_OPTIONS
 
 
 def _check_draft(model_config: Any) -> None:
@@ -132,15 +150,14 @@ def _building_nano_models(initialize_model: Callable[..., Any]) -> Callable[...,
         construct = partial(
             initialize_model, vllm_config=vllm_config, prefix=prefix, model_config=model_config, **kwargs
         )
-        model_config, drafting = model_config or vllm_config.model_config, vllm_config.speculative_config
+        model_config = model_config or vllm_config.model_config
         is_nano = isinstance(vllm_config.quant_config, NanoConfig)
-        draft_config = getattr(drafting, "draft_model_config", None)
-        has_our_head = draft_config is not None and draft_config.architectures == [DRAFT_ARCHITECTURE]
+        has_our_head = drafts_with_our_head(vllm_config)
         if is_nano or has_our_head:
             from .dispatch import build  # imports vLLM's layers, which registering must not
 
             return build(vllm_config, model_config, prefix, construct, has_our_head)
-        if hasattr(model_config.hf_config, OPTIONS_KEY):
+        if hasattr(model_config.hf_config, OPTIONS_KEY) and not _has_only_lookup_options(vllm_config):
             raise OptionError(
                 f"The {OPTIONS_KEY!r} options have no effect on {model_config.model}, a float model, "
                 f"without --quantization {QUANT_METHOD}. Add that flag."

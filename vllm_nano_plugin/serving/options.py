@@ -9,6 +9,7 @@ from ..checkpoint.validation import Strict, parse
 from ..errors import OptionError
 
 OPTIONS_KEY = "nano"
+LOOKUP_OPTIONS = {"lookup_counts", "lookup_across_requests"}  # a float model can use these too
 
 
 class Options(Strict):
@@ -16,6 +17,10 @@ class Options(Strict):
     fuse_norms: bool = True
     replay: bool = True
     kernel: str = "auto"
+    # For drafting.
+    gate_drafts: bool = True
+    lookup_counts: str | None = None
+    lookup_across_requests: bool = False
     # For a float model, which is quantized as it loads.
     mode: Mode = "int8"
     policy: Policy = "all"

@@ -25,7 +25,7 @@ from ...numerics.streams import HyperConnections
 from .. import compat
 from ..backends import current_backend
 from ..config import NanoConfig
-from ..drafting import Drafter
+from ..drafting import Drafter, likeliest
 from ..fusion import fuse_layer
 from ..methods import parameters_of
 from ..options import Options
@@ -177,7 +177,13 @@ class NanoMTP(nn.Module, Drafter):
     ) -> torch.Tensor:
         step = self.step if spec_step_idx is None else spec_step_idx
         self.step = step + 1
-        return self.model(input_ids, positions, hidden_states, inputs_embeds, step % self._draft.info.num_mtp_layers)
+        return self.model(  # by keyword, for replay
+            input_ids=input_ids,
+            positions=positions,
+            hidden_states=hidden_states,
+            inputs_embeds=inputs_embeds,
+            layer_index=step % self._draft.info.num_mtp_layers,
+        )
 
     def compute_logits(self, hidden_states: torch.Tensor, spec_step_idx: int = 0) -> torch.Tensor:
         if self.vocabulary is None:
@@ -185,6 +191,13 @@ class NanoMTP(nn.Module, Drafter):
         trimmed = self.draft_head(hidden_states)[0].float()
         logits = trimmed.new_full((len(trimmed), self.config.vocab_size), -torch.inf)
         return logits.index_copy_(1, self.vocabulary, trimmed)
+
+    def likeliest_tokens(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """With their probabilities. A trimmed head's logits are never spread over the whole vocabulary."""
+        if self.vocabulary is None:
+            return likeliest(self.compute_logits(hidden_states))
+        rows, probabilities = likeliest(self.draft_head(hidden_states)[0])
+        return self.vocabulary[rows], probabilities
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
         parameters, loaded = dict(self.named_parameters()), set()

@@ -1,0 +1,64 @@
+"""Verifies drafts by sampling as if there were none: a token at a time, for as long as it equals the draft's.
+
+That keeps the distribution, since each token is drawn from the target's own. It draws once for each token that is
+kept, so a seed gives the same answer whatever was drafted. And on a CPU it is much quicker than rejection sampling.
+"""
+
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import torch
+from vllm.v1.outputs import SamplerOutput
+from vllm.v1.sample.rejection_sampler import PLACEHOLDER_TOKEN_ID
+
+
+class Verifier:
+    """Takes the place of the `forward` of vLLM's rejection sampler, and leaves it the batches that it cannot take."""
+
+    def __init__(self, rejection_sampler: Any) -> None:
+        self._sampler, self._reject = rejection_sampler.sampler, rejection_sampler.forward
+
+    def __call__(self, metadata: Any, draft_probs: Any, logits: torch.Tensor, sampling: Any) -> Any:
+        if draft_probs is not None or not _can_be_split(sampling):
+            return self._reject(metadata, draft_probs, logits, sampling)
+        lengths, all_drafts = metadata.num_draft_tokens, iter(metadata.draft_token_ids.tolist())
+        drafts = [[next(all_drafts) for _ in range(length)] for length in lengths]
+        first_rows = list(accumulate((length + 1 for length in lengths), initial=0))
+        kept: list[list[int]] = [[] for _ in lengths]
+        requests, place = list(range(len(lengths))), 0
+        while requests:
+            rows = logits[[first_rows[request] + place for request in requests]]
+            tokens = self._sampler(rows, _of_requests(sampling, requests, kept)).sampled_token_ids.flatten().tolist()
+            for request, token in zip(requests, tokens, strict=True):
+                kept[request].append(token)
+            place += 1
+            requests = [request for request in requests if kept[request] == drafts[request][:place]]
+        width = metadata.max_spec_len + 1
+        padded = [tokens + [PLACEHOLDER_TOKEN_ID] * (width - len(tokens)) for tokens in kept]
+        return SamplerOutput(sampled_token_ids=torch.tensor(padded, dtype=torch.int32), logprobs_tensors=None)
+
+
+def _can_be_split(sampling: Any) -> bool:
+    """These keep state by a request's place in the batch, or return more than tokens."""
+    thinking = getattr(sampling, "thinking_budget_state_holder", None)
+    return not (
+        sampling.max_num_logprobs is not None
+        or getattr(sampling, "logprob_token_ids", None)
+        or any(getattr(processor, "min_toks", True) for processor in sampling.logitsprocs.all)
+        or (thinking is not None and thinking.has_tracked_requests())
+    )
+
+
+def _of_requests(sampling: Any, requests: list[int], kept: list[list[int]]) -> Any:
+    """The settings of some requests, as they stand once `kept` has been added to their answers."""
+    changes: dict[str, Any] = {}
+    if len(requests) < len(kept):
+        # Without penalties, those three tensors are longer than the batch and unread.
+        changes = {name: value[requests] for name, value in vars(sampling).items() if isinstance(value, torch.Tensor)}
+        for name in ("generators", "bad_words_token_ids"):
+            by_request = getattr(sampling, name)
+            changes[name] = {row: by_request[request] for row, request in enumerate(requests) if request in by_request}
+    if sampling.output_token_ids:  # it is empty unless something reads it
+        changes["output_token_ids"] = [sampling.output_token_ids[request] + kept[request] for request in requests]
+    return replace(sampling, **changes) if changes else sampling

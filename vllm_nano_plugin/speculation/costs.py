@@ -1,0 +1,74 @@
+"""What drafting costs, from timed steps. Times are in plain steps: those of the same batch without drafts."""
+
+_FREE_ROWS = 9  # the first estimate: a step's fixed part takes as long as this many rows
+_ROW_COST_RANGE = 0.02, 1.0
+_FIRST_NUDGE, _LEAST_NUDGE = 0.15, 0.02
+_LEAST_CONTRAST = 0.1  # in drafted tokens a request, between two steps that are compared
+_SMOOTHING = 0.03
+
+_ALLOWANCE = 0.004  # of all time, for finding out whether a paused source pays again
+_MOST_CREDIT, _CREDIT_TO_RESUME = 4.0, 0.4
+
+
+class Account:
+    """A source of drafts may spend the time that it has saved, and a small allowance. Beyond that it pauses."""
+
+    def __init__(self) -> None:
+        self._credit, self.is_open = _MOST_CREDIT / 4, True
+
+    def settle(self, saved: float) -> None:
+        """Once a step. `saved` is negative for a loss."""
+        self._credit = min(_MOST_CREDIT, max(-_MOST_CREDIT, self._credit + saved + _ALLOWANCE))
+        self.is_open = self._credit > (0 if self.is_open else _CREDIT_TO_RESUME)
+
+    def reopen_if_solvent(self) -> None:
+        self.is_open = self._credit > 0
+
+
+class Load:
+    """The costs at about one size of batch."""
+
+    def __init__(self, requests: int) -> None:
+        # A step with one drafted token for each request takes 1 + row_cost.
+        self.row_cost = requests / (requests + _FREE_ROWS)
+        self.speedup = 1.0  # that drafting has lately brought
+        self.head_pass = 0.0
+        self.lookup, self.head = Account(), Account()
+        self._plain_seconds = float("inf")
+        self._previous: tuple[int, float, float] | None = None
+        self._comparisons = 0
+
+    @property
+    def least_chance(self) -> float:
+        """Below it, a drafted token takes longer to verify than the tokens that it is expected to bring."""
+        return min(0.9, self.row_cost * self.speedup)
+
+    def in_steps(self, seconds: float) -> float:
+        return seconds / self._plain_seconds
+
+    def record_step(self, requests: int, drafted: int, seconds: float) -> None:
+        """Medians throughout, since a step may include an idle engine, a recording or another program's turn."""
+        depth = drafted / requests
+        plain = seconds / (1 + self.row_cost * depth)
+        self._plain_seconds = plain if plain < self._plain_seconds / 2 else _towards(self._plain_seconds, plain, 0.05)
+        # Only neighbouring steps are compared: a machine's speed and the contexts' lengths drift.
+        previous, self._previous = self._previous, (requests, depth, seconds)
+        if previous is None or previous[0] != requests or abs(previous[1] - depth) < _LEAST_CONTRAST:
+            return
+        (shallow, shallow_seconds), (deep, deep_seconds) = sorted([previous[1:], (depth, seconds)])
+        expected_ratio = (1 + self.row_cost * deep) / (1 + self.row_cost * shallow)
+        self._comparisons += 1
+        nudge = 1 + max(_LEAST_NUDGE, _FIRST_NUDGE / self._comparisons**0.5)
+        row_cost = self.row_cost * nudge if deep_seconds > expected_ratio * shallow_seconds else self.row_cost / nudge
+        self.row_cost = min(max(row_cost, _ROW_COST_RANGE[0]), _ROW_COST_RANGE[1])
+
+    def record_head_pass(self, seconds: float) -> None:
+        cost = self.in_steps(seconds)
+        self.head_pass = _towards(self.head_pass, cost, 0.05) if 0 < self.head_pass < 2 * cost else cost
+
+    def record_speedup(self, speedup: float) -> None:
+        self.speedup += _SMOOTHING * (max(1, speedup) - self.speedup)
+
+
+def _towards(estimate: float, sample: float, most_change: float) -> float:
+    return min(max(sample, estimate / (1 + most_change)), estimate * (1 + most_change))
