@@ -5,8 +5,10 @@ import torch
 from typer.testing import CliRunner
 
 from vllm_nano_plugin import CheckpointError, MtpWrapper, NanoError, load_draft, load_model, train_draft
+from vllm_nano_plugin.checkpoint.counts import AnswerCounts, context_keys
 from vllm_nano_plugin.cli import app
-from vllm_nano_plugin.draft.answers import Answer, answer
+from vllm_nano_plugin.corpus.tokens import load_tokenizer
+from vllm_nano_plugin.draft.answers import Answer, Sampling, TransformersAnswerer
 from vllm_nano_plugin.draft.distill import Distiller
 from vllm_nano_plugin.numerics.streams import HyperConnections
 
@@ -54,6 +56,8 @@ def test_training_unrolls_what_drafting_does(settings, target, tmp_path):
     states = wrapper.model.model(ids).last_hidden_state
     unrolled = [wrapper.draft_tokens(rows[:, 19]) for rows in wrapper.unroll(ids, states, 4)]
     assert torch.equal(torch.stack(unrolled, dim=1), ids[:, 21:])
+    for whole, later in zip(wrapper.unroll(ids, states, 4), wrapper.unroll(ids, states, 4, first=7), strict=True):
+        torch.testing.assert_close(later, whole[:, 7:], atol=1e-4, rtol=1e-4)
 
 
 def test_an_oracle_drafts_the_continuation_of_each_padded_sequence(tmp_path):
@@ -76,7 +80,9 @@ def test_answers_equal_generate(family):
     whole = [model.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False)[0] for prompt in prompts]
     stop = int(whole[0][5])  # the first sequence ends at once, and leaves the batch
     for found, expected in zip(
-        answer(model, prompts, {stop}, 12, lambda: False), [whole[0][:6], whole[1]], strict=True
+        TransformersAnswerer(model, {stop}).answer(prompts, Sampling(12), lambda: False),
+        [whole[0][:6], whole[1]],
+        strict=True,
     ):
         assert torch.equal(found.ids, expected)
         assert torch.allclose(found.states.float(), model.model(expected[None]).last_hidden_state[0], atol=0.01)
@@ -119,6 +125,27 @@ def test_training_learns_and_a_killed_run_resumes_to_the_same_bytes(target, tmp_
     train_draft(target, tmp_path / "resumed", prompts, **settings)
     assert numbers[5] == 1 and not list(tmp_path.glob(".*"))
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "resumed")}) == 1
+
+
+def test_without_prompts_the_model_finishes_a_users_turn_and_its_answers_are_counted(target, tmp_path, monkeypatch):
+    template = "{% for m in messages %}<{{ m.content }}>{% endfor %}{% if add_generation_prompt %}={% endif %}"
+    (target / "chat_template.jinja").write_text(template)
+    answer, asked, answered = TransformersAnswerer.answer, [], []
+
+    def watching(self, prompts, *settings):
+        asked.append(load_tokenizer(target).batch_decode(prompts))
+        answered.append(answer(self, prompts, *settings))
+        return answered[-1]
+
+    monkeypatch.setattr(TransformersAnswerer, "answer", watching)
+    result = train_draft(target, tmp_path / "head", steps=10, max_answer_tokens=8)
+    openings, prompts = asked[:2]
+    assert len(set(openings)) > 10 and all(text.startswith("<") and ">" not in text for text in openings)
+    assert all(text.startswith("<") and text.endswith(">=") for text in prompts) and result.answers >= 18
+    counts, last = AnswerCounts.read(tmp_path / "head", 260), answered[1][-1].ids.tolist()
+    assert counts.follower([*context_keys(last[:-1], 4)][-1]).token == last[-1]
+    with pytest.raises(NanoError, match="--text-field names a field of --prompts"):
+        train_draft(target, tmp_path / "other", text_field="question")
 
 
 def test_the_command_keeps_to_its_budget_and_prints_the_line_to_serve(target, tmp_path):

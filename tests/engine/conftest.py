@@ -49,3 +49,18 @@ def transformers_classes_restored(monkeypatch):
         for name in vars(cls).keys() - attributes.keys():
             delattr(cls, name)
         cls.__bases__, cls.__init__ = bases, attributes["__init__"]
+
+
+@pytest.fixture(autouse=True)
+def steps_of_equal_time(monkeypatch):
+    """So that what is drafted does not depend on the machine."""
+    from vllm_nano_plugin.speculation.planner import Planner
+
+    begin = Planner.begin
+
+    def begin_a_second_later(planner, *args):
+        now = planner._finished + 1
+        planner._clock = lambda: now
+        begin(planner, *args)
+
+    monkeypatch.setattr(Planner, "begin", begin_a_second_later)

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from vllm_nano_plugin import NanoError
-from vllm_nano_plugin.bench.drafting import best_length
+from vllm_nano_plugin.bench.drafting import best_length, ends_in_loop
 from vllm_nano_plugin.bench.process import Footprint, weight_bytes
 from vllm_nano_plugin.bench.rounds import Rate
 from vllm_nano_plugin.bench.speed import Comparison, SpeedReport
@@ -36,8 +36,26 @@ def test_bench_reports_each_draft_length_and_recommends_the_fastest(tmp_path):
     plain, ngram, *heads = report["results"]
     assert [len(row["acceptance"]) for row in (plain, ngram, *heads)] == [0, 3, 1, 2]
     assert 1 >= heads[1]["acceptance"][0] >= heads[1]["acceptance"][1] > 0.3
-    assert plain["speedup"] == 1
+    assert plain["speedup"] == 1 and [row["name"] for row in report["lookups"]] == ["lookup"]
+    assert not any(row["changed_answers"] for row in report["results"])
     assert report["recommended_length"] == best_length({1: heads[0]["speedup"], 2: heads[1]["speedup"]})
+
+
+@pytest.mark.slow
+def test_bench_measures_the_lookup_without_a_head_in_a_sampled_batch(tmp_path):
+    target = with_tokenizer(encode(one_layer_model("qwen3", vocab_size=259)).save(tmp_path / "nano"))
+    flags = ["--prompts", write_prompts(tmp_path / "prompts.jsonl", 4), "--batch", "2", "--temperature", "0.1"]
+    report = json.loads(subprocess.check_output([BIN / "vllm-nano", "bench", target, *flags, "--json"]))
+    assert [row["name"] for row in report["results"] + report["lookups"]] == ["no drafting", "n-gram", "lookup"]
+    assert report["lookups"][0]["speedup"] > 0 and report["lookups"][0]["speedup_without_loops"] is None
+
+
+@pytest.mark.parametrize(
+    ("answer", "loops"),
+    [([*range(50), *[1, 2, 3] * 10], True), (2 * [*range(40)], True), ([*range(80), *range(10)], False), ([1], False)],
+)
+def test_an_answer_that_repeats_a_passage_at_its_end_is_a_loop(answer, loops):
+    assert ends_in_loop(answer) == loops
 
 
 @pytest.mark.parametrize(("speedups", "length"), [({1: 1.3, 2: 1.5, 3: 1.4}, 2), ({1: 1.01, 2: 0.9}, 0)])

@@ -5,15 +5,12 @@ import vllm
 from vllm_nano_plugin import load_draft, quantize_checkpoint
 
 from ..support.drafts import acceptance, drafting, one_layer_model, oracle_head, random_head
-from ..support.engine import engine, generate, model_of
+from ..support.engine import engine, generate, model_of, runner_of
 from ..support.families import engine_settings, family_model, saved
 from ..support.models import IDS, Folder, encode, logprobs, tiny_model, with_static_scales
 
+FIXED_LENGTH = {"gate_drafts": False}
 LONG = torch.randint(3, 250, (150,), generator=torch.Generator().manual_seed(1))
-
-
-def runner_of(llm):
-    return llm.collective_rpc(lambda worker: worker.model_runner)[0]
 
 
 def greedy(llm, prompts, tokens=12):
@@ -32,7 +29,7 @@ def test_the_engine_drafts_what_the_wrapper_does(family, int8_target, head, tmp_
     target = (encode if int8_target else Folder.of)(tiny_model(family)).save(tmp_path / "target")
     folder = random_head(target, tmp_path / "head", **head)
     wrapper, proposals = load_draft(target, folder), []
-    with engine(target, **drafting(folder)) as llm:
+    with engine(target, FIXED_LENGTH, **drafting(folder)) as llm:
         proposer, model = runner_of(llm).drafter, model_of(llm)
         assert proposer.model.lm_head is model.lm_head and proposer.model.model.embed_tokens is model.model.embed_tokens
         propose = proposer.propose
@@ -55,9 +52,13 @@ def test_greedy_output_is_unchanged_with_chunks_mixed_lengths_and_cached_prefixe
     prompts, settings = [LONG[:140], LONG[20:90], LONG[:147]], {"max_model_len": 256, "enable_prefix_caching": True}
     with engine(target, **settings) as llm:
         expected = greedy(llm, prompts)
-    with engine(target, **settings, **drafting(oracle_head(target, tmp_path / "head"))) as llm:
+    head = oracle_head(target, tmp_path / "head")
+    with engine(target, FIXED_LENGTH, **settings, **drafting(head)) as llm:
         assert greedy(llm, prompts) == expected and greedy(llm, prompts) == expected
         assert acceptance(llm)[0] > 0.6 and acceptance(llm)[2] > 0.3
+    with engine(target, **settings, **drafting(head)) as llm:
+        assert greedy(llm, prompts) == expected and greedy(llm, prompts) == expected
+        assert acceptance(llm)[0] > 0.5
 
 
 def distance_from_uniform(model, sequences, temperature, top_k):

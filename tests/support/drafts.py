@@ -49,6 +49,11 @@ def drafting(head, length=3):
     return {"speculative_config": config, "disable_log_stats": False}
 
 
+def looking_up(length=5):
+    config = {"method": "custom_class", "model": "vllm_nano_plugin.LookupProposer", "num_speculative_tokens": length}
+    return {"speculative_config": config, "disable_log_stats": False}
+
+
 def acceptance(llm):
     """By position, from vLLM's own metrics."""
     metrics = {metric.name: metric for metric in llm.get_metrics()}

@@ -80,12 +80,14 @@ def measure_drafting(
     contenders = {_PLAIN: _Contender(None, {}), "n-gram": _Contender(_NGRAM, {}), **heads, **lookups}
     tokens = max(map(len, rows)) + MAX_ANSWER_TOKENS + max(*lengths, _LOOKUP_LENGTH) + 1
     engine |= {"tokens": tokens, "sequences": traffic.batch, "quantization": QUANT_METHOD, "disable_log_stats": False}
+    # A seeded request whose prompt is read in parts stops vLLM's CPU runner.
+    engine |= {"max_num_batched_tokens": tokens * traffic.batch, "full_sequences": True}
     with ExitStack() as stack:
         engines = {}
         for name, (config, own_options) in contenders.items():
             progress.say(f"Starting {name}")
             settings = engine | {"speculative_config": config, "hf_overrides": {"nano": options | own_options}}
-            engines[name] = stack.enter_context(EngineProcess(str(target.folder), full_sequences=True, **settings))
+            engines[name] = stack.enter_context(EngineProcess(str(target.folder), **settings))
         answer_in_turns(engines, batches[0], tokenizer.eos_token_id, traffic.temperature)  # records the usual steps
         warm_up = {name: process.run(_draft_counts) for name, process in engines.items()}
         rounds = [

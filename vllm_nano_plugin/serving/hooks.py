@@ -18,7 +18,7 @@ from ..errors import OptionError
 from . import compat
 from .config import NanoConfig
 from .nucleus import use_quick_nucleus
-from .options import LOOKUP_OPTIONS, OPTIONS_KEY, read_options
+from .options import DRAFTING_OPTIONS, OPTIONS_KEY, read_options
 from .speculation import LOOKUP_METHOD, drafts_by_lookup, drafts_with_our_head
 
 _DEFAULT_OPTIMIZATION_LEVEL = 2
@@ -98,9 +98,9 @@ def _tuning_cpu_runners(load_model: Callable[..., None]) -> Callable[..., None]:
     return load
 
 
-def _has_only_lookup_options(vllm_config: Any) -> bool:
+def _has_only_drafting_options(vllm_config: Any) -> bool:
     given = read_options(vllm_config.model_config.hf_config).model_fields_set
-    return drafts_by_lookup(vllm_config) and given <= LOOKUP_OPTIONS
+    return drafts_by_lookup(vllm_config) and given <= DRAFTING_OPTIONS
 
 
 def _check_draft(model_config: Any) -> None:
@@ -157,7 +157,7 @@ def _building_nano_models(initialize_model: Callable[..., Any]) -> Callable[...,
             from .dispatch import build  # imports vLLM's layers, which registering must not
 
             return build(vllm_config, model_config, prefix, construct, has_our_head)
-        if hasattr(model_config.hf_config, OPTIONS_KEY) and not _has_only_lookup_options(vllm_config):
+        if hasattr(model_config.hf_config, OPTIONS_KEY) and not _has_only_drafting_options(vllm_config):
             raise OptionError(
                 f"The {OPTIONS_KEY!r} options have no effect on {model_config.model}, a float model, "
                 f"without --quantization {QUANT_METHOD}. Add that flag."

@@ -9,7 +9,7 @@ from ..checkpoint.validation import Strict, parse
 from ..errors import OptionError
 
 OPTIONS_KEY = "nano"
-LOOKUP_OPTIONS = {"lookup_counts", "lookup_across_requests"}  # a float model can use these too
+DRAFTING_OPTIONS = {"gate_drafts", "lookup_counts", "lookup_across_requests"}  # a float model can use these too
 
 
 class Options(Strict):

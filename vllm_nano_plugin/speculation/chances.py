@@ -9,7 +9,7 @@ _MATCH_CHANCES = (0, 0.15, 0.3, 0.42, 0.52, 0.62, 0.75, 0.9)
 _SHARES = (0, 0.15, 0.3, 0.45, 0.6, 0.75, 0.9)
 _SHARE_CHANCES = (0, 0.08, 0.2, 0.33, 0.47, 0.6, 0.75, 0.9)
 
-_FIRST_WEIGHT, _MEMORY = 10, 400  # in guesses of one kind
+_FIRST_WEIGHT, _MEMORY = 5, 400  # in guesses of one kind
 _LEAN_RATE, _LEAN_DECAY = 0.25, 0.97
 
 

@@ -2,11 +2,11 @@
 
 _FREE_ROWS = 9  # the first estimate: a step's fixed part takes as long as this many rows
 _ROW_COST_RANGE = 0.02, 1.0
-_FIRST_NUDGE, _LEAST_NUDGE = 0.15, 0.02
+_FIRST_NUDGE, _LEAST_NUDGE = 0.3, 0.02
 _LEAST_CONTRAST = 0.1  # in drafted tokens a request, between two steps that are compared
 _SMOOTHING = 0.03
 
-_ALLOWANCE = 0.004  # of all time, for finding out whether a paused source pays again
+ALLOWANCE = 0.004  # of all time, for finding out whether a paused source pays again
 _MOST_CREDIT, _CREDIT_TO_RESUME = 4.0, 0.4
 
 
@@ -18,7 +18,7 @@ class Account:
 
     def settle(self, saved: float) -> None:
         """Once a step. `saved` is negative for a loss."""
-        self._credit = min(_MOST_CREDIT, max(-_MOST_CREDIT, self._credit + saved + _ALLOWANCE))
+        self._credit = min(_MOST_CREDIT, max(-_MOST_CREDIT, self._credit + saved + ALLOWANCE))
         self.is_open = self._credit > (0 if self.is_open else _CREDIT_TO_RESUME)
 
     def reopen_if_solvent(self) -> None:

@@ -7,12 +7,11 @@ from itertools import accumulate
 import numpy as np
 
 from .chances import HitRates
-from .costs import Load
+from .costs import ALLOWANCE, Load
 from .lookup import Counts, SharedCounts
 from .request import Chain
 
 _FINGERPRINT_TOKENS = 16
-_PROBE_STEPS = 32  # without a draft, after which one is verified just to time it
 _HEAD_SMOOTHING = 0.02
 
 
@@ -142,7 +141,8 @@ class Planner:
             for count in range(1, min(most, len(chances)) + 1)
             if requests > self._replayed_tokens or (requests + count) % multiple == 0
         ]
-        is_probe = bool(counts) and self._steps_without_drafts >= _PROBE_STEPS
+        # Now and then a draft is verified just to time it, or too high an estimate would never be corrected.
+        is_probe = counts and self._steps_without_drafts * ALLOWANCE > self._load.row_cost * counts[0] / requests
         best = counts[0] if is_probe else max([0, *counts], key=profits.__getitem__)
         self._steps_without_drafts = 0 if best else self._steps_without_drafts + 1
         return best

@@ -7,11 +7,13 @@ from ..drafting import Drafter
 from ..replay.replayer import Replayer
 from .gating import new_planner, why_not_gated
 from .head import GatedHead
+from .recurrent import require_rollback
 from .verify import Verifier
 
 
 def tune_drafting(runner: Any) -> None:
     config = runner.vllm_config
+    require_rollback(config.model_config)
     if not hasattr(runner, "rejection_sampler"):  # an earlier stage of a pipeline
         return
     if getattr(config.speculative_config, "rejection_sample_method", None) != "synthetic":

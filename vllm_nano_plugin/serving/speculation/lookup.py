@@ -6,6 +6,7 @@ import numpy as np
 
 from ..sampler import repair_sampler
 from .gating import new_planner
+from .recurrent import require_rollback
 
 
 class LookupProposer:
@@ -16,6 +17,7 @@ class LookupProposer:
         repair_sampler()
 
     def load_model(self, target: Any) -> None:
+        require_rollback(self._config.model_config)
         self._planner = new_planner(self._config, target)
 
     def dummy_run(self, *args: Any, **kwargs: Any) -> None:
