@@ -4,12 +4,11 @@ import vllm
 
 from vllm_nano_plugin import load_draft, quantize_checkpoint
 
-from ..support.drafts import acceptance, drafting, one_layer_model, oracle_head, random_head
+from ..support.drafts import FIXED_LENGTH, acceptance, drafting, one_layer_model, oracle_head, random_head
 from ..support.engine import engine, generate, model_of, runner_of
 from ..support.families import engine_settings, family_model, saved
 from ..support.models import IDS, Folder, encode, logprobs, tiny_model, with_static_scales
 
-FIXED_LENGTH = {"gate_drafts": False}
 LONG = torch.randint(3, 250, (150,), generator=torch.Generator().manual_seed(1))
 
 

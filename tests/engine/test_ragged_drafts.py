@@ -17,6 +17,7 @@ from ..support.families import HYBRID_ENGINE
 from ..support.models import IDS, Folder, encode, with_tokenizer
 from ..support.tiny import saved_type
 
+IS_OLDEST = vllm.__version__.startswith("0.23")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TEXT = torch.randint(3, 250, (150,), generator=torch.Generator().manual_seed(1)).tolist()
 PROMPTS = [TEXT[:100], 6 * TEXT[:5], TEXT[20:27], 2 * TEXT[50:110], TEXT[:100]]
@@ -41,7 +42,9 @@ def answers(llm, *requests):
     parameters = [SamplingParams(**usual | request) for request in requests for _ in PROMPTS]
     prompts = [{"prompt_token_ids": prompt} for _ in requests for prompt in PROMPTS]
     outputs = llm.generate(prompts, parameters, use_tqdm=False)
-    return [(list(output.outputs[0].token_ids), output.outputs[0].text) for output in outputs]
+    completions = [output.outputs[0] for output in outputs]
+    # 0.23 cuts the text at a stop string, but keeps the ids of the rest of that step.
+    return [([] if IS_OLDEST and isinstance(c.stop_reason, str) else list(c.token_ids), c.text) for c in completions]
 
 
 def record_drafts(llm):
@@ -65,7 +68,7 @@ def test_recurrent_layers_that_vllm_cannot_roll_back_are_refused(family, tmp_pat
 
 
 def test_a_delta_net_is_rolled_back_past_drafts_of_any_length(tmp_path):
-    if vllm.__version__.startswith("0.23"):
+    if IS_OLDEST:
         pytest.skip("vLLM 0.23 cannot draft for a gated-delta-net model on a CPU")
     _, folder = saved_type("qwen3_5_text", tmp_path / "float")
     settings = HYBRID_ENGINE | {"quantization": "nano_int8"}
@@ -122,10 +125,10 @@ def test_every_kind_of_request_gets_its_own_answer_alone_and_mixed(drafter, targ
             drafts.clear()
             assert answers(llm, request) == wanted, name
             assert any(len(set(map(len, step))) > 1 for step in drafts), name
-        for mixed in (
-            ["seeded", "penalties", "structured", "nucleus", "bad_words"],
-            ["log-probabilities", "penalties"],
-        ):
+        mixtures = [["seeded", "nucleus"], ["penalties", "structured", "bad_words"], ["log-probabilities", "penalties"]]
+        if not IS_OLDEST:  # there a seed holds only if every request of the batch has one
+            mixtures.append(["penalties", "seeded", "structured", "nucleus"])
+        for mixed in mixtures:
             requests, wanted = zip(*map(expected.get, mixed), strict=True)
             assert answers(llm, *requests) == [answer for some in wanted for answer in some]
         assert acceptance(llm)[0] > 0.4 and acceptance(llm)[3] > 0.02
@@ -136,7 +139,7 @@ def test_every_kind_of_request_gets_its_own_answer_alone_and_mixed(drafter, targ
 @pytest.mark.parametrize("drafter", ["lookup", "head"])
 def test_a_preempted_request_gets_the_same_answer(drafter, target, expected):
     with start(target, drafter, num_gpu_blocks_override=5) as llm:
-        assert answers(llm, {}, SEEDED) == expected["greedy"][1] + expected["seeded"][1]
+        assert answers(llm, {}) == expected["greedy"][1] and answers(llm, SEEDED) == expected["seeded"][1]
         (preemptions,) = (metric.value for metric in llm.get_metrics() if metric.name == "vllm:num_preemptions")
         assert preemptions > 0 and acceptance(llm)[0] > 0.3
 

@@ -21,6 +21,7 @@ from vllm.platforms import current_platform
 
 from vllm_nano_plugin import export_checkpoint, quantize_checkpoint
 from vllm_nano_plugin.serving import compat
+from vllm_nano_plugin.serving.engine import lookup_config
 from vllm_nano_plugin.serving.experts import NanoExpertsMethod
 from vllm_nano_plugin.serving.fusion import describe_fusion
 from vllm_nano_plugin.serving.methods import NanoLinearMethod, TiedTableMethod
@@ -145,3 +146,29 @@ def test_updates_that_vllm_would_write_in_place_are_refused(home):
     pytest.importorskip("vllm.model_executor.model_loader.reload.direct", reason="this vLLM always reloads by layers")
     with pytest.raises(ValueError, match="VLLM_RELOAD_MODE=layerwise"):
         load(configure(home / "qwen3/nano", weight_transfer_config=WeightTransferConfig(backend="nccl")))
+
+
+def test_the_lookup_is_a_speculative_method_that_drafts_from_the_runners_own_state(home, monkeypatch):
+    from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
+    from vllm.v1.worker.gpu.spec_decode import init_speculator
+    from vllm.v1.worker.gpu.states import RequestState
+
+    assert lookup_config(3)["method"] == "nano_lookup"
+    options = {"nano": {"lookup_across_requests": False}}
+    config = configure(home / "original Nano/decoded", speculative_config=lookup_config(3), hf_overrides=options)
+    load(config)
+    monkeypatch.setattr("vllm.v1.worker.gpu.buffer_utils.is_uva_available", lambda: False)  # it would pin memory
+    cpu = torch.device("cpu")
+    states = RequestState(2, 64, 64, 3, 1000, cpu, use_dense_all_token_ids=True)
+    speculator, batch = init_speculator(config, cpu, states), InputBatch.make_dummy(2, 2, InputBuffers(2, 64, cpu))
+
+    def drafts_after(*texts):
+        for slot, text in enumerate(texts):
+            states.all_token_ids.gpu[slot, : len(text)] = torch.tensor(text)
+            states.total_len.gpu[slot] = len(text)
+        ones = torch.ones(2, dtype=torch.int32)
+        return speculator.propose(batch, {}, {}, None, None, ones, *[None] * 5, num_speculative_tokens=3).tolist()
+
+    assert drafts_after([5, 6, 7, 8, 9, 5], [1, 2, 3]) == [[6, 7, 8], [0, 0, 0]]
+    speculator.add_request(1, None)
+    assert drafts_after([5, 6, 7, 8, 9, 5, 6], [4, 3, 2, 1, 4]) == [[7, 8, 9], [3, 2, 1]]

@@ -10,6 +10,8 @@ from vllm_nano_plugin.draft.storage import write_draft
 
 from .models import randomize, tiny_model
 
+FIXED_LENGTH = {"gate_drafts": False}
+
 
 def random_head(target, out, int8=True, **settings):
     torch.manual_seed(1)

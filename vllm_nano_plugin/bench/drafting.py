@@ -28,7 +28,7 @@ _NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2
 
 class Traffic(NamedTuple):
     prompts: TextFile
-    count: int
+    most_prompts: int
     batch: int = 1
     temperature: float = 0
 
@@ -74,7 +74,7 @@ def measure_drafting(
     if folder:
         open_draft(folder, target)
     tokenizer = load_tokenizer(target.folder)
-    rows = read_prompts(target, tokenizer, traffic.prompts, traffic.count)
+    rows = read_prompts(target, tokenizer, traffic.prompts, traffic.most_prompts)
     batches = [rows[start : start + traffic.batch] for start in range(0, len(rows), traffic.batch)]
     heads, lookups = _heads(folder, lengths), _lookups(folder)
     contenders = {_PLAIN: _Contender(None, {}), "n-gram": _Contender(_NGRAM, {}), **heads, **lookups}

@@ -23,8 +23,8 @@ _REMEDY = "`vllm-nano draft train` writes it anew."
 
 class Follower(NamedTuple):
     token: int
-    count: int  # type: ignore[assignment]  # of the times that it followed the context
-    total: int  # of the times that any token did
+    hits: int  # how often it followed the context
+    total: int  # how often any token did
 
 
 def context_keys(text: Sequence[int], longest: int) -> Iterator[int]:

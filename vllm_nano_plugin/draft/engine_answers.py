@@ -23,7 +23,11 @@ class EngineAnswerer:
         """Raises NanoError where no engine can show its hidden states."""
         if not find_spec("vllm"):
             raise NanoError("vLLM is not installed")
-        settings = {"quantization": QUANT_METHOD, "kv_cache_memory_bytes": CACHE_BYTES, "enforce_eager": True}
+        settings: dict[str, Any] = {
+            "quantization": QUANT_METHOD,
+            "kv_cache_memory_bytes": CACHE_BYTES,
+            "enforce_eager": True,
+        }
         self._llm = start_engine(str(target.folder), tokens=tokens, sequences=_SEQUENCES, **settings)
         from ..serving.compat import keep_earlier_instances_working  # imports vLLM, whose environment is only now set
         from ..serving.engine import served_model
@@ -65,6 +69,6 @@ class EngineAnswerer:
         self._llm.llm_engine.engine_core.shutdown()
 
 
-def _answer(prompt: list[int], written: list[int], states: Any) -> Answer:
+def _answer(prompt: list[int], written: list[int], states: torch.Tensor) -> Answer:
     ids = torch.tensor(prompt + written[:-1])
     return Answer(ids, states[: len(ids)].clone(), len(prompt))

@@ -28,6 +28,7 @@ _PROPOSERS = (
 class Drafter:
     """A draft model that always gets the target's head, and is told when a round of drafting begins."""
 
+    model: Any
     lm_head: Any
     step = 0
 

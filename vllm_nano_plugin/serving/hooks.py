@@ -17,8 +17,8 @@ from ..checkpoint.schema import LEGACY_ALIAS, LEGACY_ARCHITECTURE, QUANT_METHOD
 from ..errors import OptionError
 from . import compat
 from .config import NanoConfig
-from .nucleus import use_quick_nucleus
 from .options import DRAFTING_OPTIONS, OPTIONS_KEY, read_options
+from .quick_sampling import use_quick_sampling
 from .speculation import LOOKUP_METHOD, drafts_by_lookup, drafts_with_our_head
 
 _DEFAULT_OPTIMIZATION_LEVEL = 2
@@ -89,7 +89,7 @@ def _tuning_cpu_runners(load_model: Callable[..., None]) -> Callable[..., None]:
         config = runner.vllm_config
         is_nano = isinstance(config.quant_config, NanoConfig)
         if is_nano:
-            use_quick_nucleus(runner)
+            use_quick_sampling(runner)
         if config.speculative_config and (is_nano or drafts_by_lookup(config) or drafts_with_our_head(config)):
             from .speculation.cpu import tune_drafting
 

@@ -1,6 +1,6 @@
 """Guesses at the next token that need no model: from the request's own text, and from counts of other answers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +14,7 @@ _INDEX_SLOTS = 131_071  # a prime; of four bytes each
 _INDEXED_TOKENS = 1 << 15  # at once. Older ones would be overwritten anyway
 _FEW_TOKENS = 12  # for more, NumPy is quicker than a loop
 _SHARED_SLOTS = 262_139
+_SHORTER_CONTEXTS_WEIGHT = 3  # in sightings
 
 
 class Match(NamedTuple):
@@ -88,21 +89,22 @@ def _after_vote(leader: Follower | None, token: int) -> Follower:
     if leader is None:
         return Follower(token, 1, 1)
     if leader.token == token:
-        return Follower(token, leader.count + 1, leader.total + 1)
-    if leader.count > 1:
-        return Follower(leader.token, leader.count - 1, leader.total + 1)
+        return Follower(token, leader.hits + 1, leader.total + 1)
+    if leader.hits > 1:
+        return Follower(leader.token, leader.hits - 1, leader.total + 1)
     return Follower(token, 1, leader.total + 1)
 
 
-def commonest_follower(tables: Iterable[Counts], keys: Sequence[int]) -> tuple[int, float] | None:
-    """A token, and a first estimate of its chance. A longer context says more, but has been seen less."""
-    best: tuple[int, float] | None = None
-    for table in tables:
-        for length, key in enumerate(keys[:LONGEST_CONTEXT], 1):
-            follower = table.follower(key)
-            if follower is None:
-                break  # a longer context ends in this one
-            chance = follower.count / (follower.total + 4 / length)
-            if best is None or chance > best[1]:
-                best = follower.token, chance
-    return best
+def commonest_follower(table: Counts, keys: Sequence[int]) -> tuple[float, int] | None:
+    """A first estimate of a token's chance, and the token. A longer context weighs more the more it has been seen."""
+    chances: dict[int, float] = {}
+    for key in keys[:LONGEST_CONTEXT]:
+        follower = table.follower(key)
+        if follower is None:
+            break  # a longer context ends in this one
+        weight = follower.total + _SHORTER_CONTEXTS_WEIGHT
+        own = (follower.hits + _SHORTER_CONTEXTS_WEIGHT * chances.get(follower.token, 0)) / weight
+        # Only the commonest follower is stored, so a rival is taken to have its part of half the others.
+        rivals_share = (_SHORTER_CONTEXTS_WEIGHT + (follower.total - follower.hits) / 2) / weight
+        chances = {token: chance * rivals_share for token, chance in chances.items()} | {follower.token: own}
+    return max(((chance, token) for token, chance in chances.items()), default=None)

@@ -79,7 +79,6 @@ class Chain:
             keys = list(context_keys(self._tail, LONGEST_KEY))
             if match := self._index.match(self._text, self._tail, keys):
                 named[match.token] = Evidence(match=match_grade(match.length))
-            if counted := commonest_follower(self._tables, keys):
-                token, share = counted
+            for share, token in filter(None, (commonest_follower(table, keys) for table in self._tables)):
                 named[token] = named.get(token, Evidence())._replace(counts=share_grade(share))
         return self._looked_up

@@ -142,6 +142,8 @@ class _Predictor(nn.Module):
 
 
 class NanoMTP(nn.Module, Drafter):
+    vocabulary: torch.Tensor | None
+
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         target = vllm_config.model_config

@@ -14,10 +14,10 @@ class LookupProposer:
 
     def __init__(self, vllm_config: Any) -> None:
         self._config = vllm_config
-        repair_sampler()
 
     def load_model(self, target: Any) -> None:
         require_rollback(self._config.model_config)
+        repair_sampler()
         self._planner = new_planner(self._config, target)
 
     def dummy_run(self, *args: Any, **kwargs: Any) -> None:

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
-from vllm_nano_plugin.serving import nucleus
+from vllm_nano_plugin.serving import quick_sampling
 
 from ..support.engine import engine, generate
 from ..support.models import IDS, encode, tiny_model
@@ -19,9 +19,15 @@ def test_vllms_rule_is_followed_or_nothing_is_touched(seed, spread, k, p):
     torch.manual_seed(seed)
     logits = (spread * torch.randn(2, 3000)).bfloat16().float()  # with ties
     k, p, ours = k and torch.tensor(k), torch.tensor(p), logits.clone()
-    expected = apply_top_k_top_p_pytorch(logits.clone(), k, p) if nucleus.keep_nucleus(ours, k, p) else logits
+    expected = apply_top_k_top_p_pytorch(logits.clone(), k, p) if quick_sampling.keep_nucleus(ours, k, p) else logits
     assert torch.equal(ours.sort().values, expected.sort().values)  # which of equal tokens stays is arbitrary
     assert ((ours == logits) | ours.isneginf()).all()
+
+
+@given(st.lists(st.sampled_from([0.0, 1.0, -torch.inf, torch.inf, torch.nan]), min_size=80, max_size=80))
+def test_the_likeliest_token_is_torchs_among_ties_and_faults(values):
+    logits = torch.tensor(values).view(2, 40)
+    assert torch.equal(quick_sampling.likeliest_tokens(logits), logits.argmax(-1))
 
 
 def test_seeded_samples_are_unchanged_in_the_engine(tmp_path, monkeypatch):
@@ -29,9 +35,11 @@ def test_seeded_samples_are_unchanged_in_the_engine(tmp_path, monkeypatch):
         outputs = generate(llm, IDS, temperature=0.3, top_p=0.8, seed=1, max_tokens=20, ignore_eos=True)
         return [output.outputs[0].token_ids for output in outputs]
 
-    keep, outcomes = nucleus.keep_nucleus, []
+    keep, outcomes = quick_sampling.keep_nucleus, []
     with engine(encode(tiny_model()).save(tmp_path / "nano")) as llm:
-        monkeypatch.setattr(nucleus, "keep_nucleus", lambda *given: outcomes.append(keep(*given)) or outcomes[-1])
+        monkeypatch.setattr(
+            quick_sampling, "keep_nucleus", lambda *given: outcomes.append(keep(*given)) or outcomes[-1]
+        )
         quick = sample(llm)
-        monkeypatch.setattr(nucleus, "keep_nucleus", lambda *given: False)
+        monkeypatch.setattr(quick_sampling, "keep_nucleus", lambda *given: False)
         assert quick == sample(llm) and sum(outcomes) > 10
