@@ -5,7 +5,7 @@ import torch
 
 from vllm_nano_plugin import greedy_token_trace, load_draft, quantize_checkpoint
 
-from ..support.drafts import acceptance, drafting, one_layer_model, random_head
+from ..support.drafts import FIXED_LENGTH, acceptance, drafting, one_layer_model, random_head
 from ..support.engine import engine, generate, runner_of
 from ..support.models import IDS, Folder, encode, tiny_model
 from ..support.tiny import saved_type

@@ -15,13 +15,13 @@ from ..corpus.samples import TextFile
 from ..corpus.tokens import load_tokenizer, read_prompts
 from ..progress import Progress
 from ..serving.engine import lookup_config
+from ..speculation.planner import GATED_LENGTH
 from .process import EngineProcess
 from .rounds import Rate
 from .turns import MAX_ANSWER_TOKENS, Run, answer_in_turns
 
 _LEAST_SPEEDUP = 1.05
 _LOOP_TOKENS = 24
-_LOOKUP_LENGTH = 5
 _PLAIN = "no drafting"
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
 
@@ -78,7 +78,7 @@ def measure_drafting(
     batches = [rows[start : start + traffic.batch] for start in range(0, len(rows), traffic.batch)]
     heads, lookups = _heads(folder, lengths), _lookups(folder)
     contenders = {_PLAIN: _Contender(None, {}), "n-gram": _Contender(_NGRAM, {}), **heads, **lookups}
-    tokens = max(map(len, rows)) + MAX_ANSWER_TOKENS + max(*lengths, _LOOKUP_LENGTH) + 1
+    tokens = max(map(len, rows)) + MAX_ANSWER_TOKENS + max(*lengths, GATED_LENGTH) + 1
     engine |= {"tokens": tokens, "sequences": traffic.batch, "quantization": QUANT_METHOD, "disable_log_stats": False}
     # A seeded request whose prompt is read in parts stops vLLM's CPU runner.
     engine |= {"max_num_batched_tokens": tokens * traffic.batch, "full_sequences": True}
@@ -110,7 +110,7 @@ def _heads(folder: Path | None, lengths: Sequence[int]) -> dict[str, _Contender]
 
 
 def _lookups(folder: Path | None) -> dict[str, _Contender]:
-    config = lookup_config(_LOOKUP_LENGTH)
+    config = lookup_config(GATED_LENGTH)
     lookups = {"lookup": _Contender(config, {})}
     if folder and (folder / COUNTS_FILE).exists():
         lookups["lookup with counts"] = _Contender(config, {"lookup_counts": str(folder)})

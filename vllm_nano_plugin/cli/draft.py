@@ -34,6 +34,8 @@ def train(
 ) -> None:
     """Distil an MTP draft head from a model. Run the same command again to resume."""
     from ..draft.train import train_draft
+    from ..numerics.devices import best_device
+    from ..speculation.planner import GATED_LENGTH
 
     result = train_draft(
         model,
@@ -55,12 +57,13 @@ def train(
     print(f"{result.updates} updates on {result.answers} answers. Held-out acceptance by position: {shares}.")
     if draft_vocab:
         print(f"The draft vocabulary covers {result.coverage:.1%} of the held-out answers.")
-    length = max(1, sum(share > 0.25 for share in result.acceptance))
+    fixed_length = max(1, sum(share > 0.25 for share in result.acceptance))
+    length = GATED_LENGTH if best_device().type == "cpu" else fixed_length  # only there are a head's drafts cut
     config = json.dumps({"method": "mtp", "model": str(out.resolve()), "num_speculative_tokens": length})
     target = [model, "--revision", revision] if revision else [model]
     serve = ["vllm", "serve", *target, "--quantization", "nano_int8", "--speculative-config", config]
     print(f"Serve it with: {shlex.join(serve)}")
     print(
-        "Find the best length with:",
+        "Measure it with:",
         shlex.join(["vllm-nano", "bench", *target, "--draft", str(out), "--prompts", "FILE"]),
     )

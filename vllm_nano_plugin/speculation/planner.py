@@ -11,6 +11,7 @@ from .costs import ALLOWANCE, Load
 from .lookup import Counts, SharedCounts
 from .request import Chain
 
+GATED_LENGTH = 5  # a good limit: a token and five drafts fill one tile of the CPU kernel
 _FINGERPRINT_TOKENS = 16
 _HEAD_SMOOTHING = 0.02
 
