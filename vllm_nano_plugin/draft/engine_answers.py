@@ -1,5 +1,6 @@
 """Answers from vLLM, which on a CPU writes them several times as fast as transformers."""
 
+import gc
 from collections.abc import Callable, Collection
 from importlib.util import find_spec
 from itertools import takewhile
@@ -67,6 +68,8 @@ class EngineAnswerer:
 
     def close(self) -> None:
         self._llm.llm_engine.engine_core.shutdown()
+        vars(self).clear()
+        gc.collect()  # training needs the cache's memory
 
 
 def _answer(prompt: list[int], written: list[int], states: torch.Tensor) -> Answer:

@@ -77,35 +77,32 @@ class Planner:
             chains.append(chain)
         return chains, were_all_known
 
-    def _alive(self) -> list[Chain]:
-        """Those that have a token from each pass of the head so far."""
-        return [chain for chain in self._chains if chain and len(chain.tokens) == self._head_passes]
+    def _is_alive(self, chain: Chain) -> bool:
+        """Whether it has a token from each pass of the head so far, and one more could pay."""
+        return len(chain.tokens) == self._head_passes < self._limit and chain.chance > self._load.least_chance
 
     def wants_head(self) -> bool:
         load = self._load
         if self._head_passes == 0:
             return self._uses_head
-        if self._head_passes >= self._limit:
-            return False
         gain = 0.0
-        for chain in self._alive():
-            with_head = chain.chance * self._head_chance
-            if with_head > load.least_chance:
-                gain += max(0, with_head - max(load.least_chance, chain.chance * chain.lookup_chance()))
+        for chain in filter(self._is_alive, filter(None, self._chains)):
+            without_head = max(load.least_chance, chain.chance * chain.lookup_chance())
+            gain += max(0, chain.chance * self._head_chance - without_head)
         return self._in_steps(gain) > load.head_pass
 
     def add_head_tokens(self, tokens: list[int], probabilities: list[float]) -> list[int]:
         """One for each request. Returns the tokens that were chosen in their place, for the head to go on from."""
         chosen = list(tokens)
         for row, chain in enumerate(self._chains):
-            if chain and len(chain.tokens) == self._head_passes and chain.chance > self._load.least_chance:
+            if chain and self._is_alive(chain):
                 before = chain.chance
                 chain.extend((tokens[row], probabilities[row]))
                 chosen[row] = chain.tokens[-1]
                 self._head_chance += _HEAD_SMOOTHING * (chain.chance / before - self._head_chance)
         self._head_passes += 1
         earlier_end, self._head_ended = self._head_ended, self._clock()
-        if self._head_passes > 1 or not self._load.head_pass:
+        if self._was_decoding:
             self._load.record_head_pass(self._head_ended - earlier_end)
         return chosen
 
@@ -126,9 +123,7 @@ class Planner:
         if is_gated:
             self._settle(chains, [chance for chance, _ in ranked[:count]])
         self._drafted, self._finished = count, self._clock()
-        return [
-            chain.tokens[: min(n, self._limit)] if chain else [] for chain, n in zip(self._chains, lengths, strict=True)
-        ]
+        return [chain.tokens[:length] if chain else [] for chain, length in zip(self._chains, lengths, strict=True)]
 
     def _best_count(self, chances: list[float]) -> int:
         """Of these tokens, which are ranked, how many to verify."""
