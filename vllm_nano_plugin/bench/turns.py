@@ -9,10 +9,12 @@ from uuid import uuid4
 import torch
 
 from ..serving.engine import sampling
+from ..serving.replay.step import MAX_TOKENS_A_REQUEST
 from .process import EngineProcess
 
 MAX_ANSWER_TOKENS = 128
 _TURN_TOKENS = 16
+_REPEATS_TO_RECORD = 6
 
 
 @dataclass
@@ -26,6 +28,13 @@ class Run:
     @property
     def tokens(self) -> int:
         return sum(map(len, self.answers.values()))
+
+
+def record_small_steps(llm: Any) -> None:
+    """A prompt of a few tokens is a step of the same size as a token with its drafts."""
+    for length in range(1, MAX_TOKENS_A_REQUEST + 1):
+        for _ in range(_REPEATS_TO_RECORD):
+            llm.generate({"prompt_token_ids": [0] * length}, sampling(1), use_tqdm=False)
 
 
 def answer_in_turns(

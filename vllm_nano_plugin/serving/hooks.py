@@ -87,12 +87,16 @@ def _tuning_cpu_runners(load_model: Callable[..., None]) -> Callable[..., None]:
     def load(runner: Any, *args: Any, **kwargs: Any) -> None:
         load_model(runner, *args, **kwargs)
         config = runner.vllm_config
-        is_nano = isinstance(config.quant_config, NanoConfig)
-        if is_nano:
-            use_quick_sampling(runner)
-        if config.speculative_config and (is_nano or drafts_by_lookup(config) or drafts_with_our_head(config)):
-            from .speculation.cpu import tune_drafting
+        if not (
+            isinstance(config.quant_config, NanoConfig) or drafts_by_lookup(config) or drafts_with_our_head(config)
+        ):
+            return
+        from .attention import keep_short_contexts_whole
+        from .speculation.cpu import tune_drafting
 
+        use_quick_sampling(runner)
+        keep_short_contexts_whole(runner)
+        if config.speculative_config:
             tune_drafting(runner)
 
     return load

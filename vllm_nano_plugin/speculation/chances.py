@@ -14,11 +14,12 @@ _LEAN_RATE, _LEAN_DECAY = 0.25, 0.97
 
 
 class Evidence(NamedTuple):
-    """For one token, the grade of each source that names it. 0 for one that does not."""
+    """For one token, the grade of each source that names it. 0 for one that does not, or was not asked."""
 
     match: int = 0
     counts: int = 0
     head: int = 0
+    is_disputed: bool = False  # the head was asked, and names another
 
 
 def match_grade(length: int) -> int:
@@ -37,7 +38,8 @@ class HitRates:
         if evidence not in self._rates:
             chances = _MATCH_CHANCES[evidence.match], _SHARE_CHANCES[evidence.counts], _SHARE_CHANCES[evidence.head]
             weakest, second, best = sorted(chances)
-            self._rates[evidence] = 1 - (1 - best) * (1 - second / 2) * (1 - weakest / 2), _FIRST_WEIGHT
+            first_rate = 1 - (1 - best) * (1 - second / 2) * (1 - weakest / 2)
+            self._rates[evidence] = first_rate ** (1.5 if evidence.is_disputed else 1), _FIRST_WEIGHT
         return self._rates[evidence]
 
     def rate(self, evidence: Evidence) -> float:

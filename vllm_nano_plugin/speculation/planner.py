@@ -148,7 +148,8 @@ class Planner:
         least = load.least_chance
         profit = sum(drafted) - least * len(drafted)
         by_lookup = sum(max(0, chance - least) for chain in chains for chance in chain.chances_without_head)
-        by_lookup = min(by_lookup, profit)
+        # With the head, the difference counts whichever way it goes, or luck would be taken for its gain.
+        by_lookup = by_lookup if self._head_passes and len(chains) <= 2 else min(by_lookup, profit)
         # A step that reads a prompt or records a pass says nothing of the steps to come.
         head = min(load.in_steps(self._head_ended - self._head_began), 3 * load.head_pass * self._head_passes)
         lookup = load.in_steps(self._clock() - self._began - (self._head_ended - self._head_began))

@@ -53,22 +53,24 @@ class Chain:
 
     def extend(self, head: tuple[int, float] | None = None) -> bool:
         """Add a token, if any source names one. `head` is the head's, with its probability there."""
-        lookup_chance, looked_up = self.lookup_chance(), self._look_up()
-        named = dict(looked_up)
-        if head:
-            named[head[0]] = named.get(head[0], Evidence())._replace(head=share_grade(head[1]))
-        if not named:
+        looked_up = self._look_up()
+        lookups = self._as_guesses(looked_up)
+        with_head = self._as_guesses(_with_head(looked_up, *head)) if head else []
+        if not (lookups or with_head):
             return False
-        guesses = [Guess(self._chance_of(evidence), token, evidence) for token, evidence in named.items()]
-        best = max(guesses)
+        best = max(with_head or lookups)
+        lookup_chance = max(lookups).chance if lookups else 0.0
         without_head = self.chances_without_head[-1] if self.tokens else 1.0
-        self.chances_without_head.append(without_head * min(lookup_chance, best.chance))
+        self.chances_without_head.append(without_head * lookup_chance)
         self.chances.append(self.chance * best.chance)
         self.tokens.append(best.token)
         self._tail.append(best.token)
-        self._guesses.append(guesses)
+        self._guesses.append(lookups + with_head)
         self._looked_up = None
         return True
+
+    def _as_guesses(self, named: dict[int, Evidence]) -> list[Guess]:
+        return [Guess(self._chance_of(evidence), token, evidence) for token, evidence in named.items()]
 
     def _chance_of(self, evidence: Evidence) -> float:
         return self._leaning.chance(evidence, self._rates.rate(evidence))
@@ -82,3 +84,8 @@ class Chain:
             for share, token in filter(None, (commonest_follower(table, keys) for table in self._tables)):
                 named[token] = named.get(token, Evidence())._replace(counts=share_grade(share))
         return self._looked_up
+
+
+def _with_head(looked_up: dict[int, Evidence], token: int, probability: float) -> dict[int, Evidence]:
+    disputed = {other: evidence._replace(is_disputed=True) for other, evidence in looked_up.items()}
+    return disputed | {token: looked_up.get(token, Evidence())._replace(head=share_grade(probability))}

@@ -22,6 +22,8 @@ class Verifier:
     def __call__(self, metadata: Any, draft_probs: Any, logits: torch.Tensor, sampling: Any) -> Any:
         if draft_probs is not None or not _can_be_split(sampling):
             return self._reject(metadata, draft_probs, logits, sampling)
+        if not metadata.max_spec_len:
+            return self._sampler(logits, sampling)
         lengths, all_drafts = metadata.num_draft_tokens, iter(metadata.draft_token_ids.tolist())
         drafts = [[next(all_drafts) for _ in range(length)] for length in lengths]
         first_rows = list(accumulate((length + 1 for length in lengths), initial=0))
