@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +22,6 @@ from .turns import MAX_ANSWER_TOKENS, Run, answer_in_turns, record_small_steps
 
 _LEAST_SPEEDUP = 1.05
 _LOOP_TOKENS = 24
-_WARM_UP_BATCHES = 4
 _PLAIN = "no drafting"
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
 
@@ -93,8 +91,7 @@ def measure_drafting(
         # A server pays once for recording each size of step, so that is not timed.
         for process in engines.values():
             process.run(record_small_steps)
-        for batch in islice(cycle(batches), 1 if traffic.batch == 1 else _WARM_UP_BATCHES):
-            answer_in_turns(engines, batch, tokenizer.eos_token_id, traffic.temperature)
+        answer_in_turns(engines, batches[0], tokenizer.eos_token_id, traffic.temperature)
         warm_up = {name: process.run(_draft_counts) for name, process in engines.items()}
         rounds = [
             answer_in_turns(engines, batch, tokenizer.eos_token_id, traffic.temperature)

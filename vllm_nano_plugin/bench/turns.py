@@ -9,7 +9,8 @@ from uuid import uuid4
 import torch
 
 from ..serving.engine import sampling
-from ..serving.replay.step import MAX_TOKENS_A_REQUEST
+from ..serving.replay.step import MAX_TOKENS, MAX_TOKENS_A_REQUEST
+from ..speculation.planner import is_usual_size
 from .process import EngineProcess
 
 MAX_ANSWER_TOKENS = 128
@@ -32,9 +33,11 @@ class Run:
 
 def record_small_steps(llm: Any) -> None:
     """A prompt of a few tokens is a step of the same size as a token with its drafts."""
-    for length in range(1, MAX_TOKENS_A_REQUEST + 1):
-        for _ in range(_REPEATS_TO_RECORD):
-            llm.generate({"prompt_token_ids": [0] * length}, sampling(1), use_tqdm=False)
+    batch = llm.llm_engine.vllm_config.scheduler_config.max_num_seqs
+    all_sizes = range(1, min(MAX_TOKENS, batch * MAX_TOKENS_A_REQUEST) + 1)
+    for size in [size for size in all_sizes if size <= batch or is_usual_size(size)] * _REPEATS_TO_RECORD:
+        lengths = [min(MAX_TOKENS_A_REQUEST, size - start) for start in range(0, size, MAX_TOKENS_A_REQUEST)]
+        llm.generate([{"prompt_token_ids": [0] * length} for length in lengths], sampling(1), use_tqdm=False)
 
 
 def answer_in_turns(

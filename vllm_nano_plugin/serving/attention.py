@@ -18,7 +18,7 @@ def keep_short_contexts_whole(runner: Any) -> None:
         return schedule(**step | {"enable_kv_split": step["enable_kv_split"] and is_long})
 
     def build_metadata(*args: Any, **kwargs: Any) -> Any:
-        ops.cpu_attn_get_scheduler_metadata = schedule_whole  # type: ignore[assignment]
+        ops.cpu_attn_get_scheduler_metadata = schedule_whole
         try:
             return build(*args, **kwargs)
         finally:

@@ -13,6 +13,7 @@ from .request import Chain
 
 GATED_LENGTH = 5  # a good limit: a token and five drafts fill one tile of the CPU kernel
 _FINGERPRINT_TOKENS = 16
+_SMALL_STEP, _SIZE_MULTIPLE = 12, 8  # in tokens
 _HEAD_SMOOTHING = 0.02
 
 
@@ -128,20 +129,17 @@ class Planner:
     def _best_count(self, chances: list[float]) -> int:
         """Of these tokens, which are ranked, how many to verify."""
         requests = len(self._chains)
-        # Each size of step is recorded by itself, which takes several steps' time, so a batch keeps to a few sizes.
-        multiple = 1 if requests <= 2 else 4 if requests < 8 else 8
         profits = list(accumulate((chance - self._load.least_chance for chance in chances), initial=0.0))
-        most = self._replayed_tokens - requests if requests <= self._replayed_tokens else len(chances)
-        counts = [
-            count
-            for count in range(1, min(most, len(chances)) + 1)
-            if requests > self._replayed_tokens or (requests + count) % multiple == 0
-        ]
+        counts = [count for count in range(1, len(chances) + 1) if self._is_good_size(requests + count)]
         # Now and then a draft is verified just to time it, or too high an estimate would never be corrected.
         is_probe = counts and self._steps_without_drafts * ALLOWANCE > self._load.row_cost * counts[0] / requests
         best = counts[0] if is_probe else max([0, *counts], key=profits.__getitem__)
         self._steps_without_drafts = 0 if best else self._steps_without_drafts + 1
         return best
+
+    def _is_good_size(self, tokens: int) -> bool:
+        is_replayed = len(self._chains) <= self._replayed_tokens
+        return not is_replayed or (tokens <= self._replayed_tokens and is_usual_size(tokens))
 
     def _settle(self, chains: list[Chain], drafted: list[float]) -> None:
         load, requests = self._load, len(self._chains)
@@ -162,6 +160,11 @@ class Planner:
     def _in_steps(self, tokens: float) -> float:
         """The time that the batch takes to make so many."""
         return tokens / (len(self._chains) * self._load.speedup)
+
+
+def is_usual_size(tokens: int) -> bool:
+    """Recording a size of step takes the time of some twenty steps, so a replayed batch keeps to a few sizes."""
+    return tokens <= _SMALL_STEP or tokens % _SIZE_MULTIPLE == 0
 
 
 def _fingerprint(text: np.ndarray) -> tuple[int, bytes]:

@@ -35,6 +35,8 @@ class Chain:
 
     def score(self, followed: list[int]) -> None:
         """Against the tokens that really came, drafted or not, so that a source that is cut off can come back."""
+        if not self.tokens and self._looked_up is None:  # paused
+            return
         for guesses, chosen, actual in zip(self._guesses, self.tokens, followed, strict=False):
             for guess in guesses:
                 self._rates.record(guess.evidence, guess.token == actual)

@@ -11,8 +11,9 @@ MAX_TOKENS = 64  # beyond this, Python is a small part of a step
 MAX_TOKENS_A_REQUEST = 8  # a token and its drafts. Prompts seldom come twice in one length
 
 _METADATA_CLASS = "CPUAttentionMetadata"
-# It holds pointers into itself and changes in size, so attention is handed each step's own.
-_HANDED_OVER = "scheduler_metadata"
+# Attention is handed each step's own of these, so that steps with as many tokens share a recording, whatever their
+# number of requests. The last also holds pointers into itself.
+_HANDED_OVER = ("query_start_loc", "seq_lens", "block_table", "scheduler_metadata")
 # These change from step to step, and the CPU's attention does not read them.
 _UNREAD = ("max_seq_len", "max_query_len")
 
@@ -55,8 +56,9 @@ class Step:
         return {id(slots): slots for slots in self._context.slot_mapping.values()}
 
     def _add(self, name: str, value: Any) -> None:
-        if isinstance(value, torch.Tensor) and name == _HANDED_OVER:
+        if isinstance(value, torch.Tensor) and name in _HANDED_OVER:
             self.handed_over.append(value)
+            self._key.append((name, value.dtype))
         elif isinstance(value, torch.Tensor):
             self.copied.append(value)
             self._key.append((name, value.dtype, value.shape))
@@ -77,7 +79,7 @@ class Step:
 
         def substitute(name: str, value: Any) -> Any:
             if isinstance(value, torch.Tensor):
-                return next_handed_over() if name == _HANDED_OVER else next_copied()
+                return next_handed_over() if name in _HANDED_OVER else next_copied()
             return _Unread() if name in _UNREAD else value
 
         context = self._context

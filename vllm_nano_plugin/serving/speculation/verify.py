@@ -29,9 +29,14 @@ class Verifier:
         first_rows = list(accumulate((length + 1 for length in lengths), initial=0))
         kept: list[list[int]] = [[] for _ in lengths]
         requests, place = list(range(len(lengths))), 0
+        # One call for all rows is quicker, where no row's token depends on its request or on the tokens before it.
+        likeliest = self._sample(logits, sampling) if _is_plain_greedy(sampling) else None
         while requests:
-            rows = logits[[first_rows[request] + place for request in requests]]
-            tokens = self._sampler(rows, _of_requests(sampling, requests, kept)).sampled_token_ids.flatten().tolist()
+            rows = [first_rows[request] + place for request in requests]
+            if likeliest:
+                tokens = [likeliest[row] for row in rows]
+            else:
+                tokens = self._sample(logits[rows], _of_requests(sampling, requests, kept))
             for request, token in zip(requests, tokens, strict=True):
                 kept[request].append(token)
             place += 1
@@ -39,6 +44,14 @@ class Verifier:
         width = metadata.max_spec_len + 1
         padded = [tokens + [PLACEHOLDER_TOKEN_ID] * (width - len(tokens)) for tokens in kept]
         return SamplerOutput(sampled_token_ids=torch.tensor(padded, dtype=torch.int32), logprobs_tensors=None)
+
+    def _sample(self, logits: torch.Tensor, sampling: Any) -> list[int]:
+        return self._sampler(logits, sampling).sampled_token_ids.flatten().tolist()
+
+
+def _is_plain_greedy(sampling: Any) -> bool:
+    has_bans = sampling.allowed_token_ids_mask is not None or sampling.bad_words_token_ids
+    return sampling.all_greedy and sampling.no_penalties and not has_bans
 
 
 def _can_be_split(sampling: Any) -> bool:
