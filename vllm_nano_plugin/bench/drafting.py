@@ -1,7 +1,7 @@
 """`vllm-nano bench --prompts`: each drafter's acceptance and speed, on the user's prompts."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from .turns import MAX_ANSWER_TOKENS, Run, answer_in_turns, record_small_steps
 
 _LEAST_SPEEDUP = 1.05
 _LOOP_TOKENS = 24
-_PLAIN = "no drafting"
+PLAIN = "no drafting"
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
 
 
@@ -75,44 +75,67 @@ def measure_drafting(
         open_draft(folder, target)
     tokenizer = load_tokenizer(target.folder)
     rows = read_prompts(target, tokenizer, traffic.prompts, traffic.most_prompts)
-    batches = [rows[start : start + traffic.batch] for start in range(0, len(rows), traffic.batch)]
-    heads, lookups = _heads(folder, lengths), _lookups(folder)
-    contenders = {_PLAIN: _Contender(None, {}), "n-gram": _Contender(_NGRAM, {}), **heads, **lookups}
+    heads, lookups = head_contenders(folder, lengths), lookup_contenders(folder)
     tokens = max(map(len, rows)) + MAX_ANSWER_TOKENS + max(*lengths, GATED_LENGTH) + 1
-    engine |= {"tokens": tokens, "sequences": traffic.batch, "quantization": QUANT_METHOD, "disable_log_stats": False}
+    with started(target, heads | lookups, tokens, traffic.batch, options, progress, **engine) as engines:
+        trials, looping = compare(engines, rows, tokenizer.eos_token_id, traffic.batch, traffic.temperature, progress)
+    speedups = {length: trials[name].speedup for length, name in zip(lengths, heads, strict=False)}
+    results = [trial for name, trial in trials.items() if name not in lookups]
+    return DraftReport(str(model), len(rows), looping, results, [trials[n] for n in lookups], best_length(speedups))
+
+
+@contextmanager
+def started(
+    target: Checkpoint,
+    drafters: dict[str, _Contender],
+    tokens: int,
+    batch: int,
+    options: dict[str, Any],
+    progress: Progress,
+    **engine: Any,
+) -> Iterator[dict[str, EngineProcess]]:
+    """An engine without drafting, one with vLLM's n-gram, and one for each drafter."""
+    engine |= {"tokens": tokens, "sequences": batch, "quantization": QUANT_METHOD, "disable_log_stats": False}
     # A seeded request whose prompt is read in parts stops vLLM's CPU runner.
-    engine |= {"max_num_batched_tokens": tokens * traffic.batch, "full_sequences": True}
+    engine |= {"max_num_batched_tokens": tokens * batch, "full_sequences": True}
+    contenders = {PLAIN: _Contender(None, {}), "n-gram": _Contender(_NGRAM, {}), **drafters}
     with ExitStack() as stack:
         engines = {}
         for name, (config, own_options) in contenders.items():
             progress.say(f"Starting {name}")
             settings = engine | {"speculative_config": config, "hf_overrides": {"nano": options | own_options}}
             engines[name] = stack.enter_context(EngineProcess(str(target.folder), **settings))
-        # A server pays once for recording each size of step, so that is not timed.
-        for process in engines.values():
-            process.run(record_small_steps)
-        answer_in_turns(engines, batches[0], tokenizer.eos_token_id, traffic.temperature)
-        warm_up = {name: process.run(_draft_counts) for name, process in engines.items()}
-        rounds = [
-            answer_in_turns(engines, batch, tokenizer.eos_token_id, traffic.temperature)
-            for batch in progress.track(batches, "Measuring", len(batches))
-        ]
-        trials = {
-            name: _trial(name, rounds, _acceptance(warm_up[name], process.run(_draft_counts)))
-            for name, process in engines.items()
-        }
-    looping = sum(ends_in_loop(answer) for runs in rounds for answer in runs[_PLAIN].answers.values())
-    speedups = {length: trials[name].speedup for length, name in zip(lengths, heads, strict=False)}
-    results = [trial for name, trial in trials.items() if name not in lookups]
-    return DraftReport(str(model), len(rows), looping, results, [trials[n] for n in lookups], best_length(speedups))
+            engines[name].run(record_small_steps)  # a server pays for that once, so it is not timed
+        yield engines
 
 
-def _heads(folder: Path | None, lengths: Sequence[int]) -> dict[str, _Contender]:
+def compare(
+    engines: dict[str, EngineProcess],
+    prompts: list[list[int]],
+    end_of_text: int,
+    batch: int,
+    temperature: float,
+    progress: Progress,
+) -> tuple[dict[str, DraftTrial], int]:
+    """Each engine's result, and how many answers end in a loop."""
+    batches = [prompts[start : start + batch] for start in range(0, len(prompts), batch)]
+    answer_in_turns(engines, batches[0], end_of_text, temperature)  # warms up
+    before = {name: process.run(_draft_counts) for name, process in engines.items()}
+    tracked = progress.track(batches, "Measuring", len(batches))
+    rounds = [answer_in_turns(engines, together, end_of_text, temperature) for together in tracked]
+    trials = {
+        name: _trial(name, rounds, _acceptance(before[name], process.run(_draft_counts)))
+        for name, process in engines.items()
+    }
+    return trials, sum(ends_in_loop(answer) for runs in rounds for answer in runs[PLAIN].answers.values())
+
+
+def head_contenders(folder: Path | None, lengths: Sequence[int]) -> dict[str, _Contender]:
     config = {"method": "mtp", "model": str(folder)}
     return {f"mtp, length {n}": _Contender(config | {"num_speculative_tokens": n}, {}) for n in lengths if folder}
 
 
-def _lookups(folder: Path | None) -> dict[str, _Contender]:
+def lookup_contenders(folder: Path | None) -> dict[str, _Contender]:
     config = lookup_config(GATED_LENGTH)
     lookups = {"lookup": _Contender(config, {})}
     if folder and (folder / COUNTS_FILE).exists():
@@ -134,15 +157,15 @@ def ends_in_loop(answer: list[int]) -> bool:
 
 def _trial(name: str, rounds: list[dict[str, Run]], acceptance: list[float]) -> DraftTrial:
     def speedup(chosen: list[dict[str, Run]]) -> float | None:
-        ours, plain = (_overall_rate([runs[engine] for runs in chosen]) for engine in (name, _PLAIN))
+        ours, plain = (_overall_rate([runs[engine] for runs in chosen]) for engine in (name, PLAIN))
         return ours / plain if plain else None
 
-    is_one_stream = len(rounds[0][_PLAIN].answers) == 1
+    is_one_stream = len(rounds[0][PLAIN].answers) == 1
     by_looping: dict[bool, list[dict[str, Run]]] = {False: [], True: []}
     for runs in rounds if is_one_stream else ():
-        by_looping[any(map(ends_in_loop, runs[_PLAIN].answers.values()))].append(runs)
+        by_looping[any(map(ends_in_loop, runs[PLAIN].answers.values()))].append(runs)
     rates = [_overall_rate([runs[name]]) for runs in rounds if runs[name].timed_tokens]
-    pairs = (zip(runs[name].answers.values(), runs[_PLAIN].answers.values(), strict=True) for runs in rounds)
+    pairs = (zip(runs[name].answers.values(), runs[PLAIN].answers.values(), strict=True) for runs in rounds)
     changed = sum(ours != plain for batch in pairs for ours, plain in batch)
     return DraftTrial(
         name,

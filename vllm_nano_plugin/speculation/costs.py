@@ -31,6 +31,7 @@ class Load:
     def __init__(self, requests: int) -> None:
         # A step with one drafted token for each request takes 1 + row_cost.
         self.row_cost = requests / (requests + _FREE_ROWS)
+        self._requests = requests
         self.speedup = 1.0  # that drafting has lately brought
         self.head_pass = 0.0
         self.lookup, self.head = Account(), Account()
@@ -39,9 +40,14 @@ class Load:
         self._comparisons = 0
 
     @property
+    def token_worth(self) -> float:
+        """An accepted token surely saves its row. A step's fixed part is saved only if the rest of the batch keeps up."""
+        return self.row_cost + (1 - self.row_cost) / self._requests**0.5
+
+    @property
     def least_chance(self) -> float:
         """Below it, a drafted token takes longer to verify than the tokens that it is expected to bring."""
-        return min(0.9, self.row_cost * self.speedup)
+        return min(0.9, self.row_cost * self.speedup / self.token_worth)
 
     def in_steps(self, seconds: float) -> float:
         return seconds / self._plain_seconds

@@ -158,8 +158,8 @@ class Planner:
         load.record_speedup((1 + sum(drafted) / requests) / step)
 
     def _in_steps(self, tokens: float) -> float:
-        """The time that the batch takes to make so many."""
-        return tokens / (len(self._chains) * self._load.speedup)
+        """The time that so many accepted tokens save."""
+        return self._load.token_worth * tokens / (len(self._chains) * self._load.speedup)
 
 
 def is_usual_size(tokens: int) -> bool:
