@@ -11,7 +11,8 @@ from vllm_nano_plugin.progress import Progress
 from vllm_nano_plugin.speculation.planner import GATED_LENGTH
 
 REQUESTS = Path(__file__).parent / "requests"
-PROMPTS, TOKENS, BATCHES = 32, 384, (16, 1)
+PROMPTS, TOKENS, LARGEST_BATCH = 32, 384, 16
+REPEATS = {1: 1, LARGEST_BATCH: 2}  # a batch takes too little time to even out the noise
 
 
 def main():
@@ -20,6 +21,7 @@ def main():
     parser.add_argument("general_head", type=Path)
     parser.add_argument("gsm8k_head", type=Path)
     parser.add_argument("gsm8k_questions", help="which that head never saw")
+    parser.add_argument("--batch", type=int, choices=REPEATS, action="append")
     arguments = parser.parse_args()
 
     target, quiet = Checkpoint(arguments.model), Progress(False)
@@ -34,11 +36,11 @@ def main():
         "general at 0.7": (general, 0.7, ["general head"]),
         "general": (general, 0, ["lookup", "lookup with counts", "general head"]),
     }
-    with started(target, drafters, TOKENS, max(BATCHES), {}, quiet) as engines:
-        for batch in BATCHES:
+    with started(target, drafters, TOKENS, LARGEST_BATCH, {}, quiet) as engines:
+        for batch in arguments.batch or REPEATS:
             for text_name, (text, temperature, names) in rows.items():
                 chosen = {name: engines[name] for name in (PLAIN, "n-gram", *names)}
-                prompts = read_prompts(target, tokenizer, text, PROMPTS)
+                prompts = REPEATS[batch] * read_prompts(target, tokenizer, text, PROMPTS)
                 trials, loops = compare(chosen, prompts, tokenizer.eos_token_id, batch, temperature, quiet)
                 print(f"{text_name}, batch {batch}: {loops} of {len(prompts)} answers loop")
                 for trial in trials.values():

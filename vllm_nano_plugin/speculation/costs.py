@@ -4,10 +4,10 @@ _FREE_ROWS = 9  # the first estimate: a step's fixed part takes as long as this 
 _ROW_COST_RANGE = 0.02, 1.0
 _FIRST_NUDGE, _LEAST_NUDGE = 0.3, 0.02
 _LEAST_CONTRAST = 0.1  # in drafted tokens a request, between two steps that are compared
-_SMOOTHING = 0.03
+_SMOOTHING, _FIRST_TOKENS = 0.03, 4
 
-ALLOWANCE = 0.004  # of all time, for finding out whether a paused source pays again
-_MOST_CREDIT, _CREDIT_TO_RESUME = 4.0, 0.4
+ALLOWANCE = 0.003  # of all time, for finding out whether a paused source pays again
+_MOST_CREDIT, _CREDIT_TO_RESUME = 4.0, 0.3
 
 
 class Account:
@@ -38,10 +38,11 @@ class Load:
         self._plain_seconds = float("inf")
         self._previous: tuple[int, float, float] | None = None
         self._comparisons = 0
+        self._expected = self._accepted = 0.0
 
     @property
     def token_worth(self) -> float:
-        """An accepted token surely saves its row. A step's fixed part is saved only if the rest of the batch keeps up."""
+        """An accepted token surely saves its row, but a step's fixed part only if the rest of the batch keeps up."""
         return self.row_cost + (1 - self.row_cost) / self._requests**0.5
 
     @property
@@ -71,6 +72,15 @@ class Load:
     def record_head_pass(self, seconds: float) -> None:
         cost = self.in_steps(seconds)
         self.head_pass = _towards(self.head_pass, cost, 0.05) if 0 < self.head_pass < 2 * cost else cost
+
+    @property
+    def reliability(self) -> float:
+        """The share of the expected tokens that were lately accepted. It falls at once when the traffic changes."""
+        return min(1, (self._accepted + _FIRST_TOKENS) / (self._expected + _FIRST_TOKENS))
+
+    def record_outcome(self, expected: float, accepted: int) -> None:
+        self._expected = (1 - _SMOOTHING) * self._expected + expected
+        self._accepted = (1 - _SMOOTHING) * self._accepted + accepted
 
     def record_speedup(self, speedup: float) -> None:
         self.speedup += _SMOOTHING * (max(1, speedup) - self.speedup)

@@ -14,6 +14,8 @@ from .request import Chain
 GATED_LENGTH = 5  # a good limit: a token and five drafts fill one tile of the CPU kernel
 _FINGERPRINT_TOKENS = 16
 _SMALL_STEP, _SIZE_MULTIPLE = 12, 8  # in tokens
+_FEW_REQUESTS = 2
+_LEAST_GAIN = 0.02  # of a step: about what the first draft in it costs beyond its row
 _HEAD_SMOOTHING = 0.02
 
 
@@ -34,7 +36,7 @@ class Planner:
         self._known: dict[tuple[int, bytes], list[Chain]] = {}
         self._head_chance = 0.5  # of a token that the head had a part in
         self._drafted = self._steps_without_drafts = 0
-        self._finished = 0.0
+        self._finished = self._expected = 0.0
 
     def begin(self, texts: Sequence[np.ndarray], new_tokens: Sequence[int], limit: int) -> None:
         """For each request: its text so far, and how much of it the step has just added. With none it gets no draft."""
@@ -43,12 +45,14 @@ class Planner:
         if requests.bit_length() not in self._loads:
             self._loads[requests.bit_length()] = Load(requests)
         load = self._load = self._loads[requests.bit_length()]
-        chains, self._was_decoding = self._follow(texts, new_tokens)
+        self._chains, self._was_decoding = self._follow(texts, new_tokens)
         if self._was_decoding:
             load.record_step(requests, self._drafted, self._began - self._finished)
+            load.record_outcome(self._expected, sum(new_tokens) - requests)
         else:
             load.head.reopen_if_solvent()  # a prompt that the head skips is missing from its cache for good
-        self._chains = chains if load.lookup.is_open or self._uses_head else [None] * requests
+        if not (load.lookup.is_open or self._uses_head):
+            self._chains = [None] * requests
         for chain, text in zip(self._chains, texts, strict=True):
             if chain:
                 chain.start(text)
@@ -65,16 +69,16 @@ class Planner:
         chains: list[Chain | None] = []
         were_all_known = True
         for text, added in zip(texts, new_tokens, strict=True):
-            earlier = known.get(_fingerprint(text[: len(text) - added])) if added else None
+            earlier = known.get(_fingerprint(text, len(text) - added)) if added else None
             were_all_known = were_all_known and bool(earlier)
             if not added:
                 chains.append(None)
                 continue
             chain = earlier.pop() if earlier else Chain(self._rates, self._tables)
-            chain.score(text[-added:].tolist())
+            chain.score(text[-added:])
             if self._shared:
                 self._shared.learn(text, added)
-            self._known.setdefault(_fingerprint(text), []).append(chain)
+            self._known.setdefault(_fingerprint(text, len(text)), []).append(chain)
             chains.append(chain)
         return chains, were_all_known
 
@@ -121,9 +125,10 @@ class Planner:
         lengths = [0] * len(self._chains)
         for _, row in ranked[:count]:
             lengths[row] += 1
+        drafted = [chance for chance, _ in ranked[:count]]
         if is_gated:
-            self._settle(chains, [chance for chance, _ in ranked[:count]])
-        self._drafted, self._finished = count, self._clock()
+            self._settle(chains, drafted)
+        self._drafted, self._expected, self._finished = count, sum(drafted), self._clock()
         return [chain.tokens[:length] if chain else [] for chain, length in zip(self._chains, lengths, strict=True)]
 
     def _best_count(self, chances: list[float]) -> int:
@@ -134,6 +139,10 @@ class Planner:
         # Now and then a draft is verified just to time it, or too high an estimate would never be corrected.
         is_probe = counts and self._steps_without_drafts * ALLOWANCE > self._load.row_cost * counts[0] / requests
         best = counts[0] if is_probe else max([0, *counts], key=profits.__getitem__)
+        if requests > _FEW_REQUESTS and not is_probe:
+            # A row is dear here and the margin thin, so a draft must pay clearly.
+            sure_profit = self._load.reliability * sum(chances[:best]) - best * self._load.least_chance
+            best = best if self._in_steps(sure_profit) > _LEAST_GAIN else 0
         self._steps_without_drafts = 0 if best else self._steps_without_drafts + 1
         return best
 
@@ -147,7 +156,7 @@ class Planner:
         profit = sum(drafted) - least * len(drafted)
         by_lookup = sum(max(0, chance - least) for chain in chains for chance in chain.chances_without_head)
         # With the head, the difference counts whichever way it goes, or luck would be taken for its gain.
-        by_lookup = by_lookup if self._head_passes and len(chains) <= 2 else min(by_lookup, profit)
+        by_lookup = by_lookup if self._head_passes and requests <= _FEW_REQUESTS else min(by_lookup, profit)
         # A step that reads a prompt or records a pass says nothing of the steps to come.
         head = min(load.in_steps(self._head_ended - self._head_began), 3 * load.head_pass * self._head_passes)
         lookup = load.in_steps(self._clock() - self._began - (self._head_ended - self._head_began))
@@ -167,6 +176,6 @@ def is_usual_size(tokens: int) -> bool:
     return tokens <= _SMALL_STEP or tokens % _SIZE_MULTIPLE == 0
 
 
-def _fingerprint(text: np.ndarray) -> tuple[int, bytes]:
+def _fingerprint(text: np.ndarray, length: int) -> tuple[int, bytes]:
     """Two requests that share one may swap chains. A chain holds places and rates, and no text that it could reveal."""
-    return len(text), text[-_FINGERPRINT_TOKENS:].tobytes()
+    return length, text[max(0, length - _FINGERPRINT_TOKENS) : length].tobytes()

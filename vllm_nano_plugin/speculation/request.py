@@ -33,11 +33,11 @@ class Chain:
     def chance(self) -> float:
         return self.chances[-1] if self.chances else 1.0
 
-    def score(self, followed: list[int]) -> None:
+    def score(self, followed: np.ndarray) -> None:
         """Against the tokens that really came, drafted or not, so that a source that is cut off can come back."""
         if not self.tokens and self._looked_up is None:  # paused
             return
-        for guesses, chosen, actual in zip(self._guesses, self.tokens, followed, strict=False):
+        for guesses, chosen, actual in zip(self._guesses, self.tokens, followed.tolist(), strict=False):
             for guess in guesses:
                 self._rates.record(guess.evidence, guess.token == actual)
                 self._leaning.record(guess.evidence, guess.chance, guess.token == actual)

@@ -1,6 +1,10 @@
 """Fits vLLM's CPU runner for drafting, once its models are loaded."""
 
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
+
+import numpy as np
 
 from ..compat import logger
 from ..drafting import Drafter
@@ -18,6 +22,7 @@ def tune_drafting(runner: Any) -> None:
         return
     if getattr(config.speculative_config, "rejection_sample_method", None) != "synthetic":
         runner.rejection_sampler.forward = Verifier(runner.rejection_sampler)
+    runner._calc_spec_decode_metadata = _remembering_undrafted(runner._calc_spec_decode_metadata)
     if config.speculative_config.method != "mtp":
         return
     if isinstance(runner.model.forward, Replayer):
@@ -27,3 +32,16 @@ def tune_drafting(runner: Any) -> None:
     if not why_not_gated(config):
         GatedHead(runner, new_planner(config, runner.model, has_head=True))
         logger.info("nano_int8: the head and the lookup draft together, as far as that pays")
+
+
+def _remembering_undrafted(describe: Callable[[np.ndarray, np.ndarray], Any]) -> Callable[..., Any]:
+    """0.32 works out where the drafts are even for a step that has none, which takes a hundredth of a small step."""
+
+    @lru_cache(maxsize=64)
+    def describe_undrafted(ends: tuple[int, ...]) -> Any:
+        return describe(np.zeros(len(ends), np.int32), np.array(ends, np.int32))
+
+    def describe_step(draft_lengths: np.ndarray, ends: np.ndarray) -> Any:
+        return describe(draft_lengths, ends) if draft_lengths.any() else describe_undrafted(tuple(ends.tolist()))
+
+    return describe_step
