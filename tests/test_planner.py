@@ -109,6 +109,11 @@ def test_a_replayed_batch_keeps_to_a_few_sizes():
     assert machine.sizes <= set(range(16, 65, 8))
 
 
+def test_a_batch_is_not_held_back_for_a_few_of_its_requests():
+    machine = Machine(0.3)
+    assert machine.speedup([quoting(0), quoting(1), *map(novel, range(2, 16))]) < 1.02
+
+
 @pytest.mark.parametrize("is_asked", [False, True])
 def test_one_request_speeds_up_another_only_when_asked(is_asked):
     machine, text = Machine(settings={"learns_from_requests": is_asked}), novel(0, 200)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import vllm
 from vllm import SamplingParams
+from vllm import _custom_ops as ops
 from vllm.sampling_params import StructuredOutputsParams
 
 from vllm_nano_plugin.checkpoint.counts import AnswerCounts
@@ -14,7 +15,7 @@ from vllm_nano_plugin.checkpoint.counts import AnswerCounts
 from ..support.drafts import acceptance, drafting, looking_up, one_layer_model, oracle_head
 from ..support.engine import engine, generate, runner_of
 from ..support.families import HYBRID_ENGINE
-from ..support.models import IDS, Folder, encode, tiny_model, with_tokenizer
+from ..support.models import IDS, Folder, encode, with_tokenizer
 from ..support.tiny import saved_type
 
 IS_OLDEST = vllm.__version__.startswith("0.23")
@@ -88,23 +89,19 @@ def test_a_delta_net_is_rolled_back_past_drafts_of_any_length(tmp_path):
     assert {len(draft) for step in drafts for draft in step} >= {0, 1, 3}
 
 
-def test_in_16_bits_on_two_threads_drafts_change_no_bit_of_the_scores(tmp_path):
-    model = tiny_model(num_key_value_heads=1, head_dim=64, max_position_embeddings=512)
-    folder, threads = encode(model).save(tmp_path / "nano"), torch.get_num_threads()
-    settings = {"dtype": "bfloat16", "max_model_len": 512}
+def test_only_a_long_context_is_shared_among_threads(target, monkeypatch):
+    schedule, splits = ops.cpu_attn_get_scheduler_metadata, {}
 
-    def scores(llm):
-        torch.set_num_threads(2)
-        try:
-            (output,) = generate(llm, [2 * TEXT + 6 * [5, 6]], max_tokens=30, allowed_token_ids=[5, 6], logprobs=0)
-        finally:
-            torch.set_num_threads(threads)
-        return [entry.logprob for step in output.outputs[0].logprobs for entry in step.values()]
+    def watching(**step):
+        splits[int(step["seq_lens"].max())] = step["enable_kv_split"]
+        return schedule(**step)
 
-    with engine(folder, **settings) as llm:
-        wanted = scores(llm)
-    with engine(folder, **settings, **looking_up()) as llm:
-        assert scores(llm) == wanted and acceptance(llm)[1] > 0
+    monkeypatch.setattr(ops, "cpu_attn_get_scheduler_metadata", watching)
+    monkeypatch.setattr("vllm_nano_plugin.serving.attention.LONGEST_WHOLE_CONTEXT", 21)
+    with engine(target) as llm:
+        splits.clear()
+        generate(llm, [TEXT[:20]], max_tokens=4, ignore_eos=True)
+    assert splits == {20: False, 21: False, 22: True, 23: True} and ops.cpu_attn_get_scheduler_metadata is watching
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,8 @@ _FIRST_NUDGE, _LEAST_NUDGE = 0.3, 0.02
 _LEAST_CONTRAST = 0.1  # in drafted tokens a request, between two steps that are compared
 _SMOOTHING, _FIRST_TOKENS = 0.03, 4
 
-ALLOWANCE = 0.003  # of all time, for finding out whether a paused source pays again
-_MOST_CREDIT, _CREDIT_TO_RESUME = 4.0, 0.3
+ALLOWANCE = 0.002  # of all time, for finding out whether a paused source pays again
+_MOST_CREDIT, _CREDIT_TO_RESUME = 4.0, 0.2
 
 
 class Account:

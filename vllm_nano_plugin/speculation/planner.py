@@ -15,6 +15,7 @@ GATED_LENGTH = 5  # a good limit: a token and five drafts fill one tile of the C
 _FINGERPRINT_TOKENS = 16
 _SMALL_STEP, _SIZE_MULTIPLE = 12, 8  # in tokens
 _FEW_REQUESTS = 2
+_LEAST_BREADTH = 0.4  # the share of a batch's requests that have a draft
 _LEAST_GAIN = 0.02  # of a step: about what the first draft in it costs beyond its row
 _HEAD_SMOOTHING = 0.02
 
@@ -121,7 +122,7 @@ class Planner:
         ranked = sorted(
             ((chance, row) for row, chain in enumerate(self._chains) if chain for chance in chain.chances), reverse=True
         )
-        count = self._best_count([chance for chance, _ in ranked]) if is_gated else len(ranked)
+        count = self._best_count(ranked) if is_gated else len(ranked)
         lengths = [0] * len(self._chains)
         for _, row in ranked[:count]:
             lengths[row] += 1
@@ -131,20 +132,25 @@ class Planner:
         self._drafted, self._expected, self._finished = count, sum(drafted), self._clock()
         return [chain.tokens[:length] if chain else [] for chain, length in zip(self._chains, lengths, strict=True)]
 
-    def _best_count(self, chances: list[float]) -> int:
-        """Of these tokens, which are ranked, how many to verify."""
-        requests = len(self._chains)
+    def _best_count(self, ranked: list[tuple[float, int]]) -> int:
+        """Of these tokens, each a chance and its request's row, how many to verify."""
+        requests, chances = len(self._chains), [chance for chance, _ in ranked]
         profits = list(accumulate((chance - self._load.least_chance for chance in chances), initial=0.0))
         counts = [count for count in range(1, len(chances) + 1) if self._is_good_size(requests + count)]
         # Now and then a draft is verified just to time it, or too high an estimate would never be corrected.
         is_probe = counts and self._steps_without_drafts * ALLOWANCE > self._load.row_cost * counts[0] / requests
         best = counts[0] if is_probe else max([0, *counts], key=profits.__getitem__)
-        if requests > _FEW_REQUESTS and not is_probe:
-            # A row is dear here and the margin thin, so a draft must pay clearly.
-            sure_profit = self._load.reliability * sum(chances[:best]) - best * self._load.least_chance
-            best = best if self._in_steps(sure_profit) > _LEAST_GAIN else 0
+        if requests > _FEW_REQUESTS and not is_probe and not self._pays_clearly(ranked[:best]):
+            best = 0
         self._steps_without_drafts = 0 if best else self._steps_without_drafts + 1
         return best
+
+    def _pays_clearly(self, drafted: list[tuple[float, int]]) -> bool:
+        """In a batch the margin is thin, and speeding up a few requests holds back the rest."""
+        load = self._load
+        profit = sum(load.reliability * chance - load.least_chance for chance, _ in drafted)
+        is_broad = len({row for _, row in drafted}) >= _LEAST_BREADTH * len(self._chains)
+        return is_broad and self._in_steps(profit) > _LEAST_GAIN
 
     def _is_good_size(self, tokens: int) -> bool:
         is_replayed = len(self._chains) <= self._replayed_tokens
