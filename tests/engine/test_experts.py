@@ -6,6 +6,7 @@ import vllm
 
 from vllm_nano_plugin import load_model, quantize_checkpoint
 
+from ..support.drafts import FIXED_LENGTH
 from ..support.engine import engine, generate, model_of, score, served_logprobs
 from ..support.experts import as_fp8, saved_mixture, with_extra_layer_head
 from ..support.families import float_share
@@ -130,7 +131,7 @@ def test_a_models_own_head_drafts_in_int8(family, tmp_path, nano_log):
         proposals = []
         drafting = {"method": "mtp", "num_speculative_tokens": 1}
         with engine(
-            model, quantization="nano_int8", kv_cache_memory_bytes=64 << 20, speculative_config=drafting
+            model, FIXED_LENGTH, quantization="nano_int8", kv_cache_memory_bytes=64 << 20, speculative_config=drafting
         ) as llm:
             proposer = llm.collective_rpc(lambda worker: worker.model_runner)[0].drafter
             propose = proposer.propose
@@ -143,6 +144,10 @@ def test_a_models_own_head_drafts_in_int8(family, tmp_path, nano_log):
     assert "and 1 layers of int8 experts" in nano_log.text
     assert torch.equal(drafts(source), int8)
     assert (drafts(tmp_path / "float head") == int8).float().mean() > 0.7
+    gated = {"method": "mtp", "num_speculative_tokens": 3}
+    with engine(tmp_path / "nano", kv_cache_memory_bytes=64 << 20, speculative_config=gated) as llm:
+        assert [o.outputs[0].token_ids for o in generate(llm, IDS, max_tokens=12, ignore_eos=True)] == expected
+    assert "the head and the lookup draft together" in nano_log.text
 
 
 @pytest.mark.parametrize(
