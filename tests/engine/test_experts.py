@@ -118,9 +118,20 @@ def test_random_weights(tmp_path):
         assert score(llm).isfinite().all() and float_share(llm) < 0.05
 
 
-@pytest.mark.parametrize("family", ["glm4_moe", pytest.param("deepseek_v3", marks=pytest.mark.slow)])
-def test_a_models_own_head_drafts_in_int8(family, tmp_path, nano_log):
-    folder = Folder.read(saved_mixture(family, tmp_path / "saved")[1])
+@pytest.mark.slow
+def test_latent_attention_loads_its_head_in_int8_but_is_refused_drafts(tmp_path, nano_log):
+    if vllm.__version__.startswith("0.23") or torch.cpu._is_amx_tile_supported():
+        pytest.skip("this is of vLLM 0.32's plain latent attention for CPUs")
+    folder = Folder.read(saved_mixture("deepseek_v3", tmp_path / "saved")[1])
+    quantize_checkpoint(with_extra_layer_head(folder).save(tmp_path / "float"), tmp_path / "nano")
+    drafting = {"method": "mtp", "num_speculative_tokens": 1}
+    with pytest.raises(ValueError, match=r"latent attention.*without --speculative-config"):
+        engine(tmp_path / "nano", kv_cache_memory_bytes=64 << 20, speculative_config=drafting).__enter__()
+    assert "and 1 layers of int8 experts" in nano_log.text
+
+
+def test_a_models_own_head_drafts_in_int8(tmp_path, nano_log):
+    folder = Folder.read(saved_mixture("glm4_moe", tmp_path / "saved")[1])
     source = with_extra_layer_head(folder).save(tmp_path / "float")
     quantize_checkpoint(source, tmp_path / "nano")
     quantize_checkpoint(source, tmp_path / "float head", exclude=["layers.2"])

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import OptionError
 from ..compat import logger
 from ..drafting import Drafter
 from ..replay.replayer import Replayer
@@ -18,6 +19,7 @@ from .verify import Verifier
 def tune_drafting(runner: Any) -> None:
     config = runner.vllm_config
     require_rollback(config.model_config)
+    _require_context_for_drafts(config)
     if not hasattr(runner, "rejection_sampler"):  # an earlier stage of a pipeline
         return
     if getattr(config.speculative_config, "rejection_sample_method", None) != "synthetic":
@@ -32,6 +34,16 @@ def tune_drafting(runner: Any) -> None:
     if not why_not_gated(config):
         GatedHead(runner, new_planner(config, runner.model, has_head=True))
         logger.info("nano_int8: the head and the lookup draft together, as far as that pays")
+
+
+def _require_context_for_drafts(config: Any) -> None:
+    """Without AMX, vLLM's latent attention takes several tokens for a whole prompt, and ignores the text before."""
+    layers = config.compilation_config.static_forward_context.values()
+    if any(type(getattr(layer, "impl", None)).__name__ == "CPUMLAImpl" for layer in layers):
+        raise OptionError(
+            f"{config.model_config.model} has latent attention, with which vLLM verifies drafts wrongly on this CPU. "
+            "Serve it without --speculative-config."
+        )
 
 
 def _remembering_undrafted(describe: Callable[[np.ndarray, np.ndarray], Any]) -> Callable[..., Any]:
