@@ -136,6 +136,8 @@ def test_a_native_head_survives_quantizing_and_drafts(family, tmp_path):
     with engine(tmp_path / "nano", **settings) as llm:
         prompt, expected = clearest_answer(llm)
     with engine(tmp_path / "nano", **settings, **speculating) as llm:
+        assert greedy(llm, [prompt], 6) == [expected]
+    with engine(tmp_path / "nano", FIXED_LENGTH, **settings, **speculating) as llm:
         assert greedy(llm, [prompt], 6) == [expected] and len(acceptance(llm)) == 2
         drafter = runner_of(llm).drafter.model
         assert torch.equal(drafter.model.norm.weight, torch.zeros(128).bfloat16())
