@@ -30,7 +30,7 @@ REQUESTS = {
     "seeded": SEEDED,
     "nucleus": SEEDED | {"top_p": 0.8, "top_k": 20},
     "penalties": {"repetition_penalty": 1.1, "frequency_penalty": 0.1},
-    # Never mixed with others: vLLM can leave its mask behind in a row of the batch, for the next request there.
+    # Never mixed with others: vLLM 0.23 leaves its mask behind in a row of the batch, for the next request there.
     "penalties within a draft": {"frequency_penalty": 2, "allowed_token_ids": [5, 6, 7]},
     "allowed tokens": {"allowed_token_ids": [5, 6, 7, 8]},
     "structured": {"structured_outputs": StructuredOutputsParams(regex="(abc[0-9]){8}"), "ignore_eos": False},
