@@ -24,6 +24,9 @@ class _NativeNorm:
 
 def use_native_norms(model: nn.Module, placement: Placement) -> None:
     """With the instruction set of the model's linears, if those are ours."""
+    served = placement.plan.served
+    if served.architecture.embedding not in served.modules:
+        return  # ours round differently, and `state_safe` promises the float model's caches bit for bit
     kernels = (claim.layer.quant_method.kernel for claim in placement.claims)
     isa = next((kernel.isa for kernel in kernels if isinstance(kernel, NativeKernel)), None)
     for module in model.modules() if isa is not None else ():
