@@ -10,6 +10,7 @@ from vllm_nano_plugin.cli import app
 from vllm_nano_plugin.corpus.tokens import load_tokenizer
 from vllm_nano_plugin.draft.answers import Answer, Sampling, TransformersAnswerer
 from vllm_nano_plugin.draft.distill import Distiller
+from vllm_nano_plugin.draft.phases import Clock
 from vllm_nano_plugin.numerics.streams import HyperConnections
 
 from .support.drafts import one_layer_model, oracle_head, random_head, write_prompts
@@ -146,6 +147,20 @@ def test_without_prompts_the_model_finishes_a_users_turn_and_its_answers_are_cou
     assert counts.follower([*context_keys(last[:-1], 4)][-1]).token == last[-1]
     with pytest.raises(NanoError, match="--text-field names a field of --prompts"):
         train_draft(target, tmp_path / "other", text_field="question")
+
+
+def test_prompts_that_the_clock_breaks_off_are_not_answered(target, tmp_path, monkeypatch):
+    clock, answer, batches = Clock(budget=100), TransformersAnswerer.answer, []
+
+    def late_in_the_second_round(self, prompts, *settings):
+        batches.append(prompts)
+        clock.set(100 if len(batches) > 2 else 0)
+        return answer(self, prompts, *settings)
+
+    monkeypatch.setattr(TransformersAnswerer, "answer", late_in_the_second_round)
+    monkeypatch.setattr("vllm_nano_plugin.draft.train.Clock", lambda budget: clock)
+    result = train_draft(target, tmp_path / "head", steps=30, max_answer_tokens=8)
+    assert len(batches) == 3 and result.answers <= len(batches[1])  # openings, prompts, openings
 
 
 def test_the_command_keeps_to_its_budget_and_prints_the_line_to_serve(target, tmp_path):

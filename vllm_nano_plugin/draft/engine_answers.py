@@ -1,4 +1,4 @@
-"""Answers from vLLM, which on a CPU writes them several times as fast as transformers."""
+"""Answers from vLLM, which refills its batch and multiplies in int8."""
 
 import gc
 from collections.abc import Callable, Collection

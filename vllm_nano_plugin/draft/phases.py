@@ -89,6 +89,8 @@ class Answering:
             return prompts[start : start + count]
         tokens = min(PROMPT_TOKENS, self._max_tokens)
         written = write_prompts(self._answerer, self._tokenizer, count, tokens, start, self._is_late)
+        if start > 1 and self._is_late():  # these may break off in mid-sentence
+            return []
         return encode_prompts(self._target, self._tokenizer, written)
 
     @cached_property
