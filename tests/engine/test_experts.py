@@ -7,7 +7,7 @@ import vllm
 from vllm_nano_plugin import load_model, quantize_checkpoint
 
 from ..support.drafts import FIXED_LENGTH
-from ..support.engine import engine, generate, model_of, score, served_logprobs
+from ..support.engine import engine, generate, model_of, runner_of, score, served_logprobs
 from ..support.experts import as_fp8, saved_mixture, with_extra_layer_head
 from ..support.families import float_share
 from ..support.models import IDS, Folder, assert_close, logprobs, mean_kl, tiny_model, with_tokenizer
@@ -144,7 +144,7 @@ def test_a_models_own_head_drafts_in_int8(tmp_path, nano_log):
         with engine(
             model, FIXED_LENGTH, quantization="nano_int8", kv_cache_memory_bytes=64 << 20, speculative_config=drafting
         ) as llm:
-            proposer = llm.collective_rpc(lambda worker: worker.model_runner)[0].drafter
+            proposer = runner_of(llm).drafter
             propose = proposer.propose
             proposer.propose = lambda *args, **kwargs: proposals.append(propose(*args, **kwargs)) or proposals[-1]
             outputs = generate(llm, IDS, max_tokens=12, ignore_eos=True)

@@ -11,10 +11,10 @@ from ..support.models import IDS, Folder, encode, tiny_model
 from ..support.tiny import saved_type
 
 
-def speculate(target, method, drafter):
+def speculate(target, method, drafter, **sampling):
     config = {"method": method, "model": str(drafter), "num_speculative_tokens": 2}
     with engine(target, speculative_config=config, disable_log_stats=False) as llm:
-        outputs = generate(llm, IDS, max_tokens=24, ignore_eos=True)
+        outputs = generate(llm, IDS, max_tokens=24, ignore_eos=True, **sampling)
         return torch.tensor([output.outputs[0].token_ids for output in outputs]), acceptance(llm)
 
 
@@ -23,7 +23,8 @@ def test_a_whole_model_drafts_for_its_twin(target, drafter, tmp_path):
     model = tiny_model("llama", tie_word_embeddings=False)
     encode(model).save(tmp_path / "nano")
     model.save_pretrained(tmp_path / "float")  # the same weights, decoded
-    tokens, accepted = speculate(tmp_path / target, "draft_model", tmp_path / drafter)
+    greedy_by_sampling = {"temperature": 0.7, "top_k": 1, "logprobs": 0}  # which vLLM's own CPU sampler garbles
+    tokens, accepted = speculate(tmp_path / target, "draft_model", tmp_path / drafter, **greedy_by_sampling)
     assert torch.equal(tokens, greedy_token_trace(model, IDS, 24)) and accepted[1] > 0.9
 
 

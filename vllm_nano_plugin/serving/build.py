@@ -25,7 +25,6 @@ from .placement import Placement
 from .plan import Plan
 from .reloading import guard_loaders
 from .replay.replayer import Replayer, why_no_replay
-from .sampler import repair_sampler
 from .tables import convert_tables, find_own_head
 
 _WIDENED = (
@@ -48,8 +47,6 @@ def build_model(vllm_config: Any, model_config: Any, prefix: str, construct: Cal
     _check_settings(vllm_config, plan, is_pooling)
     _prepare_configs(vllm_config, model_config, plan)
     guard_loaders()
-    if vllm_config.speculative_config:
-        repair_sampler()
     try:
         model = construct()
         with set_current_vllm_config(vllm_config):

@@ -151,6 +151,28 @@ def uses_v2_runner(vllm_config: Any) -> bool:
     return getattr(vllm_config, "use_v2_model_runner", True)
 
 
+def draft_limit(runner: Any, scheduler_output: Any) -> int:
+    """The scheduler may lower it for a step, except in 0.23."""
+    return getattr(scheduler_output, "num_spec_tokens_to_schedule", runner.num_spec_tokens)
+
+
+def has_contextless_latent_attention(vllm_config: Any) -> bool:
+    """The one for CPUs without AMX takes several tokens for a whole prompt, and ignores the text before."""
+    layers = vllm_config.compilation_config.static_forward_context.values()
+    return any(type(getattr(layer, "impl", None)).__name__ == "CPUMLAImpl" for layer in layers)
+
+
+def cpu_delta_net_with_drafts() -> Any:
+    """The module that runs gated delta nets on a CPU, if it verifies drafts. That of 0.23 does not."""
+    from vllm.platforms import current_platform
+
+    name = "vllm.model_executor.layers.mamba.ops.cpu.gdn_attention"
+    if not current_platform.is_cpu() or not find_spec(name):
+        return None
+    module = import_module(name)
+    return module if hasattr(module, "_spec_forward") else None
+
+
 def start_single_rank() -> None:
     from vllm import distributed
     from vllm.config import VllmConfig, set_current_vllm_config

@@ -19,7 +19,7 @@ from . import compat
 from .config import NanoConfig
 from .options import DRAFTING_OPTIONS, OPTIONS_KEY, read_options
 from .quick_sampling import use_quick_sampling
-from .speculation import LOOKUP_METHOD, drafts_by_lookup, drafts_with_our_head
+from .speculation import LOOKUP_METHOD, drafts_by_lookup, drafts_with_our_head, has_our_drafter
 
 _DEFAULT_OPTIMIZATION_LEVEL = 2
 
@@ -87,9 +87,7 @@ def _tuning_cpu_runners(load_model: Callable[..., None]) -> Callable[..., None]:
     def load(runner: Any, *args: Any, **kwargs: Any) -> None:
         load_model(runner, *args, **kwargs)
         config = runner.vllm_config
-        if not (
-            isinstance(config.quant_config, NanoConfig) or drafts_by_lookup(config) or drafts_with_our_head(config)
-        ):
+        if not (isinstance(config.quant_config, NanoConfig) or has_our_drafter(config)):
             return
         from .attention import keep_short_contexts_whole
         from .speculation.cpu import tune_drafting

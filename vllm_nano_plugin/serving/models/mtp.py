@@ -31,7 +31,6 @@ from ..methods import parameters_of
 from ..options import Options
 from ..placement import Placement
 from ..plan import Plan, open_target
-from ..sampler import repair_sampler
 
 # Each of the checkpoint's projections that vLLM fuses: the fused layer, and its place there.
 _SHARDS: dict[str, tuple[str, str | int]] = {
@@ -153,7 +152,6 @@ class NanoMTP(nn.Module, Drafter):
         self._draft.check_geometry(self._target)
         _check_settings(vllm_config, info.num_mtp_layers)
         self.join_target(vllm_config)
-        repair_sampler()
         # The key must cover the target's factors too, since both graphs are looked up under it.
         factors = repr((getattr(target.hf_config, "nano_digest", None), info.int8, info.hc_mult, nano.options))
         compat.add_to_compile_key(vllm_config, hashlib.sha256(factors.encode()).hexdigest())

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from ...errors import OptionError
-from ..compat import logger
+from .. import compat
 from ..drafting import Drafter
 from ..replay.replayer import Replayer
 from .gating import new_planner, why_not_gated
 from .head import GatedHead
 from .recurrent import require_rollback
+from .sampler import repair_sampler
 from .verify import Verifier
 
 
@@ -22,6 +23,7 @@ def tune_drafting(runner: Any) -> None:
     _require_context_for_drafts(config)
     if not hasattr(runner, "rejection_sampler"):  # an earlier stage of a pipeline
         return
+    repair_sampler()
     if getattr(config.speculative_config, "rejection_sample_method", None) != "synthetic":
         runner.rejection_sampler.forward = Verifier(runner.rejection_sampler)
     runner._calc_spec_decode_metadata = _remembering_undrafted(runner._calc_spec_decode_metadata)
@@ -33,13 +35,11 @@ def tune_drafting(runner: Any) -> None:
         replayed.forward = Replayer(replayed)
     if not why_not_gated(config):
         GatedHead(runner, new_planner(config, runner.model, has_head=True))
-        logger.info("nano_int8: the head and the lookup draft together, as far as that pays")
+        compat.logger.info("nano_int8: the head and the lookup draft together, as far as that pays")
 
 
 def _require_context_for_drafts(config: Any) -> None:
-    """Without AMX, vLLM's latent attention takes several tokens for a whole prompt, and ignores the text before."""
-    layers = config.compilation_config.static_forward_context.values()
-    if any(type(getattr(layer, "impl", None)).__name__ == "CPUMLAImpl" for layer in layers):
+    if compat.has_contextless_latent_attention(config):
         raise OptionError(
             f"{config.model_config.model} has latent attention, with which vLLM verifies drafts wrongly on this CPU. "
             "Serve it without --speculative-config."

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ...speculation.planner import Planner
+from .. import compat
 from ..drafting import likeliest
 
 
@@ -23,7 +24,7 @@ class GatedHead:
         runner.drafter._greedy_sample = self._choose_tokens
 
     def _propose(self, scheduler_output: Any, sampled: Any, *args: Any, **kwargs: Any) -> list[list[int]]:
-        limit = getattr(scheduler_output, "num_spec_tokens_to_schedule", self._runner.num_spec_tokens)  # not in 0.23
+        limit = compat.draft_limit(self._runner, scheduler_output)
         self._planner.begin(*self._texts(sampled), limit)
         if self._planner.wants_head():
             # A pass that is skipped leaves a gap in the head's own cache. That can cost drafts, never an answer.

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from ..sampler import repair_sampler
 from .gating import new_planner
 from .recurrent import require_rollback
 
@@ -17,7 +16,6 @@ class LookupProposer:
 
     def load_model(self, target: Any) -> None:
         require_rollback(self._config.model_config)
-        repair_sampler()
         self._planner = new_planner(self._config, target)
 
     def dummy_run(self, *args: Any, **kwargs: Any) -> None:

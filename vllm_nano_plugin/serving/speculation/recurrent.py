@@ -3,16 +3,12 @@
 import copy
 from collections.abc import Callable
 from functools import wraps
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
-from vllm.platforms import current_platform
 
 from ...errors import OptionError
-
-_DELTA_NET = "vllm.model_executor.layers.mamba.ops.cpu.gdn_attention"
+from .. import compat
 
 
 def require_rollback(model_config: Any) -> None:
@@ -28,9 +24,9 @@ def require_rollback(model_config: Any) -> None:
 
 
 def _mend_delta_nets() -> bool:
-    """0.32 misplaces the convolution's history after a draft of less than full length, and 0.23 cannot draft."""
-    module: Any = import_module(_DELTA_NET) if current_platform.is_cpu() and find_spec(_DELTA_NET) else None
-    if not hasattr(module, "_spec_forward"):
+    """vLLM misplaces the convolution's history after a draft of less than full length."""
+    module = compat.cpu_delta_net_with_drafts()
+    if module is None:
         return False
     if not hasattr(module._spec_forward, "pads_drafts"):
         module._spec_forward = _padding_drafts(module._spec_forward)

@@ -1,20 +1,16 @@
-"""Mends vLLM's CPU rejection sampler, which drafting relies on. It runs only when a Nano model drafts."""
+"""Mends vLLM's CPU rejection sampler, which drafting relies on."""
 
 import inspect
 import time
-from importlib.util import find_spec
 from typing import Any
 
 import torch
-from vllm.platforms import current_platform
 
-from .compat import logger
+from ..compat import logger
 
 
 def repair_sampler() -> None:
     """Probe the CPU rejection sampler for three known faults, and mend those that it has."""
-    if not current_platform.is_cpu() or not find_spec("vllm.v1.sample.rejection_sampler"):  # 0.35 has dropped it
-        return
     from vllm.v1.sample import rejection_sampler as sampler
 
     for fault, repair in (
