@@ -35,10 +35,12 @@ PROCESSES.set_forkserver_preload([__name__, "vllm_nano_plugin.draft.train", "tra
 def command(line, folder, kill_at, file_limit):
     """Dies at the `kill_at`-th change to the file system. Exits with 99 on an error that is not ours."""
     os.chdir(folder)
+    sys.dont_write_bytecode = True  # the limit on files would truncate it
     changes = iter(range(1, 10**6))
 
     def count(event, arguments):
-        writes = event == "open" and arguments[2] & os.O_CREAT and str(folder) in os.path.abspath(arguments[0])
+        creates = event == "open" and arguments[2] & os.O_CREAT and not isinstance(arguments[0], int)
+        writes = creates and str(folder) in os.path.abspath(arguments[0])
         if (writes or event in ("os.rename", "os.chmod", "os.rmdir")) and next(changes) == kill_at:
             os.kill(os.getpid(), signal.SIGKILL)
 
