@@ -69,6 +69,12 @@ def test_the_float_baseline_counts_the_weights_that_vllm_has_repacked(tmp_path):
         assert weight_bytes(model_of(llm)) == pytest.approx(2 * model.num_parameters(), rel=0.05)  # a padded table
 
 
+def test_a_head_that_shares_the_int8_embedding_is_not_counted_in_float(tmp_path):
+    model = tiny_model(vocab_size=4096, hidden_size=256, tie_word_embeddings=True)
+    with engine(encode(model).save(tmp_path / "nano"), dtype="bfloat16") as llm:
+        assert weight_bytes(model_of(llm)) == pytest.approx(model.num_parameters(), rel=0.2)  # scales and padding
+
+
 def test_a_batch_that_the_engine_splits_is_not_timed(tmp_path):
     with engine(encode(tiny_model()).save(tmp_path / "nano"), max_num_seqs=2) as llm:
         assert Decode(batch=2, steps=3)(llm) > 0

@@ -73,10 +73,10 @@ def peak_resident_bytes() -> int:
 
 
 def weight_bytes(model: Any) -> int:
-    """On a CPU, vLLM hands a float linear's weight to oneDNN and leaves an empty parameter behind."""
+    """On a CPU, vLLM hands a float linear's weight to oneDNN and leaves one of shape (0,). Ours keep their width."""
     linears = [module for module in model.modules() if hasattr(module, "output_size")]
-    emptied = [layer for layer in linears if getattr(layer, "weight", None) is not None and not layer.weight.numel()]
-    emptied = [layer for layer in emptied if not hasattr(layer, "qweight")]
+    weights = {linear: getattr(linear, "weight", None) for linear in linears}
+    emptied = [linear for linear, weight in weights.items() if weight is not None and weight.shape == (0,)]
     handed_over = sum(linear.input_size * linear.output_size * linear.params_dtype.itemsize for linear in emptied)
     return handed_over + sum(parameter.nbytes for parameter in model.parameters())
 
