@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sysconfig
+from importlib.metadata import version
 from pathlib import Path
 
 RETURN_TEXT = ("aclrtGetSocName", "aclGetRecentErrMsg")  # an integer in their place is dereferenced
@@ -25,3 +26,9 @@ source = "".join(
 for library in set(re.findall(r"(\S+) => not found", report)):
     target = packages / "torch_npu" / "lib" / library  # on the extension's own search path
     subprocess.run(["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", target], input=source, text=True, check=True)
+
+# PyPI's torchvision is built for CUDA. Beside the CPU build of torch, it lacks the operators that this file describes.
+if version("torch").endswith("+cpu"):
+    registrations = packages / "torchvision" / "_meta_registrations.py"
+    registrations.unlink()  # it is a hard link into uv's cache, which other environments share
+    registrations.touch()

@@ -1,5 +1,6 @@
 """One grid that every CPU kernel passes, against float64 arithmetic."""
 
+import ctypes
 import platform
 
 import pytest
@@ -297,3 +298,16 @@ def test_the_library_is_never_handed_what_it_did_not_pack(damage):
     ):
         with pytest.raises(ValueError, match="does not match the packed weight"):
             call()
+
+
+def test_a_failure_of_torchs_thread_pool_is_an_error_and_not_unwritten_output():
+    """The pool reports what a thread throws, such as a failed allocation, only by its status."""
+    kernel, layer = prepared(CPU_KERNELS[-1], *random_rows(512, 64))
+    library, status = native.library(), ctypes.CFUNCTYPE(ctypes.c_int32)
+    failing, idle = status(lambda: 1), status(lambda: 0)
+    library.nano_use_threads(*(ctypes.cast(function, ctypes.c_void_p).value for function in (failing, idle)))
+    try:
+        with pytest.raises(MemoryError, match="working memory"):
+            kernel.linear(layer, torch.ones(4096, 64), None)
+    finally:
+        native.library.__wrapped__()  # hands torch's own functions over again

@@ -41,9 +41,11 @@ def expected(grid_here):
     return lines
 
 
-def test_every_instruction_set_of_this_processor_gives_the_same_bytes(grid_here, expected):
-    for kernel in CPU_KERNELS:
-        assert lines_of(grid_here, kernel.isa) in (expected, ["unsupported"]), kernel.name
+@pytest.mark.parametrize("kernel", CPU_KERNELS, ids=lambda kernel: kernel.name)
+def test_every_instruction_set_of_this_processor_gives_the_same_bytes(kernel, grid_here, expected):
+    if reason := native.why_unusable(kernel.isa):
+        pytest.skip(reason)
+    assert lines_of(grid_here, kernel.isa) == expected
 
 
 def test_arm_gives_the_same_bytes(expected, tmp_path):

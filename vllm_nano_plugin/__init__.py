@@ -7,7 +7,7 @@ from typing import Any
 from .after_import import after_import
 from .errors import CheckpointError, NanoError, OptionError, OutputError, TextError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Resolved on first use: every vLLM process imports this package, and `--help` must not wait for torch.
 _LAZY_NAMES = {
@@ -17,7 +17,7 @@ _LAZY_NAMES = {
     "greedy_token_trace": "evaluate.agreement",
     "token_agreement": "evaluate.agreement",
     "inspect_checkpoint": "checkpoint.summary",
-    "LookupProposer": "serving.speculation.lookup",
+    "LookupProposer": "serving.speculation.v1.lookup",
     "load_model": "reference.loader",
     "load_draft": "draft.storage",
     "train_draft": "draft.train",

@@ -25,6 +25,7 @@ def start():
     torch.npu.current_device = lambda: 0
     torch.Tensor.npu = lambda tensor, *_, **__: tensor
     sys.modules["fla_npu.ops.ascendc"] = MagicMock()  # the device's linear attention, which 0.30 always imports
+    sys.modules["vllm.cumem_allocator"] = None  # the vendor's images build vLLM without its CUDA extensions
     from vllm.platforms import current_platform
     from vllm.plugins import load_general_plugins
 
@@ -115,9 +116,12 @@ def loaded(folder, **arguments):
     from vllm.model_executor.model_loader import get_model
     from vllm_ascend.ascend_forward_context import set_ascend_forward_context
 
+    from vllm_nano_plugin.serving.model_loader import loading_through_us
+
     with configured(folder, **arguments) as config:
         config.device_config.device = torch.device("cpu")
-        model = get_model(vllm_config=config)
+        with loading_through_us(config):
+            model = get_model(vllm_config=config)
         with set_ascend_forward_context(None, config), torch.inference_mode():
             yield model
 

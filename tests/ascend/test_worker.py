@@ -23,8 +23,8 @@ def run_worker(folder, scratch, environments=({},), **settings):
     out = scratch / "result"
     settings = json.dumps(settings | {"quantization": "nano_int8"})
     command = [sys.executable, "-m", "tests.ascend.worker", str(folder), str(out), settings]
-    root = Path(__file__).parents[2]
-    processes = [subprocess.Popen(command, cwd=root, env=os.environ | extra) for extra in environments]
+    root, usual = Path(__file__).parents[2], os.environ | {"TRITON_INTERPRET": "1"}
+    processes = [subprocess.Popen(command, cwd=root, env=usual | extra) for extra in environments]
     try:
         assert not any(process.wait(300) for process in processes)
     finally:

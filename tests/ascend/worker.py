@@ -12,6 +12,9 @@ from unittest.mock import MagicMock
 import torch
 import torch_npu
 
+from vllm_nano_plugin.serving.compat import WITH_V1_RUNNER, vllm_is
+
+from ..support.interpreter import speed_up_tritons_interpreter
 from . import expert_operators, operators, stack  # noqa: F401 (it registers them)
 
 
@@ -25,7 +28,6 @@ def npu_fused_infer_attention_score(
     query, key, value, *, block_table, actual_seq_lengths, actual_seq_lengths_kv, scale, sparse_mode, **_
 ):
     """Causal, over each request's own keys, or over its pages of the cache."""
-    assert sparse_mode == 3
     out, start = torch.zeros_like(query), 0
     for request, (end, length) in enumerate(zip(actual_seq_lengths, actual_seq_lengths_kv, strict=False)):
         if block_table is None:
@@ -33,6 +35,7 @@ def npu_fused_infer_attention_score(
         else:
             pages = (cache[block_table[request].long()].flatten(0, 1)[:length] for cache in (key, value))
             keys, values = (page.unflatten(1, (-1, query.shape[-1])) for page in pages)
+        assert sparse_mode == 3 or end - start <= 1  # one token needs no mask
         mask = torch.ones(end - start, len(keys), dtype=torch.bool).tril(len(keys) - (end - start))
         heads = (x.float().transpose(0, 1) for x in (query[start:end], keys, values))
         attended = torch.nn.functional.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=True)
@@ -55,10 +58,22 @@ class OnTheHost(torch.overrides.TorchFunctionMode):
         def on_cpu(value):
             return torch.device("cpu") if isinstance(value, str | torch.device) and "npu" in str(value) else value
 
+        if function in (torch.Tensor.is_pinned, torch.Tensor.record_stream):
+            return False
         if function is torch.Tensor.pin_memory:
             return args[0]
         kwargs = {name: on_cpu(value) for name, value in (kwargs or {}).items() if name != "pin_memory"}
         return function(*map(on_cpu, args), **kwargs)
+
+
+def interpret_vllms_kernels():
+    """The V2 runner's are in Triton. vLLM still reports none, so the vendor's layers keep to its operators."""
+    import triton
+    from triton.language.extra import libdevice
+    from vllm import triton_utils
+
+    triton_utils.triton, triton_utils.tl, triton_utils.tldevice = triton, triton.language, libdevice
+    speed_up_tritons_interpreter()
 
 
 def replace_the_device():
@@ -66,7 +81,9 @@ def replace_the_device():
         setattr(torch.npu, name, MagicMock())
     torch.npu.stream = lambda stream: nullcontext()
     torch.npu.reset_peak_memory_stats = torch.npu.max_memory_allocated = lambda *_: 0
-    torch.accelerator.synchronize = torch.accelerator.empty_cache = lambda *_: None
+    for name in ("synchronize", "empty_cache", "set_stream", "current_stream"):
+        setattr(torch.accelerator, name, MagicMock())
+    torch.Event = torch.Stream = type("Idle", (MagicMock,), {"__init__": lambda self, *_, **__: MagicMock.__init__(self)})
     torch_npu.npu_scatter_pa_kv_cache = npu_scatter_pa_kv_cache
     torch_npu._npu_reshape_and_cache = lambda slot_indices, **rest: npu_scatter_pa_kv_cache(
         slot_mapping=slot_indices, **rest
@@ -74,7 +91,7 @@ def replace_the_device():
     torch_npu.npu_fused_infer_attention_score = npu_fused_infer_attention_score
 
     sys.modules["acl"] = sys.modules["acl.rt"] = MagicMock()  # CANN's own module, for sleep mode
-    from vllm_ascend.worker import block_table, worker
+    from vllm_ascend.worker import worker
 
     def init_device(self):
         stack.start_worker(self.rank, self.parallel_config.world_size, self.distributed_init_method)
@@ -83,7 +100,10 @@ def replace_the_device():
 
     worker._register_atb_extensions = worker.check_ascend_device_type = lambda: None
     worker.NPUWorker._init_device, worker.NPUWorker._warm_up_atb = init_device, lambda self: None
-    block_table.BlockTable.compute_slot_mapping = _compute_slot_mapping
+    if vllm_is(WITH_V1_RUNNER):
+        from vllm_ascend.worker.block_table import BlockTable
+
+        BlockTable.compute_slot_mapping = _compute_slot_mapping
 
 
 def main(folder, out, settings):
@@ -91,6 +111,8 @@ def main(folder, out, settings):
     from ..support.engine import as_row, engine, generate, inspect_models_in_process
     from ..support.models import IDS
 
+    if not vllm_is(WITH_V1_RUNNER):
+        interpret_vllms_kernels()
     stack.start()
     inspect_models_in_process()
     replace_the_device()

@@ -5,9 +5,13 @@ import torch
 
 pytest.importorskip("vllm", reason="vLLM is not installed")
 
+from vllm_nano_plugin.serving.compat import vllm_is
+
 from ..support.engine import inspect_models_in_process
+from ..support.interpreter import speed_up_tritons_interpreter
 
 inspect_models_in_process()
+speed_up_tritons_interpreter()
 
 
 @pytest.fixture
@@ -33,9 +37,12 @@ def unpinned_memory(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def transformers_classes_restored(monkeypatch):
-    """vLLM's Transformers back end changes the classes that it serves, which later tests build for themselves."""
+    """Before 0.35, the Transformers back end spoils the classes that it serves for the tests that build them."""
     from vllm.compilation import decorators
 
+    if vllm_is(">=0.35"):
+        yield
+        return
     decorate, originals = decorators._support_torch_compile, {}
 
     def remember(cls, *arguments, **settings):

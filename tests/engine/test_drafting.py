@@ -4,8 +4,8 @@ import vllm
 
 from vllm_nano_plugin import load_draft, quantize_checkpoint
 
-from ..support.drafts import FIXED_LENGTH, acceptance, drafting, one_layer_model, oracle_head, random_head
-from ..support.engine import engine, generate, model_of, runner_of
+from ..support.drafts import FIXED_LENGTH, acceptance, drafting, one_layer_model, oracle_head, random_head, verified_drafts
+from ..support.engine import engine, generate
 from ..support.families import engine_settings, family_model, saved
 from ..support.models import IDS, Folder, encode, logprobs, tiny_model, with_static_scales
 
@@ -27,21 +27,17 @@ def greedy(llm, prompts, tokens=12):
 def test_the_engine_drafts_what_the_wrapper_does(family, int8_target, head, tmp_path):
     target = (encode if int8_target else Folder.of)(tiny_model(family)).save(tmp_path / "target")
     folder = random_head(target, tmp_path / "head", **head)
-    wrapper, proposals = load_draft(target, folder), []
+    wrapper = load_draft(target, folder)
     with engine(target, FIXED_LENGTH, **drafting(folder)) as llm:
-        proposer, model = runner_of(llm).drafter, model_of(llm)
-        assert proposer.model.lm_head is model.lm_head and proposer.model.model.embed_tokens is model.model.embed_tokens
-        propose = proposer.propose
-        proposer.propose = lambda *args, **kwargs: proposals.append(propose(*args, **kwargs)) or proposals[-1]
-        (tokens,) = greedy(llm, IDS[:1], 6)
+        tokens, proposals = verified_drafts(llm, IDS[0], 9)
     sequence, made = torch.cat([IDS[0], torch.tensor(tokens)]), 0
     for drafts in proposals[:4]:
         expected = wrapper(sequence[None, : 20 + made], num_drafts=3)[0]
-        assert [tokens[made], *drafts[0].tolist()] == expected.tolist()
+        assert [tokens[made], *drafts] == expected.tolist()
         made += 1 + int((expected[1:2] == tokens[made + 1]).sum())
     if "num_mtp_layers" in head:  # with its first layer alone, this head would draft otherwise
         wrapper.predictor.num_mtp_layers = 1
-        assert wrapper(IDS[:1], num_drafts=3)[0, 1:].tolist() != proposals[0][0].tolist()
+        assert wrapper(IDS[:1], num_drafts=3)[0, 1:].tolist() != proposals[0]
 
 
 @pytest.mark.parametrize("static", [False, True])
@@ -139,6 +135,3 @@ def test_a_native_head_survives_quantizing_and_drafts(family, tmp_path):
         assert greedy(llm, [prompt], 6) == [expected]
     with engine(tmp_path / "nano", FIXED_LENGTH, **settings, **speculating) as llm:
         assert greedy(llm, [prompt], 6) == [expected] and len(acceptance(llm)) == 2
-        drafter = runner_of(llm).drafter.model
-        assert torch.equal(drafter.model.norm.weight, torch.zeros(128).bfloat16())
-        assert drafter.lm_head is getattr(model_of(llm), "language_model", model_of(llm)).lm_head

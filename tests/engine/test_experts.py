@@ -6,8 +6,8 @@ import vllm
 
 from vllm_nano_plugin import load_model, quantize_checkpoint
 
-from ..support.drafts import FIXED_LENGTH
-from ..support.engine import engine, generate, model_of, runner_of, score, served_logprobs
+from ..support.drafts import FIXED_LENGTH, verified_drafts
+from ..support.engine import engine, generate, model_of, score, served_logprobs
 from ..support.experts import as_fp8, saved_mixture, with_extra_layer_head
 from ..support.families import float_share
 from ..support.models import IDS, Folder, assert_close, logprobs, mean_kl, tiny_model, with_tokenizer
@@ -139,17 +139,13 @@ def test_a_models_own_head_drafts_in_int8(tmp_path, nano_log):
         expected = [output.outputs[0].token_ids for output in generate(llm, IDS, max_tokens=12, ignore_eos=True)]
 
     def drafts(model):
-        proposals = []
         drafting = {"method": "mtp", "num_speculative_tokens": 1}
         with engine(
             model, FIXED_LENGTH, quantization="nano_int8", kv_cache_memory_bytes=64 << 20, speculative_config=drafting
         ) as llm:
-            proposer = runner_of(llm).drafter
-            propose = proposer.propose
-            proposer.propose = lambda *args, **kwargs: proposals.append(propose(*args, **kwargs)) or proposals[-1]
-            outputs = generate(llm, IDS, max_tokens=12, ignore_eos=True)
-        assert [output.outputs[0].token_ids for output in outputs] == expected
-        return torch.cat(proposals[:8]).flatten()
+            answers, proposals = zip(*(verified_drafts(llm, prompt, 12) for prompt in IDS), strict=True)
+        assert list(answers) == expected
+        return torch.tensor([steps[:6] for steps in proposals])
 
     int8 = drafts(tmp_path / "nano")
     assert "and 1 layers of int8 experts" in nano_log.text

@@ -5,8 +5,8 @@ import torch
 
 from vllm_nano_plugin import greedy_token_trace, load_draft, quantize_checkpoint
 
-from ..support.drafts import FIXED_LENGTH, acceptance, drafting, one_layer_model, random_head
-from ..support.engine import engine, generate, runner_of
+from ..support.drafts import FIXED_LENGTH, acceptance, drafting, one_layer_model, random_head, verified_drafts
+from ..support.engine import engine, generate
 from ..support.models import IDS, Folder, encode, tiny_model
 from ..support.tiny import saved_type
 
@@ -48,10 +48,7 @@ def test_an_eagle_head_gets_the_targets_embedding_and_head(target, tmp_path):
 def test_our_head_drafts_for_any_dense_family(family, target, tmp_path):
     quantize_checkpoint(saved_type(family, tmp_path / "float")[1], tmp_path / "nano")
     head = random_head(tmp_path / target, tmp_path / "head")
-    expected, proposals = load_draft(tmp_path / target, head)(IDS[:1], num_drafts=3)[0], []
+    expected = load_draft(tmp_path / target, head)(IDS[:1], num_drafts=3)[0]
     with engine(tmp_path / target, FIXED_LENGTH, **drafting(head)) as llm:
-        proposer = runner_of(llm).drafter
-        propose = proposer.propose
-        proposer.propose = lambda *args, **kwargs: proposals.append(propose(*args, **kwargs)) or proposals[-1]
-        (output,) = generate(llm, IDS[:1], max_tokens=4, ignore_eos=True)
-    assert [output.outputs[0].token_ids[0], *proposals[0][0].tolist()] == expected.tolist()
+        tokens, proposals = verified_drafts(llm, IDS[0], 6)
+    assert [tokens[0], *proposals[0]] == expected.tolist()

@@ -7,13 +7,13 @@ import pytest
 import torch
 import vllm
 from vllm import SamplingParams
-from vllm import _custom_ops as ops
 from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.attention.backends.cpu_attn import ops
 
 from vllm_nano_plugin.checkpoint.counts import AnswerCounts
 
-from ..support.drafts import acceptance, drafting, looking_up, one_layer_model, oracle_head
-from ..support.engine import engine, generate, runner_of
+from ..support.drafts import acceptance, drafting, looking_up, one_layer_model, oracle_head, record_draft_lengths
+from ..support.engine import engine, generate
 from ..support.families import HYBRID_ENGINE
 from ..support.models import IDS, Folder, encode, with_tokenizer
 from ..support.tiny import saved_type
@@ -50,19 +50,6 @@ def answers(llm, *requests):
     return [([] if IS_OLDEST and isinstance(c.stop_reason, str) else list(c.token_ids), c.text) for c in completions]
 
 
-def record_drafts(llm):
-    runner, drafts = runner_of(llm), []
-    take = runner.take_draft_token_ids
-
-    def take_and_record():
-        taken = take()
-        drafts.append(taken.draft_token_ids if taken else [])
-        return taken
-
-    runner.take_draft_token_ids = take_and_record
-    return drafts
-
-
 @pytest.mark.parametrize("family", ["mamba2", "lfm2"])
 def test_recurrent_layers_that_vllm_cannot_roll_back_are_refused(family, tmp_path):
     _, folder = saved_type(family, tmp_path / "float")
@@ -86,9 +73,9 @@ def test_a_delta_net_is_rolled_back_past_drafts_of_any_length(tmp_path):
     with engine(folder, **settings) as llm:
         wanted = chosen_logprobs(llm)
     with engine(folder, **settings, **looking_up(3)) as llm:
-        drafts = record_drafts(llm)
+        drafts = record_draft_lengths(llm)
         torch.testing.assert_close(chosen_logprobs(llm), wanted, atol=0.1, rtol=0)
-    assert {len(draft) for step in drafts for draft in step} >= {0, 1, 3}
+    assert {length for step in drafts for length in step} >= {0, 1, 3}
 
 
 def test_only_a_long_context_is_shared_among_threads(target, monkeypatch):
@@ -136,13 +123,13 @@ def start(target, drafter, **settings):
 
 
 @pytest.mark.parametrize("drafter", ["lookup", "head"])
-def test_every_kind_of_request_gets_its_own_answer_alone_and_mixed(drafter, target, expected):
+def test_every_kind_of_request_gets_its_own_answer_alone_and_mixed(drafter, target, expected, nano_log):
     with start(target, drafter, enable_prefix_caching=True) as llm:
-        drafts = record_drafts(llm)
+        drafts = record_draft_lengths(llm)
         for name, (request, wanted) in expected.items():
             drafts.clear()
             assert answers(llm, request) == wanted, name
-            assert any(len(set(map(len, step))) > 1 for step in drafts), name
+            assert any(len(set(step)) > 1 for step in drafts), name
         mixtures = [["seeded", "nucleus"], ["penalties", "structured", "bad_words"], ["log-probabilities", "penalties"]]
         if not IS_OLDEST:  # there a seed holds only if every request of the batch has one
             mixtures.append(["penalties", "seeded", "structured", "nucleus"])
@@ -150,8 +137,7 @@ def test_every_kind_of_request_gets_its_own_answer_alone_and_mixed(drafter, targ
             requests, wanted = zip(*map(expected.get, mixed), strict=True)
             assert answers(llm, *requests) == [answer for some in wanted for answer in some]
         assert acceptance(llm)[0] > 0.4 and acceptance(llm)[3] > 0.02
-        if drafter == "head":
-            assert runner_of(llm).drafter.model.model.forward.replayed_steps > 0
+    assert ("the head's steps are replayed" in nano_log.text) == (drafter == "head")
 
 
 @pytest.mark.parametrize("drafter", ["lookup", "head"])
@@ -180,6 +166,6 @@ def test_a_stored_head_without_counts_drafts_with_the_lookup(head, model):
     with engine(FIXTURES / model) as llm:
         wanted = generate(llm, prompts, **settings)[0].outputs[0].token_ids
     with engine(FIXTURES / model, **drafting(FIXTURES / head)) as llm:
-        drafts = record_drafts(llm)
+        drafts = record_draft_lengths(llm)
         assert generate(llm, prompts, **settings)[0].outputs[0].token_ids == wanted
-    assert len({len(draft) for step in drafts for draft in step}) > 1
+    assert len({length for step in drafts for length in step}) > 1

@@ -100,4 +100,5 @@ def test_the_engines_config_is_the_float_models(family, tmp_path):
 
     source = saved_type(family, tmp_path / "float")[1]
     stock, ours = settings(), settings(quantization="nano_int8")
-    assert {key for key in stock | ours if stock.get(key) != ours.get(key)} == {("model_config", "quantization")}
+    differences = {key for key in stock | ours if stock.get(key) != ours.get(key)}
+    assert differences == {("model_config", "quantization"), ("parallel_config", "worker_cls")}

@@ -9,10 +9,10 @@ using Int = int64_t;
 
 extern "C" {
 void nano_use_threads(int32_t (*)(Int, Int, Int, Body, void*), int32_t (*)(uint32_t*));
-Int nano_supports(Int);
+Int nano_support(Int);
 Int nano_token_bytes(Int);
 Int nano_packed_bytes(void*, Int, Int, Int);
-void nano_pack(void*, Int, Int, Int, void*, void*, Int, Int, double, double, Int, void*);
+Int nano_pack(void*, Int, Int, Int, void*, void*, Int, Int, double, double, Int, void*);
 Int nano_linear(void*, Int, Int, void*, Int, Int, Int, void*, void*, Int);
 Int nano_norm_encode(void*, Int, Int, void*, Int, Int, void*, double, void*, void*, void*, Int);
 Int nano_multiply(void*, Int, Int, void*, Int, Int, void*, void*, Int);
@@ -104,7 +104,7 @@ void run_experts(Activation activation, Int tokens) {
 
 int main(int, char** arguments) {
   isa = atoi(arguments[1]);
-  if (!nano_supports(isa)) return puts("unsupported"), 0;
+  if (nano_support(isa) != kUsable) return puts("unsupported"), 0;
   const auto serially = [](Int begin, Int end, Int, Body body, void* context) { return body(begin, end, context), 0; };
   nano_use_threads(serially, [](uint32_t* count) { return *count = threads, 0; });
   for (int bits : {8, 7, 6, 5, 4, 3, 2, 0}) {

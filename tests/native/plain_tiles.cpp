@@ -1,4 +1,4 @@
-// The AMX kernel with its five tile operations in plain C, as Intel's manual defines them. It replaces processor.cpp.
+// The AMX kernel with its six tile operations in plain C, as Intel's manual defines them. It replaces processor.cpp.
 #include <cassert>
 #include <cstdio>
 #include <cstdlib>
@@ -41,6 +41,7 @@ struct Tiles {
     memcpy(bytes, fields + 16, sizeof bytes);
     memcpy(rows, fields + 48, sizeof rows);
   }
+  static void release() { memset(rows, 0, sizeof rows); }
   template <int Tile>
   static void zero() {
     memset(tiles[Tile], 0, sizeof tiles[Tile]);
@@ -73,6 +74,9 @@ const Routines& routines(IsaId) {
   return plain;
 }
 
-NANO_API int64_t nano_supports(IsaId) { return !atexit([] { assert(Tiles::products > 1000); }); }
+NANO_API Support nano_support(IsaId) {
+  atexit([] { assert(Tiles::products > 1000 && Tiles::rows[0] == 0); });  // they were used, and released
+  return kUsable;
+}
 
 }  // namespace nano

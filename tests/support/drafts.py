@@ -8,6 +8,7 @@ from vllm_nano_plugin import MtpWrapper, load_model
 from vllm_nano_plugin.checkpoint.reader import Checkpoint
 from vllm_nano_plugin.draft.storage import write_draft
 
+from .engine import generate, model_of
 from .models import randomize, tiny_model
 
 FIXED_LENGTH = {"gate_drafts": False}
@@ -52,7 +53,7 @@ def drafting(head, length=3):
 
 
 def looking_up(length=5):
-    config = {"method": "custom_class", "model": "vllm_nano_plugin.LookupProposer", "num_speculative_tokens": length}
+    config = {"method": "nano_lookup", "num_speculative_tokens": length}
     return {"speculative_config": config, "disable_log_stats": False}
 
 
@@ -61,6 +62,31 @@ def acceptance(llm):
     metrics = {metric.name: metric for metric in llm.get_metrics()}
     drafts = metrics["vllm:spec_decode_num_drafts"].value
     return [hits / drafts for hits in metrics["vllm:spec_decode_num_accepted_tokens_per_pos"].values]
+
+
+def verified_drafts(llm, prompt, tokens):
+    """A greedy answer, and the drafts that the model was given to verify in each step after the prompt."""
+    inputs = []
+
+    def note(model, positional, arguments):
+        inputs.append(arguments["input_ids"].tolist())
+
+    with model_of(llm).register_forward_pre_hook(note, with_kwargs=True):
+        (output,) = generate(llm, [prompt], max_tokens=tokens, ignore_eos=True)
+    return list(output.outputs[0].token_ids), [ids[1:] for ids in inputs[1:]]
+
+
+def record_draft_lengths(llm):
+    """A list that gains, with each step, the lengths of the drafts that the scheduler is told of."""
+    scheduler, lengths = llm.llm_engine.engine_core.engine_core.scheduler, []
+    update = scheduler.update_draft_token_ids
+
+    def record(drafts, *args, **kwargs):
+        lengths.append([len(draft) for draft in drafts.draft_token_ids])
+        update(drafts, *args, **kwargs)
+
+    scheduler.update_draft_token_ids = record
+    return lengths
 
 
 def write_prompts(path, count=12):

@@ -69,10 +69,6 @@ def model_of(llm):
     return llm.apply_model(lambda model: model)[0]
 
 
-def runner_of(llm):
-    return llm.collective_rpc(lambda worker: worker.model_runner)[0]
-
-
 def shares_table(model):
     """Whether the head multiplies by the embedding's own rows, and holds none."""
     head = model.lm_head

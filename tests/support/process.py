@@ -31,10 +31,12 @@ def logprobs_in_new_process(model, scratch, compiled=False, environment=None, **
 if __name__ == "__main__":
     from .drafts import acceptance
     from .engine import engine, generate, inspect_models_in_process, score
+    from .interpreter import speed_up_tritons_interpreter
     from .models import IDS
 
     settings = json.loads(sys.argv[3])
     inspect_models_in_process()
+    speed_up_tritons_interpreter()
     with engine(sys.argv[1], **settings) as llm:
         if "speculative_config" in settings:  # the result is then the greedy tokens and the acceptance
             outputs = generate(llm, IDS, max_tokens=30, ignore_eos=True)

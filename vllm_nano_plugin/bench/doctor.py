@@ -1,4 +1,4 @@
-"""Checks the kernels on this machine's real device against plain torch on the CPU."""
+"""Checks the kernels on this machine's real device against plain torch on the CPU, and the patches against its vLLM."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -6,7 +6,7 @@ from importlib import metadata
 
 import torch
 
-from ..errors import OptionError
+from ..errors import NanoError, OptionError
 from ..kernels.base import Activations, Kernel, LayerConfig, set_tensors
 from ..kernels.experts import ExpertsConfig, ExpertsKernel, PortableExperts
 from ..kernels.portable import PortableKernel
@@ -14,6 +14,8 @@ from ..kernels.selection import choose_kernel
 from ..numerics.rows import Rows, quantize_rows
 from ..serving.backends import Backend
 from ..serving.backends.schemes import ModelTraits
+from ..serving.patch import Patch
+from ..serving.patches import PATCHES
 from .layer_timing import EXAMPLE_SCALE, ModeTiming, loaded_layer, time_fusion
 
 PACKAGES = ("vllm-nano-plugin", "vllm", "vllm-ascend", "torch", "torch-npu", "transformers")
@@ -39,12 +41,24 @@ class Check:
 
 
 @dataclass(frozen=True)
+class PatchState:
+    target: str
+    scope: str
+    releases: str
+    reason: str
+    exit: str
+    is_needed: bool  # with this vLLM, on this device
+    failure: str | None
+
+
+@dataclass(frozen=True)
 class Diagnosis:
     versions: dict[str, str]
     device: str
     chosen: dict[str, str]  # the kernel for each kind of layer, by default
     declined: list[str]
     checks: list[Check]
+    patches: list[PatchState]
     timings: list[ModeTiming] = field(default_factory=list)
 
 
@@ -89,7 +103,17 @@ def diagnose(backend: Backend, device: torch.device) -> Diagnosis:
         for layers, config in defaults.items()
     }
     versions = {name: found.version for name in PACKAGES for found in metadata.distributions(name=name)}
-    return Diagnosis(versions, backend.describe(), chosen, list(declined), checks)
+    return Diagnosis(versions, backend.describe(), chosen, list(declined), checks, list(map(_check_patch, PATCHES)))
+
+
+def _check_patch(patch: Patch) -> PatchState:
+    failure = None
+    if patch.is_needed:
+        try:
+            patch.find()
+        except NanoError as error:
+            failure = str(error)
+    return PatchState(patch.target, patch.scope, patch.releases, patch.reason, patch.exit, patch.is_needed, failure)
 
 
 def _check_rounding(device: torch.device) -> Check:

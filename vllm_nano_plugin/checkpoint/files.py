@@ -2,9 +2,10 @@
 
 import json
 import os
+import zipfile
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ..errors import CheckpointError, OptionError
@@ -24,6 +25,7 @@ MODELSLIM_DESCRIPTION = "quant_model_description.json"
 MODELSLIM_STEM = "quant_model_weights"
 MODELSLIM_FILES = "quant_model_weight*.safetensors"  # older releases leave out the s
 MAX_JSON_BYTES = 64 << 20
+_NOT_CONTENT = (".git*", "*.md", "licen[cs]e*", "notice*", "*.png", "*.jpg", "*.svg")
 
 # What is downloaded to read a model. Writing a copy of it fetches the rest (companions.py).
 MODEL_FILES = (
@@ -47,13 +49,26 @@ def user_path(path: PathLike) -> Path:
 
 
 def is_overlay(path: Path) -> bool:
+    """An overlay's folder, its zip, or a folder with that zip and no model."""
     if path.is_file():
-        return path.suffix.lower() == ".zip"
-    return holds_only_an_overlay([entry.name for entry in path.glob("*")])
+        return _is_zipped_overlay(path)
+    has_overlay = (path / OVERLAY_WEIGHTS).is_file() or any(map(_is_zipped_overlay, path.glob("*.[zZ][iI][pP]")))
+    return has_overlay and not (path / CONFIG).exists()
+
+
+def _is_zipped_overlay(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(PurePosixPath(name).name == OVERLAY_WEIGHTS for name in archive.namelist())
+    except (OSError, zipfile.BadZipFile):
+        return False
 
 
 def holds_only_an_overlay(names: Sequence[str]) -> bool:
-    return CONFIG not in names and any(name == OVERLAY_WEIGHTS or name.lower().endswith(".zip") for name in names)
+    """For a hub model's files. A zip there cannot be looked into, so it counts only if there is nothing else."""
+    content = [name.lower() for name in names if not matches(name.lower(), _NOT_CONTENT)]
+    is_one_zip = len(content) == 1 and content[0].endswith(".zip")
+    return is_one_zip or (OVERLAY_WEIGHTS in names and CONFIG not in names)
 
 
 def overlay_error(model: PathLike) -> CheckpointError:

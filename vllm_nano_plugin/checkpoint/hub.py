@@ -40,6 +40,15 @@ def list_files(name: str, revision: str | None) -> list[str]:
         return []
 
 
+def is_cached(name: str, revision: str | None, file: str) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        return isinstance(try_to_load_from_cache(name, file, revision=revision), str)
+    except ValueError:  # it is no hub name
+        return False
+
+
 def model_in(folder: Path) -> HubModel | None:
     """Which model a folder of the hub's cache holds."""
     found = _CACHED_SNAPSHOT.search(os.path.abspath(folder))

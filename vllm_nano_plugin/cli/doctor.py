@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 def doctor(
     as_json: AsJson = False,
-    quick: Annotated[bool, typer.Option("--quick", help="Check the kernels only: no engine and no timing.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Check the kernels and patches only: no engine and no timing.")] = False,
 ) -> None:
     """Check each kernel and a tiny model's answers on the real device, and time each activation mode."""
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
@@ -32,8 +32,17 @@ def doctor(
         timings = list(time_modes(backend, device)) if can_be_timed else []
         diagnosis = replace(diagnosis, checks=[*diagnosis.checks, *check_engine()], timings=timings)
     (print_json if as_json else _print)(diagnosis)
-    if not all(check.passed for check in diagnosis.checks):
+    if not all(check.passed for check in diagnosis.checks) or any(patch.failure for patch in diagnosis.patches):
         raise typer.Exit(1)
+
+
+def _print_patches(diagnosis: "Diagnosis") -> None:
+    print("Patches to vLLM:")
+    for patch in diagnosis.patches:
+        state = f"FAILED {patch.failure}" if patch.failure else "ok" if patch.is_needed else "not needed here"
+        print(f"  {patch.target} ({patch.scope}; vLLM {patch.releases or 'of any release'}): {state}")
+        if patch.is_needed:
+            print(f"    Why: {patch.reason}\n    To drop it: {patch.exit}")
 
 
 def _print(diagnosis: "Diagnosis") -> None:
@@ -42,6 +51,7 @@ def _print(diagnosis: "Diagnosis") -> None:
     print("Default kernels: " + ", ".join(f"{layers}: {kernel}" for layers, kernel in diagnosis.chosen.items()))
     for reason in diagnosis.declined:
         print(f"Not checked: {reason}")
+    _print_patches(diagnosis)
     print_table(
         ["kernel", "dtype", "operation", "error", "result", "fused, us", "unfused, us"],
         (

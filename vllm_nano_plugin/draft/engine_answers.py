@@ -1,7 +1,7 @@
 """Answers from vLLM, which refills its batch and multiplies in int8."""
 
-import gc
 from collections.abc import Callable, Collection
+from functools import partial
 from importlib.util import find_spec
 from itertools import takewhile
 from typing import Any
@@ -12,7 +12,7 @@ from ..checkpoint.reader import Checkpoint
 from ..checkpoint.schema import QUANT_METHOD
 from ..errors import NanoError
 from ..serving.engine import sampling as sampling_parameters
-from ..serving.engine import start_engine
+from ..serving.engine_process import EngineProcess
 from .answers import CACHE_BYTES, LEAST_TOKENS, Answer, Sampling
 
 _SEQUENCES = 128
@@ -21,7 +21,7 @@ _BATCH = 3 * _SEQUENCES  # a finished answer's place is filled at once
 
 class EngineAnswerer:
     def __init__(self, target: Checkpoint, tokens: int, stop_tokens: Collection[int]) -> None:
-        """Raises NanoError where no engine can show its hidden states."""
+        """Raises NanoError where no engine can start."""
         if not find_spec("vllm"):
             raise NanoError("vLLM is not installed")
         settings: dict[str, Any] = {
@@ -29,47 +29,49 @@ class EngineAnswerer:
             "kv_cache_memory_bytes": CACHE_BYTES,
             "enforce_eager": True,
         }
-        self._llm = start_engine(str(target.folder), tokens=tokens, sequences=_SEQUENCES, **settings)
-        from ..serving.compat import keep_earlier_instances_working  # imports vLLM, whose environment is only now set
-        from ..serving.engine import served_model
-        from ..serving.states import StateRecorder
-
-        keep_earlier_instances_working(served_model(self._llm))
+        self._engine = EngineProcess(str(target.folder), tokens=tokens, sequences=_SEQUENCES, **settings)
+        self._engine.run(lambda llm: llm.collective_rpc("record_hidden_states"))
         self._stop_tokens = sorted(stop_tokens)
-        try:
-            self._recorder = StateRecorder(self._llm)
-        except NanoError:
-            self.close()
-            raise
 
     def batch_size(self, tokens: int) -> int:
         return _BATCH
 
     def answer(self, prompts: list[list[int]], sampling: Sampling, out_of_time: Callable[[], bool]) -> list[Answer]:
-        engine = self._llm.llm_engine
-        # A token's state exists only once the next is asked for, so one more is written and then dropped.
-        parameters = sampling_parameters(
-            sampling.max_tokens + 1, temperature=sampling.temperature, stop_token_ids=self._stop_tokens
-        )
-        requests = [
-            engine.add_request(str(row), {"prompt_token_ids": prompt}, parameters) for row, prompt in enumerate(prompts)
-        ]
+        requests = self._engine.run(partial(_add_requests, prompts, sampling, self._stop_tokens))
         written: list[list[int]] = [[] for _ in prompts]
-        steps = 0
-        while engine.has_unfinished_requests():
-            for output in engine.step():
-                written[int(output.request_id)] = list(output.outputs[0].token_ids)
+        steps, is_running = 0, bool(prompts)
+        while is_running and (steps <= LEAST_TOKENS or not out_of_time()):
+            answers_so_far, is_running = self._engine.run(_step)
+            for row, tokens in answers_so_far.items():
+                written[row] = tokens
             steps += 1
-            if steps > LEAST_TOKENS and out_of_time():
-                engine.abort_request([str(row) for row in range(len(prompts))])
-        states = self._recorder.take()
+        states = self._engine.run(partial(_end_requests, len(prompts)))
         begun = takewhile(lambda row: len(written[row]) > 1 or not out_of_time(), range(len(prompts)))
         return [_answer(prompts[row], written[row], states[requests[row]]) for row in begun]
 
     def close(self) -> None:
-        self._llm.llm_engine.engine_core.shutdown()
-        vars(self).clear()
-        gc.collect()  # training needs the cache's memory
+        self._engine.close(at_once=True)  # training needs the cache's memory
+
+
+def _add_requests(prompts: list[list[int]], sampling: Sampling, stop_tokens: list[int], llm: Any) -> list[str]:
+    """Returns the engine's own ids."""
+    # A token's state exists only once the next is asked for, so one more is written and then dropped.
+    parameters = sampling_parameters(
+        sampling.max_tokens + 1, temperature=sampling.temperature, stop_token_ids=stop_tokens
+    )
+    add = llm.llm_engine.add_request
+    return [add(str(row), {"prompt_token_ids": prompt}, parameters) for row, prompt in enumerate(prompts)]
+
+
+def _step(llm: Any) -> tuple[dict[int, list[int]], bool]:
+    """The answers that have grown, by their rows, and whether any is unfinished."""
+    grown = {int(output.request_id): list(output.outputs[0].token_ids) for output in llm.llm_engine.step()}
+    return grown, llm.llm_engine.has_unfinished_requests()
+
+
+def _end_requests(count: int, llm: Any) -> dict[str, torch.Tensor]:
+    llm.llm_engine.abort_request([str(row) for row in range(count)])
+    return llm.collective_rpc("take_hidden_states")[0]
 
 
 def _answer(prompt: list[int], written: list[int], states: torch.Tensor) -> Answer:

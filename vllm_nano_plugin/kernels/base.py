@@ -48,17 +48,34 @@ class Gated(NamedTuple):
     def ndim(self) -> int:
         return self.gate_up.ndim
 
+    @property
+    def shape(self) -> torch.Size:
+        return self.gate_up.shape
+
+    def is_contiguous(self) -> bool:
+        return False
+
 
 class Quantized(NamedTuple):
-    """A layer's input, already rounded by that layer's own kernel."""
+    """A layer's input, already rounded by that layer's own kernel.
+
+    Like `Gated`, it answers what vLLM's linears and transformers' attention ask of any input.
+    """
 
     codes: torch.Tensor
     scales: torch.Tensor | None = None
 
     @property
     def ndim(self) -> int:
-        """vLLM 0.35 asks any input for this."""
         return self.codes.ndim
+
+    @property
+    def shape(self) -> torch.Size:
+        """The last size is the kernel's own."""
+        return self.codes.shape
+
+    def is_contiguous(self) -> bool:
+        return False  # so vLLM leaves flattening it to us
 
 
 class Kernel(ABC):

@@ -31,8 +31,8 @@ class NativeKernel(Kernel):
         if config.device_type != "cpu":
             return "it runs on CPUs"
         try:
-            if not native.library().nano_supports(cls.isa):
-                return "the processor lacks these instructions"
+            if reason := native.why_unusable(cls.isa):
+                return reason
         except OSError as error:
             return str(error)
         if (cap := os.environ.get("ATEN_CPU_CAPABILITY")) in cls.excluded_by:

@@ -22,17 +22,23 @@ from .recording import RECORDER
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _ACTIVATIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3, "relu2_no_mul": 4, "swigluoai": 5}
 _HUGE_PAGE = 2 << 20
+_WHY_UNUSABLE = (  # in the order of `Support`, in nano.h
+    None,
+    "the processor lacks these instructions",
+    "the compiler was too old for these instructions; install the plugin again with GCC 11 or later",
+    "Linux refused this process the use of AMX, which needs kernel 5.16 or later",
+)
 
 # Argument types: i for an integer or an address, d for a double.
 _SIGNATURES = {
     "nano_use_threads": "ii",
-    "nano_supports": "i",
+    "nano_support": "i",
     "nano_packed_bytes": "iiii",
-    "nano_pack": "iiiiiiiiddii",
     "nano_token_bytes": "i",
 }
-# These return 0 if their arguments do not fit.
+# These return a status: 0 if their arguments do not fit, and a negative number if memory ran out.
 _CHECKED_SIGNATURES = {
+    "nano_pack": "iiiiiiiiddii",
     "nano_lookup": "iiiiii",
     "nano_linear": "iiiiiiiiii",
     "nano_norm": "iiiiiiiidiii",
@@ -54,13 +60,17 @@ def library() -> ctypes.CDLL:
     for name, signature in (_SIGNATURES | _CHECKED_SIGNATURES).items():
         function = getattr(loaded, name)
         function.argtypes = [ctypes.c_double if letter == "d" else ctypes.c_int64 for letter in signature]
-        function.restype = _require if name in _CHECKED_SIGNATURES else ctypes.c_int64
+        function.restype = _check_status if name in _CHECKED_SIGNATURES else ctypes.c_int64
     torch_library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
     if not hasattr(torch_library, "torch_parallel_for"):
         raise OSError(f"torch {torch.__version__} does not share its threads; 2.10 and later do")
     threads = (torch_library.torch_parallel_for, torch_library.torch_get_num_threads)
     loaded.nano_use_threads(*(ctypes.cast(function, ctypes.c_void_p).value for function in threads))
     return loaded
+
+
+def why_unusable(isa: int) -> str | None:
+    return _WHY_UNUSABLE[library().nano_support(isa)]
 
 
 def mapped_bytes(size: int) -> torch.Tensor:
@@ -94,7 +104,8 @@ def pack(
     )
     _require(not rotates or can_rotate(*(q.shape[1] for q, _ in matrices)))
     sources = [(_address(q), *q.shape, may_narrow) for q, _ in matrices]
-    *starts, needed = accumulate((library().nano_packed_bytes(*source) for source in sources), initial=0)
+    sizes = [_check_status(library().nano_packed_bytes(*source)) for source in sources]
+    *starts, needed = accumulate(sizes, initial=0)
     if needed > (size or needed):
         raise ValueError("nano_int8: the new rows have more bits than those that they replace. Restart the engine.")
     packed = mapped_bytes(size or needed)
@@ -107,6 +118,13 @@ def pack(
 def _require(holds: object) -> None:
     if not holds:
         raise ValueError("nano_int8: an input's shape, dtype or range does not match the packed weight")
+
+
+def _check_status(status: int) -> int:
+    if status < 0:
+        raise MemoryError("nano_int8: a CPU kernel could not get its working memory. Free some, or use smaller batches.")
+    _require(status)
+    return status
 
 
 def _run(name: str, *arguments: float) -> None:

@@ -26,9 +26,11 @@ def choose_kernel(config: LayerConfig, candidates: Sequence[type[Kernel]], wante
     if wanted != "auto":
         if wanted not in by_name:
             raise OptionError(f"nano: kernel {wanted!r} is unknown here. Use auto or one of: {', '.join(by_name)}.")
-        if reason := by_name[wanted].why_not(config):
+        reason = by_name[wanted].why_not(config)
+        if reason is None:
+            return Choice(by_name[wanted](config), "asked for")
+        if not config.is_table:  # some kernels are only for linears, so a table then chooses for itself
             raise OptionError(f"nano: kernel {wanted!r} cannot be used: {reason}. Leave the option out.")
-        return Choice(by_name[wanted](config), "asked for")
     declined: list[str] = []
     for name, kernel in by_name.items():
         reason = kernel.why_not(config)

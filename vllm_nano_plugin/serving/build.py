@@ -1,9 +1,9 @@
-"""The one wrap around vLLM's building of a model, which keeps its own class and name."""
+"""What is done before and after vLLM builds a Nano model."""
 
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from vllm.config import set_current_vllm_config
@@ -23,8 +23,8 @@ from .methods import NanoLinearMethod
 from .norms import use_native_norms
 from .placement import Placement
 from .plan import Plan
-from .reloading import guard_loaders
-from .replay.replayer import Replayer, why_no_replay
+from .replay.replayer import Replayer
+from .replay.rule import why_no_replay
 from .tables import convert_tables, find_own_head
 
 _WIDENED = (
@@ -38,21 +38,23 @@ def is_being_built(vllm_config: Any) -> bool:
     return placement is not None and placement.is_open and placement.has_builder
 
 
-def build_model(vllm_config: Any, model_config: Any, prefix: str, construct: Callable[[], Any]) -> Any:
-    """`construct` is vLLM's own way to build the model. The result has int8 layers, and loads our checkpoints."""
+def begin_model(vllm_config: Any, model_config: Any, prefix: str) -> Placement:
+    """Before vLLM builds the model, whose linears then get int8 methods."""
+    placement = vllm_config.quant_config.placement = Placement.for_engine(vllm_config, model_config, prefix)
+    placement.has_builder = True
+    _check_settings(vllm_config, placement.plan, is_pooling=model_config.runner_type == "pooling")
+    _prepare_configs(vllm_config, model_config, placement.plan)
+    return placement
+
+
+def finish_model(model: Any, vllm_config: Any, model_config: Any) -> None:
+    """Before its weights come. It then has int8 tables and fused norms, and loads our checkpoints."""
     nano: NanoConfig = vllm_config.quant_config
-    placement = nano.placement = Placement.for_engine(vllm_config, model_config, prefix)
-    placement.has_builder, plan = True, placement.plan
-    is_pooling = model_config.runner_type == "pooling"
-    _check_settings(vllm_config, plan, is_pooling)
-    _prepare_configs(vllm_config, model_config, plan)
-    guard_loaders()
-    try:
-        model = construct()
-        with set_current_vllm_config(vllm_config):
-            placement.claim_by_path(model, nano)
-    finally:
-        placement.is_open = False
+    placement: Placement = vllm_config.quant_config.placement
+    plan, is_pooling = placement.plan, model_config.runner_type == "pooling"
+    with set_current_vllm_config(vllm_config):
+        placement.claim_by_path(model, nano)
+    placement.is_open = False
     placement.drop_unused_claims(model)
 
     # A reranker's loader takes two rows of the head, or of the embedding that it is tied to, as floats.
@@ -72,13 +74,12 @@ def build_model(vllm_config: Any, model_config: Any, prefix: str, construct: Cal
     model.load_weights = WeightLoader(model, placement, vllm_config, reads_head)
     record_metadata_for_reloading(model)  # vLLM has recorded the float tables
     _log_choices(model, placement)
-    return model
 
 
 def _shorten_cpu_steps(model: Any, placement: Placement, vllm_config: Any, model_config: Any) -> None:
     if not vllm_config.compilation_config.mode:  # the compiler fuses norms by itself
         use_native_norms(model, placement)
-    if reason := why_no_replay(vllm_config, model_config) if placement.plan.options.replay else "replay is off":
+    if reason := why_no_replay(vllm_config, model_config):
         compat.logger.info("nano_int8: steps are not replayed, since %s", reason)
     else:
         model.forward = Replayer(model)
@@ -103,9 +104,7 @@ def _prepare_configs(vllm_config: Any, model_config: Any, plan: Plan) -> None:
         # Nano configs may call a tied head untied, and vLLM unties one that is stored a second time.
         for config in (model_config.hf_config, model_config.hf_text_config):
             config.tie_word_embeddings = plan.served.tied
-    if plan.checkpoint and vllm_config.load_config.load_format == "auto":
-        vllm_config.load_config.load_format = "hf"  # or vLLM would prefer a Mistral model's second set of files
-    if getattr(vllm_config.parallel_config, "enable_ep_weight_filter", False):
+    if vllm_config.parallel_config.enable_ep_weight_filter:
         # It would hide tensors that the checks need to see. Other ranks' experts are still not rounded or kept.
         vllm_config.parallel_config.enable_ep_weight_filter = False
         compat.logger.info("nano_int8: --enable-ep-weight-filter is ignored, so that every tensor is checked")

@@ -1,83 +1,115 @@
-"""Every difference between vLLM versions, and every use of a table that vLLM does not promise to keep."""
+"""Every difference between releases of vLLM and vllm-ascend, each with its reason. patches.py has the patches."""
 
 import inspect
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Literal
 
 import vllm
+from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 from vllm.logger import init_logger
-
-from ..errors import OptionError
 
 # Under `vllm`, so that vLLM's log settings apply.
 logger = init_logger("vllm.nano_int8")
 
-OLDEST_TESTED, NEWEST_TESTED = (0, 23), (0, 35)
-TESTED_RANGE = "{}.{} to {}.{}".format(*OLDEST_TESTED, *NEWEST_TESTED)
+OLDEST_TESTED, NEWEST_TESTED = "0.23", "0.36"
+TESTED_RANGE = f"{OLDEST_TESTED} to {NEWEST_TESTED}"
 
-# The first functions to read a model's config.json: from the engine's arguments, and from `ModelConfig`.
-CONFIG_READERS = (
-    ("vllm.engine.arg_utils", "maybe_override_with_speculators"),
-    ("vllm.config.model", "get_config"),
-)
-MODEL_BUILDER = "vllm.model_executor.model_loader.base_loader", "initialize_model"
+# The V1 model runner, and its `custom_class` proposers, gave way to V2's registry of speculators.
+WITH_V1_RUNNER, WITH_SPECULATOR_REGISTRY = "<0.34", ">=0.34"
+# On a CPU, before these, a gated delta net cannot verify drafts.
+WITH_DRAFTS_FOR_DELTA_NETS = ">=0.26"
 
-ENGINE_CONFIG_CHECK = "vllm.config.vllm", "VllmConfig.try_verify_and_update_config"  # runs before the defaults are set
-CPU_MODEL_LOADER = "vllm.v1.worker.cpu_model_runner", "CPUModelRunner.load_model"
-SPECULATOR_REGISTRY = "vllm.v1.worker.gpu.spec_decode.speculator_config"  # from 0.35, in place of `custom_class`
-# These build a model without the loader that we wrap, or fill it without calling its `load_weights`.
-_UNSUPPORTED_LOADERS = ("tensorizer", "gguf", "ipc_cache", "sharded_state", "runai_streamer_sharded", "modelexpress")
+
+def vllm_is(releases: str) -> bool:
+    """Whether the running vLLM is among `releases`, such as ">=0.26,<0.33"."""
+    return _is_among(vllm.__version__, releases)
+
+
+@cache
+def _is_among(version: str, releases: str) -> bool:
+    return SpecifierSet(releases).contains(_release_of(version) or NEWEST_TESTED)
+
+
+def _release_of(version: str) -> str | None:
+    """None for a source tree without its tags, which calls itself "dev" or "0.1.dev123"."""
+    try:
+        parsed = Version(version)
+    except InvalidVersion:
+        return None
+    return f"{parsed.major}.{parsed.minor}" if parsed >= Version("0.2") else None
 
 
 def warn_if_untested() -> None:
-    try:
-        tested = OLDEST_TESTED <= Version(vllm.__version__).release[:2] <= NEWEST_TESTED
-    except InvalidVersion:  # a source tree that was never built calls itself "dev"
-        tested = False
-    if not tested:
-        logger.warning_once("nano_int8 is tested on vLLM %s, and this is %s.", TESTED_RANGE, vllm.__version__)
-
-
-def on_model_config(architecture: str, callback: Callable[[Any], None]) -> None:
-    """Call back with each `ModelConfig` of this architecture, just before its quantization is checked."""
-    from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
-
-    existing: Any = MODELS_CONFIG_MAP.get(architecture, VerifyAndUpdateConfig)
-
-    class Hook(existing):
-        @staticmethod
-        def verify_and_update_model_config(model_config: Any) -> None:
-            existing.verify_and_update_model_config(model_config)
-            callback(model_config)
-
-    MODELS_CONFIG_MAP[architecture] = Hook
-
-
-def require_supported_loader(vllm_config: Any) -> None:
-    load_format = vllm_config.load_config.load_format
-    if load_format in _UNSUPPORTED_LOADERS:
-        raise OptionError(f"nano_int8 cannot be loaded with --load-format {load_format}. Leave that flag out.")
-    if _reloads_in_place(vllm_config):
-        raise OptionError(
-            "nano_int8 repacks its weights, so vLLM cannot write updates straight into them. "
-            "Set VLLM_RELOAD_MODE=layerwise."
+    if _release_of(vllm.__version__) is None or not vllm_is(f">={OLDEST_TESTED},<={NEWEST_TESTED}"):
+        logger.warning(
+            "nano_int8 is tested on vLLM %s, and this is %s. Its checks of vLLM's hooks passed, so it goes on.",
+            TESTED_RANGE,
+            vllm.__version__,
         )
 
 
-def _reloads_in_place(vllm_config: Any) -> bool:
-    """0.35 does so by default once a weight transfer is configured."""
-    from vllm.config import set_current_vllm_config
+def runner_kind(vllm_config: Any) -> Literal["V1", "V2", "standalone"]:
+    """The last is for CPUs other than x86 that lack Triton. It has V2's interface, and cannot draft."""
+    from vllm.platforms import current_platform
 
-    module = "vllm.model_executor.model_loader.reload.direct"
-    if not find_spec(module):
+    if vllm_is(WITH_V1_RUNNER):
+        return "V2" if vllm_config.use_v2_model_runner else "V1"
+    is_standalone = current_platform.is_cpu() and current_platform.uses_standalone_cpu_model_runner()
+    return "standalone" if is_standalone else "V2"
+
+
+def is_unset(setting: Any) -> bool:
+    """Whether the user left a field to vLLM. From 0.36 some have a sentinel in the place of None."""
+    if vllm_is("<0.36"):
+        return setting is None
+    from vllm.config.utils import is_runtime_default
+
+    return setting is None or is_runtime_default(setting)
+
+
+def asks_for_direct_reload(vllm_config: Any) -> bool:
+    """In that mode, which came with 0.34, vLLM writes new weights straight into the parameters."""
+    if vllm_is("<0.34"):
         return False
-    with set_current_vllm_config(vllm_config):
-        return import_module(module).direct_reload_enabled()
+    transfer = vllm_config.weight_transfer_config
+    needs_it = vllm_is(">=0.35") and transfer is not None and transfer.backend == "sharded_rdt"
+    return needs_it or vllm.envs.VLLM_RELOAD_MODE == "direct"
+
+
+def rows_of_step(runner: Any, scheduler_output: Any) -> list[tuple[str, range]]:
+    """The requests of the step that has just run, in the order of its rows, each with its tokens' positions."""
+    if runner_kind(runner.vllm_config) == "V1":
+        batch = runner.input_batch
+        firsts = batch.num_computed_tokens_cpu
+    else:
+        batch = runner.execute_model_state.input_batch
+        firsts = batch.num_computed_tokens_np
+    scheduled = scheduler_output.num_scheduled_tokens
+    pairs = zip(batch.req_ids, firsts.tolist(), strict=False)
+    return [(request, range(first, first + scheduled[request])) for request, first in pairs]
+
+
+def transformers_backend_norms() -> tuple[type, ...]:
+    """From 0.25 that back end has an RMSNorm of its own, which differs only for an input that is split among ranks."""
+    if vllm_is("<0.25"):
+        return ()
+    from vllm.model_executor.models.transformers.fusers.rms_norm import TPAwareRMSNorm
+
+    return (TPAwareRMSNorm,)
+
+
+def activation_wrappers() -> tuple[type, ...]:
+    """From 0.35 that back end wraps a gated activation, and calls it with the linear that will read its output."""
+    if vllm_is("<0.35"):
+        return ()
+    from vllm.model_executor.models.transformers.fusers.glu import ActAndMulQuant
+
+    return (ActAndMulQuant,)
 
 
 def wanted_engine_config(error: BaseException) -> bool:
@@ -107,11 +139,11 @@ def abandon_reload(model: Any, model_config: Any) -> None:
 
 
 def mixed_precision_config(shape: Sequence[int], dtype: Any, bits: int) -> Any:
-    """For symmetric rows of this [N, K] shape. Only 0.23 has, and requires, `has_g_idx`."""
+    """For symmetric rows of this [N, K] shape. Before 0.30 it requires `has_g_idx`."""
     from vllm.model_executor.kernels.linear.mixed_precision.MPLinearKernel import MPLinearLayerConfig
     from vllm.scalar_type import scalar_types
 
-    older = {"has_g_idx": False} if "has_g_idx" in MPLinearLayerConfig.__dataclass_fields__ else {}
+    older = {"has_g_idx": False} if vllm_is("<0.30") else {}
     transposed = shape[1], shape[0]
     weight_type = scalar_types.uint8b128 if bits == 8 else scalar_types.uint4b8
     return MPLinearLayerConfig(transposed, transposed, weight_type, dtype, -1, False, **older)
@@ -123,14 +155,26 @@ def ascend_float_experts_method() -> Any:
     return import_module(f"vllm_ascend.ops.fused_moe.{module}").AscendUnquantizedFusedMoEMethod
 
 
+def ascend_moves_experts(settings: Any) -> bool:
+    """With the V1 runner vllm-ascend also dropped its own load balancing. It now uses vLLM's, which is checked apart."""
+    balancing = settings.eplb_config
+    is_balanced = vllm_is(WITH_V1_RUNNER) and (balancing.dynamic_eplb or balancing.expert_map_path)
+    return bool(is_balanced or ascend_option(settings, "mix_placement"))
+
+
+def ascend_option(settings: Any, name: str) -> Any:
+    """Its options come and go between releases. One that a release lacks cannot be on."""
+    return getattr(settings, name, None)
+
+
 def cpu_router_for_methods() -> Callable[..., Any] | None:
     """Before 0.30, vLLM's router calls a GPU operator, so on a CPU each method picks the experts itself."""
     from vllm.platforms import current_platform
 
     package = "vllm.model_executor.layers.fused_moe"
-    if not current_platform.is_cpu() or find_spec(f"{package}.router.cpu_router"):
+    if not current_platform.is_cpu() or vllm_is(">=0.30"):
         return None
-    module = "cpu_fused_moe" if find_spec(f"{package}.cpu_fused_moe") else "experts.cpu_moe"
+    module = "cpu_fused_moe" if vllm_is("<0.28") else "experts.cpu_moe"
     select_experts = import_module(f"{package}.{module}").select_experts
     settings = list(inspect.signature(select_experts).parameters)[2:]  # the layer has them under the same names
 
@@ -140,37 +184,9 @@ def cpu_router_for_methods() -> Callable[..., Any] | None:
     return select
 
 
-def has_speculator_registry() -> bool:
-    import vllm.config  # noqa: F401  (it imports the registry, where there is one)
-
-    return SPECULATOR_REGISTRY in sys.modules
-
-
-def uses_v2_runner(vllm_config: Any) -> bool:
-    """0.35 has no other, and so no switch."""
-    return getattr(vllm_config, "use_v2_model_runner", True)
-
-
 def draft_limit(runner: Any, scheduler_output: Any) -> int:
-    """The scheduler may lower it for a step, except in 0.23."""
-    return getattr(scheduler_output, "num_spec_tokens_to_schedule", runner.num_spec_tokens)
-
-
-def has_contextless_latent_attention(vllm_config: Any) -> bool:
-    """The one for CPUs without AMX takes several tokens for a whole prompt, and ignores the text before."""
-    layers = vllm_config.compilation_config.static_forward_context.values()
-    return any(type(getattr(layer, "impl", None)).__name__ == "CPUMLAImpl" for layer in layers)
-
-
-def cpu_delta_net_with_drafts() -> Any:
-    """The module that runs gated delta nets on a CPU, if it verifies drafts. That of 0.23 does not."""
-    from vllm.platforms import current_platform
-
-    name = "vllm.model_executor.layers.mamba.ops.cpu.gdn_attention"
-    if not current_platform.is_cpu() or not find_spec(name):
-        return None
-    module = import_module(name)
-    return module if hasattr(module, "_spec_forward") else None
+    """On the V1 runner. From 0.24 the scheduler may lower it for a step."""
+    return scheduler_output.num_spec_tokens_to_schedule if vllm_is(">=0.24") else runner.num_spec_tokens
 
 
 def start_single_rank() -> None:
@@ -184,15 +200,15 @@ def start_single_rank() -> None:
 
 
 def splits_residual(vllm_config: Any) -> bool:
-    """Whether the compiler's sequence-parallel pass is on. 0.32 has no such pass."""
-    return bool(getattr(vllm_config.compilation_config.pass_config, "enable_sp", False))
+    """Whether the compiler's sequence-parallel pass is on. From 0.32 there is no such pass."""
+    return vllm_is("<0.32") and bool(vllm_config.compilation_config.pass_config.enable_sp)
 
 
 def add_to_compile_key(vllm_config: Any, digest: str) -> None:
     """Keep a graph that was compiled for other options, kernels or modules from being reused."""
     hf_config = vllm_config.model_config.hf_config
     hf_config.nano_digest = None
-    compile_key = getattr(vllm_config, "compile_factors", None) or vllm_config.compute_hash  # renamed in 0.35
+    compile_key = vllm_config.compile_factors if vllm_is(">=0.34") else vllm_config.compute_hash
     before = compile_key()
     hf_config.nano_digest = hf_config.get_text_config().nano_digest = digest  # a wrapper's decoder sees only the second
     # 0.23 hashes only the declared fields of a model's config. Later releases get nothing in

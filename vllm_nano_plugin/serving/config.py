@@ -8,8 +8,8 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 
 from ..checkpoint.fp8 import is_fp8
 from ..checkpoint.schema import QUANT_METHOD
-from ..errors import CheckpointError
-from . import compat
+from ..errors import CheckpointError, NanoError
+from . import compat, patches, worker
 from .options import Options, read_options
 from .plan import BUILDING_DRAFT_HEAD, NATIVE_HEAD, make_plan
 
@@ -57,7 +57,6 @@ class NanoConfig(QuantizationConfig):
 
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
         """Fail before any worker starts or any weight is downloaded."""
-        compat.warn_if_untested()
         self.options = read_options(hf_config)
         if BUILDING_DRAFT_HEAD.get():
             return
@@ -81,5 +80,15 @@ class NanoConfig(QuantizationConfig):
         if placement is None:
             if BUILDING_DRAFT_HEAD.get():
                 return float_method(layer)
-            placement = self.placement = Placement.for_engine(get_current_vllm_config())  # a layer built on its own
+            vllm_config = get_current_vllm_config()
+            _require_our_worker(vllm_config)
+            placement = self.placement = Placement.for_engine(vllm_config)  # a layer built on its own
         return placement.method_for(layer, prefix, self.name_mappers, self.packed_modules_mapping, **vendor_arguments)
+
+
+def _require_our_worker(vllm_config: Any) -> None:
+    if not worker.is_ours(vllm_config.parallel_config.worker_cls):
+        raise NanoError(
+            f"This engine was configured without nano_int8's patch to {patches.ENGINE_CONFIG.target}, or its "
+            "worker_cls was changed afterwards. Name only the plugins that you need in VLLM_PLUGINS."
+        )

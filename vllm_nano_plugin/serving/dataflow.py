@@ -1,11 +1,12 @@
 """Finds the one linear that reads a submodule's output, by running a layer's `forward` on symbols.
 
-A `forward` that cannot be run so, because it branches on values or asks for the engine's state, gives no answer.
+Where it branches on a symbol, every way is followed. One that cannot be run so, because it asks for the engine's
+state or for a value, gives no answer.
 """
 
 import inspect
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,8 @@ from torch.fx.proxy import GraphAppendingTracer
 from vllm.model_executor.layers.linear import LinearBase
 
 _EMPTY = inspect.Parameter.empty
+_MOST_PATHS = 8
+_GIVEN_THOUGH_OPTIONAL = ("residual", "position_embeddings")
 
 
 class _Symbol(fx.Proxy):
@@ -22,6 +25,20 @@ class _Symbol(fx.Proxy):
 
 
 class _Tracer(GraphAppendingTracer):
+    def __init__(self, graph: fx.Graph, choices: list[bool]) -> None:
+        """`choices` decide the first branches. Later ones are not taken, and are added to the list."""
+        super().__init__(graph)
+        self._choices, self._branches = choices, 0
+
+    def to_bool(self, value: fx.Proxy) -> bool:
+        if self._branches > _MOST_PATHS:
+            raise TypeError("too many branches")
+        if self._branches == len(self._choices):
+            self._choices.append(False)
+        self._branches += 1
+        value.node.meta["is_branched_on"] = True
+        return self._choices[self._branches - 1]
+
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Symbol(node, self)
 
@@ -34,10 +51,29 @@ class _Tracer(GraphAppendingTracer):
         return iter([value[0]])  # type: ignore[index]
 
 
-def _trace(module: nn.Module, given: dict[str, Any], symbols: tuple[str, ...] = ()) -> fx.Graph | None:
-    """A submodule's call is one node. Arguments that are not `given` are symbols, or have their defaults."""
+def trace(module: nn.Module, given: dict[str, Any], symbols: tuple[str, ...] = ()) -> list[fx.Graph]:
+    """A graph for each way through `forward`, or none if one cannot be followed. A submodule's call is one node.
+
+    Arguments that are not `given` are symbols, or have their defaults.
+    """
+    graphs: list[fx.Graph] = []
+    untried: list[list[bool]] = [[]]
+    while untried:
+        choices = untried.pop()
+        settled = len(choices)
+        graph = _trace_path(module, given, symbols, choices)
+        if graph is None or len(graphs) == _MOST_PATHS:
+            return []
+        graphs.append(graph)
+        untried += [[*choices[:branch], True] for branch in range(settled, len(choices))]
+    return graphs
+
+
+def _trace_path(
+    module: nn.Module, given: dict[str, Any], symbols: tuple[str, ...], choices: list[bool]
+) -> fx.Graph | None:
     graph = fx.Graph()
-    tracer, arguments = _Tracer(graph), {}
+    tracer, arguments = _Tracer(graph, choices), {}
     for name, parameter in inspect.signature(module.forward).parameters.items():
         is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         if name in symbols or (parameter.default is _EMPTY and not is_variadic):
@@ -63,15 +99,17 @@ def _trace(module: nn.Module, given: dict[str, Any], symbols: tuple[str, ...] = 
 
 def sole_readers(module: nn.Module, producers: list[str]) -> dict[str, LinearBase]:
     """For each of these children, the linear that alone reads its output, if there is one."""
-    graphs = [_trace(module, {}, ("residual",))]
+    cases = [trace(module, {}, _GIVEN_THOUGH_OPTIONAL)]
     if "residual" in inspect.signature(module.forward).parameters:  # the first layer gets none
-        graphs.append(_trace(module, {"residual": None}))
-    readers = {}
-    for name in producers:
-        found = {_reader_of_call(module, graph, name) if graph else None for graph in graphs}
-        if len(found) == 1 and (reader := found.pop()) is not None:
-            readers[name] = reader
-    return readers
+        cases.append(trace(module, {"residual": None}, _GIVEN_THOUGH_OPTIONAL))
+    graphs = [graph for case in cases for graph in case] if all(cases) else []
+    readers = {name: _only(_reader_of_call(module, graph, name) for graph in graphs) for name in producers}
+    return {name: reader for name, reader in readers.items() if reader is not None}
+
+
+def _only(readers: Iterable[LinearBase | None]) -> LinearBase | None:
+    distinct = set(readers)
+    return distinct.pop() if len(distinct) == 1 else None
 
 
 def _reader_of_call(module: nn.Module, graph: fx.Graph, name: str) -> LinearBase | None:
@@ -89,9 +127,10 @@ def _reader_of_call(module: nn.Module, graph: fx.Graph, name: str) -> LinearBase
 
 
 def _reader_of_value(module: nn.Module, value: fx.Node) -> LinearBase | None:
-    if len(value.users) != 1:
+    users = [user for user in value.users if not _counts_tokens(user)]
+    if len(users) != 1 or value.meta.get("is_branched_on"):
         return None
-    (user,) = value.users
+    (user,) = users
     if user.op != "call_module":
         return None
     reader = module.get_submodule(str(user.target))
@@ -103,8 +142,12 @@ def _reader_of_value(module: nn.Module, value: fx.Node) -> LinearBase | None:
         return None
     names = [name for name, argument in arguments.items() if argument is value]
     symbols = tuple(name for name, argument in arguments.items() if isinstance(argument, fx.Node))
-    graph = _trace(reader, {}, symbols) if len(names) == 1 else None
-    if graph is None:
-        return None
-    placeholder = next(node for node in graph.nodes if node.op == "placeholder" and node.target == names[0])
-    return _reader_of_value(reader, placeholder)
+    graphs = trace(reader, {}, symbols) if len(names) == 1 else []
+    inputs = (graph.find_nodes(op="placeholder") for graph in graphs)
+    return _only(_reader_of_value(reader, node) for nodes in inputs for node in nodes if node.target == names[0])
+
+
+def _counts_tokens(node: fx.Node) -> bool:
+    """As `x.shape[:-1]` does, which a rounded input can answer too."""
+    is_shape = node.target is getattr and node.args[1] == "shape"
+    return is_shape and all(user.target is operator.getitem and user.args[1] == slice(-1) for user in node.users)

@@ -11,7 +11,6 @@ from ..checkpoint.inventory import attention_sizes
 from ..checkpoint.manifest import float_config
 from ..checkpoint.model_class import model_class_and_config
 from ..errors import NanoError
-from .speculation import LOOKUP_CLASS, LOOKUP_METHOD
 
 _BLOCK_TOKENS = 128
 # Read when vLLM is imported or starts. The user's own settings win.
@@ -80,14 +79,7 @@ def sampling(max_tokens: int, **parameters: Any) -> Any:
 
 
 def lookup_config(length: int) -> dict[str, Any]:
-    """The `speculative_config` that selects the lookup in the installed vLLM."""
-    _platform_for_measuring()
-    from .compat import has_speculator_registry
-
-    chosen = (
-        {"method": LOOKUP_METHOD} if has_speculator_registry() else {"method": "custom_class", "model": LOOKUP_CLASS}
-    )
-    return chosen | {"num_speculative_tokens": length}
+    return {"method": "nano_lookup", "num_speculative_tokens": length}
 
 
 def served_model(llm: Any) -> Any:

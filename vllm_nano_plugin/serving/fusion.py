@@ -15,6 +15,7 @@ from ..kernels.base import Gated, Layer, Quantized
 from . import compat
 from .dataflow import sole_readers
 from .methods import NanoLinearMethod, NanoMixedLinearMethod
+from .residuals import fuse_residual_add
 
 
 class AddRMSNormW8A8Quant(nn.Module):
@@ -48,7 +49,8 @@ class AddRMSNormW8A8Quant(nn.Module):
 class DeferredSiluAndMul(nn.Module):
     """Leaves SiLU-multiply to the kernel of `down_proj`, which does it in the pass that rounds its input."""
 
-    def forward(self, gate_up: torch.Tensor) -> Gated:
+    def forward(self, gate_up: torch.Tensor, reader: Layer = None) -> Gated:
+        """The Transformers back end also passes the reader."""
         return Gated(gate_up)
 
 
@@ -66,8 +68,8 @@ def fuse_layer(layer: nn.Module, config: VllmConfig) -> None:
 
 def _fuse_children(module: Any, config: VllmConfig) -> None:
     """Each norm and activation is fused, or not, on its own."""
-    norms = [name for name, child in module.named_children() if is_plain_norm(child)]
-    activations = [name for name, child in module.named_children() if _is_exactly(child, SiluAndMul)]
+    norms = [name for name, child in module.named_children() if _can_be_fused(child)]
+    activations = [name for name, child in module.named_children() if _is_silu_and_mul(child)]
     if not norms and not activations:
         return
     module.reasons_not_fused = []
@@ -81,6 +83,8 @@ def _fuse_children(module: Any, config: VllmConfig) -> None:
             module.reasons_not_fused.append(reason)
         else:
             setattr(module, name, AddRMSNormW8A8Quant(getattr(module, name), reader))
+    if "post_attention_layernorm" in norms and isinstance(module.post_attention_layernorm, AddRMSNormW8A8Quant):
+        fuse_residual_add(module)
 
 
 def _is_exactly(module: nn.Module, operator: type) -> bool:
@@ -88,11 +92,23 @@ def _is_exactly(module: nn.Module, operator: type) -> bool:
     return type(module) in (operator, op_registry_oot.get(operator.__name__))
 
 
+def _is_silu_and_mul(module: Any) -> bool:
+    return _is_exactly(module.act if isinstance(module, compat.activation_wrappers()) else module, SiluAndMul)
+
+
 def is_plain_norm(norm: Any) -> bool:
-    if not _is_exactly(norm, RMSNorm):
-        return False
-    has_only_a_gain = [name for name, _ in norm.named_parameters()] == ["weight"]
-    return has_only_a_gain and norm.variance_size_override is None and norm.weight.dtype == torch.get_default_dtype()
+    return _is_exactly(norm, RMSNorm) and _has_only_a_gain(norm)
+
+
+def _can_be_fused(norm: Any) -> bool:
+    """A norm that feeds a whole linear gets a whole input, so that of the Transformers back end is plain too."""
+    kinds = (RMSNorm, *compat.transformers_backend_norms())
+    return any(_is_exactly(norm, kind) for kind in kinds) and _has_only_a_gain(norm)
+
+
+def _has_only_a_gain(norm: Any) -> bool:
+    has_only_a_weight = [name for name, _ in norm.named_parameters()] == ["weight"]
+    return has_only_a_weight and norm.variance_size_override is None and norm.weight.dtype == torch.get_default_dtype()
 
 
 def _takes_gated(linear: Layer, config: VllmConfig) -> bool:

@@ -1,9 +1,9 @@
 """Stands between a model's files, or a trainer's updates, and vLLM's own `load_weights`."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm.model_executor.layers.linear import LinearBase
@@ -23,16 +23,11 @@ from .placement import Placement
 from .replay.replayer import Replayer
 
 
-@dataclass(frozen=True)
-class WholeModel:
-    """Every tensor of a checkpoint, as opposed to a part of an update."""
+class Source(NamedTuple):
+    """A checkpoint whose every tensor is about to come, as opposed to a part of an update."""
 
-    tensors: Tensors
     manifest: Manifest
     where: str
-
-    def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return iter(self.tensors)
 
 
 class WeightLoader:
@@ -42,7 +37,7 @@ class WeightLoader:
         """`reads_head` is whether this rank wants a head beside the embedding."""
         self.plan, self.vllm_config = placement.plan, vllm_config
         self.is_loaded = vllm_config.load_config.load_format == "dummy"  # random weights do not come through here
-        self.source_name = self.plan.model_name  # where the running weights came from
+        self.source = None if self.is_loaded else Source(self.plan.stored, self.plan.model_name)
         self.row_widths: dict[str, bytes] = {}  # of each module with narrow rows, which a reload must match
         self._model, self._load = model, model.load_weights
         self._placement, self._reads_head = placement, reads_head
@@ -62,17 +57,16 @@ class WeightLoader:
             )
         if isinstance(self._model.forward, Replayer):  # a float linear's new weight is held outside torch
             self._model.forward.forget()
-        if not self.is_loaded and not isinstance(weights, WholeModel):
-            weights = WholeModel(weights, self.plan.stored, self.plan.model_name)
-        if not isinstance(weights, WholeModel):
+        if self.source is None:
             return self._update(weights)
-        spelling = Spelling(weights.manifest.architecture, weights.manifest.expert_layouts)
-        tensors = canonical_tensors(weights.manifest, spelling, weights, weights.where)
-        entries = without_tied_head(weights.manifest, assemble(weights.manifest, tensors, weights.where), weights.where)
-        loaded = self._load(self._as_parameters(entries, spelling, weights.manifest.tied))
+        manifest, where = self.source
+        spelling = Spelling(manifest.architecture, manifest.expert_layouts)
+        tensors = canonical_tensors(manifest, spelling, weights, where)
+        entries = without_tied_head(manifest, assemble(manifest, tensors, where), where)
+        loaded = self._load(self._as_parameters(entries, spelling, manifest.tied))
         if not self.is_loaded:
-            require_loaded(self._model, loaded, lambda name: _no_tensor(weights.where, name))
-        self.is_loaded = True
+            require_loaded(self._model, loaded, lambda name: _no_tensor(where, name))
+        self.is_loaded, self.source = True, None
         return loaded
 
     def _update(self, weights: Tensors) -> set[str] | None:

@@ -19,7 +19,6 @@ from ..errors import OptionError
 from ..kernels.base import Activations
 from ..kernels.int4 import INT4_TILE_ROWS
 from ..numerics.activations import StaticScale
-from . import compat
 from .backends import current_backend
 from .backends.schemes import ModelTraits
 from .experts import why_not_int8
@@ -66,7 +65,6 @@ class Placement:
     @classmethod
     def for_engine(cls, vllm_config: Any, model_config: Any = None, prefix: str = "") -> "Placement":
         model_config, load_config = model_config or vllm_config.model_config, vllm_config.load_config
-        compat.require_supported_loader(vllm_config)
         is_random, folder = load_config.load_format == "dummy", None
         if not is_random:
             folder = weights_folder(model_config.model, model_config.revision, load_config.download_dir)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from . import patches
+
 CANDIDATES = 512
 
 
@@ -44,8 +46,7 @@ def likeliest_tokens(logits: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(logits.detach().float().numpy().argmax(-1)).view(-1)
 
 
-def use_quick_sampling(runner: Any) -> None:
-    sampler = getattr(runner, "sampler", None)
-    if sampler is not None and hasattr(sampler, "topk_topp_sampler"):
-        sampler.topk_topp_sampler.forward = partial(_sample, sampler.topk_topp_sampler.forward)
-        sampler.greedy_sample = likeliest_tokens
+def use_quick_sampling(sampler: Any) -> None:
+    """For the V1 runner's sampler."""
+    patches.NUCLEUS_SAMPLING.apply_to(sampler.topk_topp_sampler, lambda original: partial(_sample, original))
+    patches.GREEDY_SAMPLING.apply_to(sampler, lambda _: likeliest_tokens)

@@ -1,21 +1,23 @@
 """Checks a folder before `reload_weights` touches the running model, since vLLM cannot undo a reload."""
 
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tensor_model_parallel_world_size
-from vllm.model_executor.model_loader import DefaultModelLoader, ShardedStateLoader, TensorizerLoader
 
 from ..checkpoint import files
 from ..checkpoint.manifest import Manifest, float_config
 from ..checkpoint.model_class import model_class_and_config
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.stored import StoredModule
-from ..errors import CheckpointError, NanoError, OptionError
-from .loading import WeightLoader, WholeModel, require_plain_rows, row_widths
+from ..errors import CheckpointError
+from .drafting import NativeHeadLoader
+from .load_formats import checkpoint_format, using_format
+from .loading import Source, WeightLoader, require_plain_rows, row_widths
+from .model_loader import EngineModels
 from .plan import Plan, weights_folder
 
 # Settings that do not change what the layers compute, or that are compared in another way.
@@ -23,53 +25,23 @@ _HARMLESS = ("transformers_version", "dtype", "use_cache", "architectures", "tie
 _HARMLESS_ENDINGS = ("_token_id", "dropout", "_name_or_path")
 
 
-def guard_loaders() -> None:
-    """Called when a Nano model is built. The wrappers pass any other model through."""
-    if hasattr(DefaultModelLoader.get_all_weights, "checks_nano_folders"):
-        return
-    DefaultModelLoader.get_all_weights = _checking_the_folder(DefaultModelLoader.get_all_weights)
-    for saver in (ShardedStateLoader, TensorizerLoader):
-        saver.save_model = staticmethod(_refusing_nano_models(saver.save_model))
-
-
-def _loader_of(model: Any) -> WeightLoader | None:
-    loader = getattr(model, "load_weights", None)
-    return loader if isinstance(loader, WeightLoader) else None
-
-
-def _refusing_nano_models(save_model: Callable[..., None]) -> Callable[..., None]:
-    @wraps(save_model)
-    def save(model: Any, *args: Any, **kwargs: Any) -> None:
-        if _loader_of(model):
-            raise OptionError(
-                "A nano_int8 model's state is packed for this device, and could not be loaded again. "
-                "Write a checkpoint with `vllm-nano quantize`; any number of ranks can load it."
-            )
-        save_model(model, *args, **kwargs)
-
-    return save
-
-
-def _checking_the_folder(get_all_weights: Callable[..., Any]) -> Callable[..., Any]:
-    """vLLM calls this just before it begins a reload."""
-
-    @wraps(get_all_weights)
-    def get_checked_weights(self: Any, model_config: Any, model: Any) -> Any:
-        loader = _loader_of(model)
-        if loader is None or not loader.is_loaded:
-            return get_all_weights(self, model_config, model)
-        try:
-            folder = weights_folder(model_config.model, model_config.revision, self.load_config.download_dir)
-            with set_current_vllm_config(loader.vllm_config):
-                manifest = _fitting_manifest(loader, folder)
-        except NanoError:
-            model_config.model = loader.source_name  # vLLM has already noted the new path
-            raise
-        loader.source_name = model_config.model
-        return WholeModel(get_all_weights(self, model_config, model), manifest, model_config.model)
-
-    get_checked_weights.checks_nano_folders = True  # type: ignore[attr-defined]
-    return get_checked_weights
+@contextmanager
+def reloading_from(path: str | None, models: EngineModels, vllm_config: Any) -> Iterator[None]:
+    """Around vLLM's reload from `path` or, without one, from where the running weights came."""
+    model_config, load_config = vllm_config.model_config, vllm_config.load_config
+    name, revision = (path, None) if path else (model_config.model, model_config.revision)
+    loader: WeightLoader = models.target.load_weights
+    with set_current_vllm_config(vllm_config):
+        source = Source(_fitting_manifest(loader, weights_folder(name, revision, load_config.download_dir)), name)
+    # From 0.36, vLLM also reloads an MTP head that is in the same files.
+    if models.draft_head is not None and isinstance(models.draft_head.load_weights, NativeHeadLoader):
+        models.draft_head.load_weights.source = source
+    loader.source = source
+    try:
+        with using_format(load_config, checkpoint_format(load_config.load_format)):
+            yield
+    finally:
+        loader.source = None
 
 
 def _fitting_manifest(loader: WeightLoader, folder: Path) -> Manifest:
@@ -98,7 +70,7 @@ def _take_the_same_room(old_widths: bytes, new_widths: bytes) -> bool:
 
 
 def _difference(plan: Plan, new: Checkpoint) -> str | None:
-    served, manifest = plan.served.without_draft_head(), new.manifest.without_draft_head()  # vLLM reloads no drafter
+    served, manifest = plan.served.without_draft_head(), new.manifest.without_draft_head()  # any draft is safe
     if plan.checkpoint:
         old_settings, new_settings = _settings(plan.checkpoint), _settings(new)
         if changed := [key for key in old_settings if old_settings[key] != new_settings.get(key, old_settings[key])]:

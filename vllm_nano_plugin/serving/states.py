@@ -1,30 +1,22 @@
-"""Keeps the final hidden state of every token that an engine in this process computes."""
+"""Keeps the final hidden state of every token that an engine computes."""
 
 from collections import defaultdict
 from typing import Any
 
 import torch
 
-from ..errors import NanoError
+from . import compat
 
 
 class StateRecorder:
-    def __init__(self, llm: Any) -> None:
-        self._runner = runner = llm.collective_rpc(lambda worker: worker.model_runner)[0]
-        if not hasattr(runner, "input_batch"):
-            raise NanoError("vLLM's V2 model runner does not show its hidden states")
+    def __init__(self) -> None:
         self._rows: defaultdict[str, dict[int, torch.Tensor]] = defaultdict(dict)
-        self._sample_tokens, runner.sample_tokens = runner.sample_tokens, self._record_and_sample
 
-    def _record_and_sample(self, *args: Any, **kwargs: Any) -> Any:
-        step, batch = self._runner.execute_model_state, self._runner.input_batch
-        if step is not None:
-            rows = iter(step.hidden_states.to("cpu", torch.float16, copy=True))
-            for request, computed in zip(batch.req_ids, batch.num_computed_tokens_cpu.tolist(), strict=False):
-                scheduled = step.scheduler_output.num_scheduled_tokens[request]
-                # By position, since a preempted request is computed again.
-                self._rows[request].update(zip(range(computed, computed + scheduled), rows, strict=False))
-        return self._sample_tokens(*args, **kwargs)
+    def record(self, runner: Any, scheduler_output: Any) -> None:
+        """Between a step's forward pass and its sampling."""
+        rows = iter(runner.execute_model_state.hidden_states.to("cpu", torch.float16, copy=True))
+        for request, positions in compat.rows_of_step(runner, scheduler_output):
+            self._rows[request].update(zip(positions, rows, strict=False))  # a preempted request is computed again
 
     def take(self) -> dict[str, torch.Tensor]:
         """For each request since the last call, by the engine's own id: [tokens, hidden size]."""

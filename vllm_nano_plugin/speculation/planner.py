@@ -27,9 +27,14 @@ class Planner:
         learns_from_requests: bool = False,
         has_head: bool = False,
         replayed_tokens: int = 0,
+        is_timed: bool = True,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        """Steps of up to `replayed_tokens` are replayed, each size once it has been recorded."""
+        """Steps of up to `replayed_tokens` are replayed, each size once it has been recorded.
+
+        A planner that is not timed keeps its first estimates of the costs, so its drafts follow from the texts alone.
+        """
+        self._is_timed = is_timed
         self._shared = SharedCounts() if learns_from_requests else None
         self._tables: list[Counts] = [table for table in (counts, self._shared) if table]
         self._rates, self._loads = HitRates(), dict[int, Load]()
@@ -48,7 +53,8 @@ class Planner:
         load = self._load = self._loads[requests.bit_length()]
         self._chains, self._was_decoding = self._follow(texts, new_tokens)
         if self._was_decoding:
-            load.record_step(requests, self._drafted, self._began - self._finished)
+            if self._is_timed:
+                load.record_step(requests, self._drafted, self._began - self._finished)
             load.record_outcome(self._expected, sum(new_tokens) - requests)
         else:
             load.head.reopen_if_solvent()  # a prompt that the head skips is missing from its cache for good

@@ -1,5 +1,6 @@
 // The C entry points that compute, and how their work is shared between threads.
 // Each returns 0 unless it is given a packed matrix and that matrix's shapes, before it writes anything.
+// It returns kOutOfMemory if its output is not whole.
 #include "shares.h"
 
 namespace nano {
@@ -40,7 +41,8 @@ int64_t thread_count() {
 
 void run_parallel(int64_t count, int64_t grain, Body body, void* context) {
   if (count <= grain) return body(0, count, context);
-  torch_parallel_for(0, count, grain, body, context);
+  // torch turns what a thread throws into a status, and a body throws only for lack of memory.
+  if (torch_parallel_for(0, count, grain, body, context) != 0) throw std::bad_alloc();
 }
 
 NANO_API void nano_use_threads(decltype(torch_parallel_for) run, decltype(torch_get_num_threads) count) {
@@ -52,7 +54,7 @@ NANO_API int64_t nano_token_bytes(int64_t columns) { return Token::bytes(round_u
 
 // out = x @ W.T + bias, or silu(a) * b in place of x when `width` is twice the matrix's.
 NANO_API int64_t nano_linear(const Matrix* matrix, int64_t bytes, Dtype dtype, const char* x, int64_t count,
-                             int64_t width, int64_t gated, const char* bias, char* out, int64_t rows) {
+                             int64_t width, int64_t gated, const char* bias, char* out, int64_t rows) try {
   if (!is_packed(matrix, bytes)) return 0;
   if (rows != matrix->rows || width != matrix->columns * (gated ? 2 : 1)) return 0;
   static thread_local std::vector<char> tokens;
@@ -65,36 +67,44 @@ NANO_API int64_t nano_linear(const Matrix* matrix, int64_t bytes, Dtype dtype, c
     multiply({matrix, dtype, tokens.data(), bias, out + first * rows * element}, size);
   }
   return 1;
+} catch (const std::bad_alloc&) {
+  return kOutOfMemory;
 }
 
 // tokens = RMSNorm(x + residual), rounded as `matrix` wants; new_residual = x + residual.
 NANO_API int64_t nano_norm_encode(const Matrix* matrix, int64_t bytes, Dtype dtype, const char* x, int64_t count,
                                   int64_t width, const char* gamma, double epsilon, const char* residual,
-                                  char* new_residual, char* tokens, int64_t token_bytes) {
+                                  char* new_residual, char* tokens, int64_t token_bytes) try {
   if (!is_packed(matrix, bytes)) return 0;
   if (width != matrix->columns || token_bytes != Token::bytes(matrix->padded_columns())) return 0;
   encode_all({matrix, dtype, x, kNone, gamma, static_cast<float>(epsilon), residual, new_residual, tokens}, count);
   return 1;
+} catch (const std::bad_alloc&) {
+  return kOutOfMemory;
 }
 
 // out = tokens @ W.T + bias.
 NANO_API int64_t nano_multiply(const Matrix* matrix, int64_t bytes, Dtype dtype, char* tokens, int64_t count,
-                               int64_t width, const char* bias, char* out, int64_t rows) {
+                               int64_t width, const char* bias, char* out, int64_t rows) try {
   if (!is_packed(matrix, bytes)) return 0;
   if (rows != matrix->rows || width != Token::bytes(matrix->padded_columns())) return 0;
   multiply({matrix, dtype, tokens, bias, out}, count);
   return 1;
+} catch (const std::bad_alloc&) {
+  return kOutOfMemory;
 }
 
 // out = RMSNorm(x + residual) over each head of each token; new_residual = x + residual.
 NANO_API int64_t nano_norm(IsaId isa, Dtype dtype, const char* x, int64_t count, int64_t token_stride, int64_t heads,
                            int64_t columns, const char* gamma, double epsilon, const char* residual,
-                           char* new_residual, char* out) {
+                           char* new_residual, char* out) try {
   if (columns < 1 || heads < 1) return 0;
   const NormJob job = {dtype, x, token_stride, heads, columns, gamma, static_cast<float>(epsilon), residual, new_residual, out};
   parallel_for(count * heads, 1 + kGrainValues / columns,
                [&](int64_t begin, int64_t end) { routines(isa).normalize(job, {begin, end}); });
   return 1;
+} catch (const std::bad_alloc&) {
+  return kOutOfMemory;
 }
 
 }  // namespace nano

@@ -142,7 +142,7 @@ void run_block(const Experts& experts, Activation activation, const Block& block
 // Returns 0, before it writes anything, unless the shapes fit and every id is -1 or that of an expert.
 NANO_API int64_t nano_experts(const char* packed, int64_t bytes, const int64_t* starts, int64_t expert_count,
                               Activation activation, Dtype dtype, const char* x, int64_t count, int64_t width,
-                              const int32_t* ids, const float* weights, int64_t slots, char* out) {
+                              const int32_t* ids, const float* weights, int64_t slots, char* out) try {
   const Experts experts = {packed, bytes, starts, expert_count};
   if (expert_count < 1 || slots < 1 || !experts.is_sound(0)) return 0;
   const Matrix &inner = *experts.matrix(0, kInner), &outer = *experts.matrix(0, kOuter);
@@ -159,6 +159,8 @@ NANO_API int64_t nano_experts(const char* packed, int64_t bytes, const int64_t* 
               {dtype, x + first * row_bytes, size, ids + pair, weights + pair, slots, out + first * row_bytes});
   }
   return 1;
+} catch (const std::bad_alloc&) {
+  return kOutOfMemory;
 }
 
 }  // namespace nano

@@ -30,6 +30,7 @@ struct Isa {
 // Written out, since GCC's intrinsics do not tell the compiler which memory they read.
 struct Tiles {
   static void configure(const void* config) { asm volatile("ldtilecfg (%0)" : : "r"(config) : "memory"); }
+  static void release() { asm volatile("tilerelease"); }
   template <int Tile>
   static void zero() {
     asm volatile("tilezero %%tmm%c0" : : "i"(Tile));

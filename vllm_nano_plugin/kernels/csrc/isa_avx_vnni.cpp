@@ -4,6 +4,7 @@
 
 #include "nano.h"
 
+#if __GNUC__ >= 11 || __clang_major__ >= 12  // older assemblers lack the VEX form of the instruction
 NANO_TARGET("avx2,f16c")
 namespace nano {
 namespace {
@@ -31,4 +32,7 @@ const Routines kAvxVnniRoutines = {encode, multiply, mix, normalize};
 
 }  // namespace nano
 NANO_TARGET_END
+#else
+const nano::Routines nano::kAvxVnniRoutines = {};
+#endif
 #endif

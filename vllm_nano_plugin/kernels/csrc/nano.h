@@ -31,6 +31,7 @@ constexpr int kLargestCode = 127 * kHighUnit + 127;
 enum Dtype : int64_t { kFloat32, kFloat16, kBFloat16 };
 enum Activation : int64_t { kNone, kSiluGate, kGeluGate, kGeluTanhGate, kReluSquared, kClampedGate };
 enum IsaId : int64_t { kAvx2, kAvxVnni, kAvx512Vnni, kAvx512, kAmx, kSdot };
+enum Support : int64_t { kUsable, kAbsent, kNotBuilt, kNotPermitted };  // of an instruction set
 
 constexpr int64_t round_up(int64_t value, int64_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
@@ -193,6 +194,8 @@ constexpr int64_t kGrainValues = 8192;  // less is not worth waking a thread for
 
 void encode_all(const EncodeJob& job, int64_t count);  // shared between threads
 int64_t thread_count();
+
+constexpr int64_t kOutOfMemory = -1;  // what an entry point returns, since no exception may leave it
 
 // Runs `body(begin, end)` on torch's threads, which vLLM has already pinned.
 using Body = void (*)(int64_t begin, int64_t end, void* context);

@@ -124,13 +124,15 @@ void pack_panel(const Matrix& matrix, const Plan& plan, int64_t index, const int
 
 }  // namespace
 
-NANO_API int64_t nano_packed_bytes(const int8_t* weights, int64_t rows, int64_t columns, int64_t may_narrow) {
+NANO_API int64_t nano_packed_bytes(const int8_t* weights, int64_t rows, int64_t columns, int64_t may_narrow) try {
   return Plan(weights, rows, columns, may_narrow).offsets.back();
+} catch (const std::bad_alloc&) {
+  return kOutOfMemory;
 }
 
-NANO_API void nano_pack(const int8_t* weights, int64_t rows, int64_t columns, int64_t may_narrow, const float* scales,
-                        const float* bias, IsaId isa, int64_t wide_quads, double static_step, double static_offset,
-                        int64_t rotates, Matrix* matrix) {
+NANO_API int64_t nano_pack(const int8_t* weights, int64_t rows, int64_t columns, int64_t may_narrow, const float* scales,
+                           const float* bias, IsaId isa, int64_t wide_quads, double static_step, double static_offset,
+                           int64_t rotates, Matrix* matrix) try {
   const Plan plan(weights, rows, columns, may_narrow);
   const Rounding rounding = {wide_quads, static_cast<float>(static_step), static_cast<float>(static_offset), rotates != 0};
   *matrix = {Matrix::kMark, rows, columns, static_cast<int64_t>(plan.panel_bits.size()), isa, rounding, plan.reordered};
@@ -140,11 +142,14 @@ NANO_API void nano_pack(const int8_t* weights, int64_t rows, int64_t columns, in
   parallel_for(matrix->panels, 1, [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; index++) pack_panel(*matrix, plan, index, weights, scales, bias);
   });
+  return 1;
+} catch (const std::bad_alloc&) {
+  return kOutOfMemory;
 }
 
 // Float32 rows, turned back if they are rotated. Returns 0 for a row number out of range.
 NANO_API int64_t nano_lookup(const Matrix* matrix, int64_t bytes, const int64_t* rows, int64_t count, int64_t columns,
-                             float* out) {
+                             float* out) try {
   if (!is_packed(matrix, bytes) || columns != matrix->columns) return 0;
   if (!std::all_of(rows, rows + count, [&](int64_t row) { return 0 <= row && row < matrix->rows; })) return 0;
   parallel_for(count, 4, [&](int64_t begin, int64_t end) {
@@ -157,6 +162,8 @@ NANO_API int64_t nano_lookup(const Matrix* matrix, int64_t bytes, const int64_t*
     }
   });
   return 1;
+} catch (const std::bad_alloc&) {
+  return kOutOfMemory;
 }
 
 }  // namespace nano

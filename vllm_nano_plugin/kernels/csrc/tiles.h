@@ -1,5 +1,5 @@
-// The dense sums on AMX. Included after routines.h, and after a struct `Tiles` with the five tile operations:
-//   configure(config), zero<T>(), load<T>(rows, stride), store<T>(rows, stride)
+// The dense sums on AMX. Included after routines.h, and after a struct `Tiles` with the six tile operations:
+//   configure(config), release(), zero<T>(), load<T>(rows, stride), store<T>(rows, stride)
 //   dot<S, C, W>()    S += signed codes C times unsigned weights W
 // A tile has 16 rows of 64 bytes. Sixteen slabs of a strip are already a tile of weights.
 
@@ -93,4 +93,5 @@ void multiply_with_tiles(const MultiplyJob& job, Range tokens, Range strips) {
   static const TileConfig config;
   Tiles::configure(&config);  // on every call, since vLLM's attention configures this thread's tiles too
   for (int64_t index = panels.begin; index < panels.end; index++) multiply_panel_with_tiles(job, index, tokens, codes);
+  Tiles::release();  // or each switch of threads would save and restore 8 kB
 }

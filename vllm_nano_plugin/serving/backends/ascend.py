@@ -34,10 +34,11 @@ from .schemes import SCHEMES, ChosenScheme, ModelTraits, automatic
 MAX_MATMUL_SIZE = 65535
 _ROTATING_CHIPS, _ROTATE_QUANT_COLUMNS = ("A2", "A3"), range(128, 16001)  # the limits of `npu_rotate_quant`
 _INT4_CHIPS, _INT4_A_WORD = ("A2", "A3"), 8
+_STATIC_NORM_CHIPS = ("A2", "A3", "310P")
 
 
 def _chip() -> str:
-    """A2, A3, A5 or 310P."""
+    """A2, A3, A5, A6 or 310P. A chip that the lists above do not name gets the operators that all have."""
     return utils.get_ascend_device_type().name.lstrip("_")
 
 
@@ -66,7 +67,7 @@ class AscendKernel(Kernel):
         if config.dtype != torch.float16 and (config.dtype != torch.bfloat16 or _chip() == "310P"):
             return f"the operators of the {_chip()} do not take {config.dtype}"
         if config.activations == "dynamic" and _chip() == "310P":
-            return "the 310P's int8 matmul takes no per-token scales"
+            return "per-token scales are missing or inaccurate on the 310P"
         if config.columns > MAX_MATMUL_SIZE:
             return f"its operators take at most {MAX_MATMUL_SIZE} columns"
         return None
@@ -130,6 +131,8 @@ class AscendKernel(Kernel):
         )
 
     def linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if not x.numel():
+            return self._no_tokens(x)
         if self.config.static:
             codes = torch_npu.npu_quantize(x, layer.input_scale, layer.input_offset, torch.qint8, -1, True)
             return self.multiply(layer, Quantized(codes), bias)
@@ -146,6 +149,10 @@ class AscendKernel(Kernel):
         out = self._split.join(layer, products)
         return out if bias is None else out + bias
 
+    def _no_tokens(self, x: torch.Tensor) -> torch.Tensor:
+        """The operators refuse an empty tensor, which a rank or an expert without work may be given."""
+        return x.new_empty(0, self.config.rows, dtype=self.config.dtype)
+
     def _weight_only_matmul(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if bias is not None and self.config.dtype == torch.bfloat16:
             bias = bias.float()
@@ -157,8 +164,8 @@ class AscendKernel(Kernel):
         )
 
     def why_not_fused(self) -> str | None:
-        if self.config.static and _chip() == "A5":
-            return "the A5 has no fused static norm"
+        if self.config.static and _chip() not in _STATIC_NORM_CHIPS:
+            return f"the {_chip()} has no fused static norm"
         if self.config.rotated:
             return "the vendor's fused norm does not rotate"
         return super().why_not_fused()
@@ -166,6 +173,8 @@ class AscendKernel(Kernel):
     def norm_quantize(
         self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float
     ) -> tuple[Quantized, torch.Tensor]:
+        if not x.numel():
+            return Quantized(x.to(torch.int8)), residual
         if self.config.static:
             codes, _, residual = torch_npu.npu_add_rms_norm_quant(
                 x, residual, gain, layer.input_scale, layer.input_offset, epsilon=epsilon
@@ -178,6 +187,8 @@ class AscendKernel(Kernel):
         return Quantized(codes, scales), residual
 
     def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
+        if not x.codes.numel():
+            return self._no_tokens(x.codes)
         if self.config.static:  # the operator takes one bias, and the offset needs it
             out = self._int8_matmul(layer, x, layer.offset_bias)
             return out if bias is None else out + bias
@@ -217,7 +228,7 @@ class AscendBackend(Backend):
             raise OptionError(f"nano: activations: the 310P cannot run {activations}. Use weight_only or static.")
         without_token_scales = SCHEMES["weight_only"]._replace(uses_stored_scales=scheme.uses_stored_scales)
         name = "static after the norms" if scheme.uses_stored_scales else "weight_only"
-        return automatic(name, "the 310P has no per-token scales", without_token_scales)
+        return automatic(name, "per-token scales are missing or inaccurate on the 310P", without_token_scales)
 
     def default_scheme(self, model: ModelTraits) -> ChosenScheme:
         if _chip() not in _ROTATING_CHIPS and not model.has_rotated_rows:
@@ -247,9 +258,7 @@ class AscendBackend(Backend):
             return "vllm-ascend's int8 experts have only SiLU, and no biases"
         if layer.moe_config.in_dtype == torch.float16 and _chip() != "310P":
             return "vllm-ascend's int8 experts need --dtype bfloat16"
-        settings = ascend_config.get_ascend_config()
-        balancing = settings.eplb_config
-        if balancing.dynamic_eplb or balancing.expert_map_path or getattr(settings, "mix_placement", False):
+        if compat.ascend_moves_experts(ascend_config.get_ascend_config()):
             return "vllm-ascend's load balancing or mix_placement moves them"
         return None
 
@@ -266,13 +275,14 @@ class AscendBackend(Backend):
         return GroupedMatmulExperts(replace(config, activations="dynamic"))
 
     def check_settings(self) -> None:
-        if getattr(getattr(ascend_config.get_ascend_config(), "xlite_graph_config", None), "enabled", False):
+        settings = ascend_config.get_ascend_config()
+        if (xlite := compat.ascend_option(settings, "xlite_graph_config")) and xlite.enabled:
             raise OptionError("xlite_graph_config would read nano_int8's weights without their scales. Turn it off.")
-        if getattr(ascend_config.get_ascend_config(), "enable_matmul_allreduce", False):
+        if compat.ascend_option(settings, "enable_matmul_allreduce"):
             raise OptionError("enable_matmul_allreduce would read nano_int8's weights as floats. Turn it off.")
 
     def check_drafting(self) -> None:
-        if getattr(ascend_config.get_ascend_config(), "enable_reduce_sample", False):
+        if compat.ascend_option(ascend_config.get_ascend_config(), "enable_reduce_sample"):
             raise OptionError("enable_reduce_sample expects sharded logits, which a draft head lacks. Turn it off.")
 
     def start_without_engine(self) -> None:

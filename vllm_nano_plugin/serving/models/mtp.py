@@ -25,7 +25,7 @@ from ...numerics.streams import HyperConnections
 from .. import compat
 from ..backends import current_backend
 from ..config import NanoConfig
-from ..drafting import Drafter, likeliest
+from ..drafting import likeliest
 from ..fusion import fuse_layer
 from ..methods import parameters_of
 from ..options import Options
@@ -111,11 +111,7 @@ class _Layer(nn.Module):
         )
 
 
-# A compiled graph would keep the step that it was traced with.
-@support_torch_compile(
-    dynamic_arg_dims={"input_ids": 0, "positions": -1, "hidden_states": 0, "inputs_embeds": 0},
-    enable_if=lambda vllm_config: _read(vllm_config).info.num_mtp_layers == 1,
-)
+@support_torch_compile(dynamic_arg_dims={"input_ids": 0, "positions": -1, "hidden_states": 0, "inputs_embeds": 0})
 class _Predictor(nn.Module):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
@@ -133,15 +129,16 @@ class _Predictor(nn.Module):
         positions: torch.Tensor,
         hidden_states: torch.Tensor,
         inputs_embeds: torch.Tensor | None,
-        layer_index: int,
     ) -> torch.Tensor:
+        """The layers' outputs, side by side. Each runs on every step, so that it has keys and values for every row."""
         embeddings = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        # Every layer runs on every step, so that each has keys and values for every row.
-        return [layer(embeddings, positions, hidden_states) for layer in self.layers.values()][layer_index]
+        outputs = [layer(embeddings, positions, hidden_states) for layer in self.layers.values()]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
 
 
-class NanoMTP(nn.Module, Drafter):
+class NanoMTP(nn.Module):
     vocabulary: torch.Tensor | None
+    step: torch.Tensor
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
@@ -150,18 +147,23 @@ class NanoMTP(nn.Module, Drafter):
         self.config = vllm_config.speculative_config.draft_model_config.hf_config
         info, nano = self._draft.info, _quant_config(vllm_config, self._draft)
         self._draft.check_geometry(self._target)
-        _check_settings(vllm_config, info.num_mtp_layers)
-        self.join_target(vllm_config)
+        _check_settings(vllm_config)
         # The key must cover the target's factors too, since both graphs are looked up under it.
-        factors = repr((getattr(target.hf_config, "nano_digest", None), info.int8, info.hc_mult, nano.options))
+        factors = repr((getattr(target.hf_config, "nano_digest", None), info.int8, info.hc_mult, info.num_mtp_layers, nano.options))
         compat.add_to_compile_key(vllm_config, hashlib.sha256(factors.encode()).hexdigest())
         self.model = _Predictor(vllm_config=vllm_config, prefix="model")
         self.lm_head = nn.Module()  # the proposer puts the target's here
         self.logits_processor = LogitsProcessor(self.config.vocab_size)
         self.register_buffer("vocabulary", torch.tensor(info.vocabulary) if info.vocabulary else None, persistent=False)
+        # vLLM does not say which step of a round it is. A count on the device is right within a captured graph too.
+        self.register_buffer("step", torch.zeros(1, dtype=torch.long), persistent=False)
         if info.vocabulary:
             sizes = self.config.hidden_size, len(info.vocabulary)
             self.draft_head = ReplicatedLinear(*sizes, bias=False, quant_config=nano, prefix=DRAFT_HEAD)
+
+    def begin_round(self) -> None:
+        if self._draft.info.num_mtp_layers > 1:
+            self.step.zero_()
 
     def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
         return self.model.embed_tokens(input_ids)
@@ -173,17 +175,17 @@ class NanoMTP(nn.Module, Drafter):
         hidden_states: torch.Tensor,
         intermediate_tensors: Any = None,
         inputs_embeds: torch.Tensor | None = None,
-        spec_step_idx: int | None = None,
+        spec_step_idx: int = 0,
     ) -> torch.Tensor:
-        step = self.step if spec_step_idx is None else spec_step_idx
-        self.step = step + 1
-        return self.model(  # by keyword, for replay
-            input_ids=input_ids,
-            positions=positions,
-            hidden_states=hidden_states,
-            inputs_embeds=inputs_embeds,
-            layer_index=step % self._draft.info.num_mtp_layers,
+        outputs = self.model(  # by keyword, for replay
+            input_ids=input_ids, positions=positions, hidden_states=hidden_states, inputs_embeds=inputs_embeds
         )
+        layers = self._draft.info.num_mtp_layers
+        if layers == 1:
+            return outputs
+        chosen = outputs.unflatten(-1, (layers, -1)).index_select(-2, self.step % layers).squeeze(-2)
+        self.step.add_(1)
+        return chosen
 
     def compute_logits(self, hidden_states: torch.Tensor, spec_step_idx: int = 0) -> torch.Tensor:
         if self.vocabulary is None:
@@ -225,10 +227,7 @@ class NanoMTP(nn.Module, Drafter):
                 yield module, part, value
 
 
-def _check_settings(vllm_config: VllmConfig, layers: int) -> None:
-    if layers > 1 and compat.uses_v2_runner(vllm_config):
-        raise OptionError(
-            "vLLM's V2 model runner cannot give each draft step its own layer. "
-            "Train the head with --num-mtp-layers 1 or, up to vLLM 0.32, set VLLM_USE_V2_MODEL_RUNNER=0."
-        )
+def _check_settings(vllm_config: VllmConfig) -> None:
+    if vllm_config.parallel_config.pipeline_parallel_size > 1:
+        raise OptionError("A draft head shares the target's embedding, so it cannot run under pipeline parallel.")
     current_backend().check_drafting()

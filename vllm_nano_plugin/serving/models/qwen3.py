@@ -5,8 +5,8 @@ from typing import Any
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.models.qwen3 import Qwen3DecoderLayer, Qwen3ForCausalLM, Qwen3Model
 
-from ..build import build_model, is_being_built
-from ..fusion import fuse_layer
+from ..build import begin_model, finish_model, is_being_built
+from ..fusion import fuse_layer, fuse_layers
 
 
 class CustomQwen3DecoderLayer(Qwen3DecoderLayer):
@@ -20,25 +20,34 @@ class CustomQwen3Model(Qwen3Model):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        _adopt_layers(self, vllm_config)
+        _adopt_layers(self)
+        fuse_layers(self, vllm_config)
 
 
 class CustomQwen3ForCausalLM(Qwen3ForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        def construct() -> Any:
-            Qwen3ForCausalLM.__init__(self, vllm_config=vllm_config, prefix=prefix)
-            self.model.__class__ = CustomQwen3Model  # vLLM names the inner classes outright
-            _adopt_layers(self.model, vllm_config)
-            return self
-
-        if is_being_built(vllm_config):
-            construct()
-        else:
-            build_model(vllm_config, vllm_config.model_config, prefix, construct)
+        is_on_its_own = not is_being_built(vllm_config)  # and not by our model loader
+        if is_on_its_own:
+            begin_model(vllm_config, vllm_config.model_config, prefix)
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        _adopt_inner_model(self.model)
+        if is_on_its_own:
+            finish_model(self, vllm_config, vllm_config.model_config)
 
 
-def _adopt_layers(model: Any, vllm_config: VllmConfig) -> None:
-    for layer in model.layers:
+def adopt_model(model: Any) -> None:
+    """vLLM names its classes outright, so its instances are given ours once they are built."""
+    if type(model) is Qwen3ForCausalLM:
+        model.__class__ = CustomQwen3ForCausalLM
+        _adopt_inner_model(model.model)
+
+
+def _adopt_inner_model(inner: Any) -> None:
+    inner.__class__ = CustomQwen3Model
+    _adopt_layers(inner)
+
+
+def _adopt_layers(inner: Any) -> None:
+    for layer in inner.layers:
         if type(layer) is Qwen3DecoderLayer:
             layer.__class__ = CustomQwen3DecoderLayer
-            fuse_layer(layer, vllm_config)

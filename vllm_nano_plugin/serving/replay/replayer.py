@@ -20,18 +20,6 @@ _SIGHTINGS_AFTER_EVICTION = 256  # so that more shapes than fit do not take turn
 _MAX_COUNTED_SHAPES = 4096
 
 
-def why_no_replay(vllm_config: Any, model_config: Any) -> str | None:
-    parallel = vllm_config.parallel_config
-    reasons = {
-        "the model is compiled": bool(vllm_config.compilation_config.mode),
-        "it is a pooling model": model_config.runner_type == "pooling",
-        "LoRA adapters change from step to step": vllm_config.lora_config,
-        "the engine has several ranks": parallel.world_size * parallel.data_parallel_size > 1,
-        "a KV connector is called between the layers": vllm_config.kv_transfer_config,
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
-
-
 class RecordedStep:
     def __init__(self, forward: Callable[..., Any], step: Step) -> None:
         self._copied = [tensor.clone() for tensor in step.copied]
@@ -53,8 +41,9 @@ class RecordedStep:
 class Replayer:
     """Takes the place of a model's `forward`. A recording's result is used only once it has passed its check."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self.__wrapped__ = model, model.forward
+    def __init__(self, model: nn.Module, steps: str = "small steps") -> None:
+        """`steps` is what the log calls them."""
+        self._model, self.__wrapped__, self._steps = model, model.forward, steps
         self._watch: ModelWatch | None = None
         self.recorded: OrderedDict[Any, RecordedStep] = OrderedDict()  # the least recently used first
         self._sightings: Counter[Any] = Counter()
@@ -141,7 +130,7 @@ class Replayer:
             return self._refuse(step, "its replay differed from eager mode")
         recorded.is_trusted = True
         recorded.recording.signature.clear()
-        self._log_once("small steps are replayed, each shape once it has matched eager mode bit for bit")
+        self._log_once(f"{self._steps} are replayed, each shape once it has matched eager mode bit for bit")
 
     def _refuse(self, step: Step, reason: str) -> None:
         self.recorded.pop(step.key, None)

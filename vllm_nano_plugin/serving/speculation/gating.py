@@ -7,43 +7,53 @@ from vllm.platforms import current_platform
 from ...checkpoint import files
 from ...checkpoint.counts import COUNTS_FILE, AnswerCounts
 from ...speculation.planner import Planner
-from .. import compat
+from .. import compat, roles
 from ..options import read_options
-from ..replay.replayer import Replayer
+from ..replay.rule import why_no_replay
 from ..replay.step import MAX_TOKENS
-from . import drafts_with_our_head
 
 
 def why_not_gated(vllm_config: Any) -> str | None:
-    drafting, parallel = vllm_config.speculative_config, vllm_config.parallel_config
+    drafting = vllm_config.speculative_config
+    has_registry = compat.vllm_is(compat.WITH_SPECULATOR_REGISTRY)
     reasons = {
         "gate_drafts is off": not read_options(vllm_config.model_config.hf_config).gate_drafts,
-        "only vLLM's V1 runner for CPUs is given drafts of different lengths": (
-            not current_platform.is_cpu() or compat.uses_v2_runner(vllm_config)
+        "heads are gated only on a CPU": not current_platform.is_cpu(),
+        "before vLLM 0.34 that needs VLLM_USE_V2_MODEL_RUNNER=0": (
+            not has_registry and compat.runner_kind(vllm_config) != "V1"
         ),
+        "vLLM runs it in a way of its own": has_registry and not _has_plain_speculator(drafting),
         "asynchronous scheduling fixes the length in advance": vllm_config.scheduler_config.async_scheduling,
-        "several ranks would time their steps differently": parallel.world_size * parallel.data_parallel_size > 1,
-        "its drafts are sampled": getattr(drafting, "draft_sample_method", "greedy") != "greedy",
+        "several ranks would time their steps differently": roles.has_several_ranks(vllm_config),
+        "its drafts are sampled": drafting.draft_sample_method != "greedy",
         "it drafts all its tokens in one pass": drafting.parallel_drafting,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def new_planner(vllm_config: Any, target: Any = None, has_head: bool = False) -> Planner:
+def _has_plain_speculator(drafting: Any) -> bool:
+    """One that makes a pass for each token, and keeps nothing from one round to the next."""
+    from .v2.config import GatedHeadConfig, MTPSpeculatorConfig
+
+    is_plain = type(drafting.speculator_config) in (MTPSpeculatorConfig, GatedHeadConfig)
+    return is_plain and not drafting.enable_adaptive_verification
+
+
+def new_planner(vllm_config: Any, has_head: bool = False) -> Planner:
     options = read_options(vllm_config.model_config.hf_config)
-    is_replayed = isinstance(getattr(target, "forward", None), Replayer)
     return Planner(
         _read_counts(vllm_config, options.lookup_counts),
         learns_from_requests=options.lookup_across_requests,
         has_head=has_head,
-        replayed_tokens=MAX_TOKENS if is_replayed else 0,
+        replayed_tokens=0 if why_no_replay(vllm_config) else MAX_TOKENS,
+        is_timed=not roles.has_several_ranks(vllm_config),  # each rank plans for itself, and all must agree
     )
 
 
 def _read_counts(vllm_config: Any, named: str | None) -> AnswerCounts | None:
     if named:
         folder = files.locate(named, patterns=[COUNTS_FILE])
-    elif drafts_with_our_head(vllm_config):
+    elif roles.drafts_with_our_head(vllm_config):
         head = vllm_config.speculative_config.draft_model_config
         folder = files.locate(head.model, head.revision, patterns=[files.CONFIG, COUNTS_FILE])
         if not (folder / COUNTS_FILE).exists():  # earlier releases stored none

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .gating import new_planner
-from .recurrent import require_rollback
+from ..gating import new_planner
 
 
 class LookupProposer:
@@ -15,8 +14,7 @@ class LookupProposer:
         self._config = vllm_config
 
     def load_model(self, target: Any) -> None:
-        require_rollback(self._config.model_config)
-        self._planner = new_planner(self._config, target)
+        self._planner = new_planner(self._config)
 
     def dummy_run(self, *args: Any, **kwargs: Any) -> None:
         """There is no model to warm up."""

@@ -4,6 +4,7 @@ That keeps the distribution, since each token is drawn from the target's own. It
 kept, so a seed gives the same answer whatever was drafted. And on a CPU it is much quicker than rejection sampling.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -16,8 +17,8 @@ from vllm.v1.sample.rejection_sampler import PLACEHOLDER_TOKEN_ID
 class Verifier:
     """Takes the place of the `forward` of vLLM's rejection sampler, and leaves it the batches that it cannot take."""
 
-    def __init__(self, rejection_sampler: Any) -> None:
-        self._sampler, self._reject = rejection_sampler.sampler, rejection_sampler.forward
+    def __init__(self, sampler: Any, reject: Callable[..., Any]) -> None:
+        self._sampler, self._reject = sampler, reject
 
     def __call__(self, metadata: Any, draft_probs: Any, logits: torch.Tensor, sampling: Any) -> Any:
         if draft_probs is not None or not _can_be_split(sampling):

@@ -1,0 +1,28 @@
+"""On a CPU, the V2 runner's kernels run in Triton's interpreter, which spends most of its time on two chores."""
+
+import dataclasses
+import os
+
+
+def speed_up_tritons_interpreter():
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        return
+    from triton.runtime import interpreter
+
+    # It computes every integer sum again in 64 bits, for an assertion that is off.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    # It patches the language again for each call of a function within a kernel.
+    patch_language, patched = interpreter._patch_lang, set()
+
+    def launch(executor, *args, launch=interpreter.GridExecutor.__call__, **kwargs):
+        patched.clear()
+        return launch(executor, *args, **kwargs)
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch_language(function)
+
+    interpreter.GridExecutor.__call__, interpreter._patch_lang = launch, patch_once

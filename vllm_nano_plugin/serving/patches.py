@@ -1,0 +1,127 @@
+"""Every patch to vLLM. `vllm-nano doctor` prints this list, and checks it against the installed release."""
+
+from .compat import WITH_SPECULATOR_REGISTRY, WITH_V1_RUNNER
+from .patch import Patch
+
+_V1_UNSUPPORTED = "The end of our support for the V1 runner."
+
+# In every process.
+
+FIRST_CONFIG_READER = Patch(
+    "vllm.engine.arg_utils:maybe_override_with_speculators",
+    "process",
+    reason="An overlay has no config.json, and vLLM's error does not say how to convert it.",
+    exit="A hook for folders that vLLM cannot read.",
+)
+CONFIG_READER = Patch(
+    "vllm.config.model:get_config",
+    "process",
+    reason="The original Nano checkpoints name no quantization method, and draft heads must be checked.",
+    exit="A hook that sees each model's config.",
+)
+ENGINE_CONFIG = Patch(
+    "vllm.config.vllm:VllmConfig.__post_init__",
+    "process",
+    reason="It selects our worker, sets a Nano engine's defaults and refuses what would give wrong answers.",
+    exit="A hook through which a quantization method updates the engine's config.",
+)
+LOOKUP_SPELLING = Patch(
+    "vllm.engine.arg_utils:EngineArgs.create_speculative_config",
+    "process",
+    reason="These releases cannot register the speculative method nano_lookup.",
+    exit=_V1_UNSUPPORTED,
+    releases=WITH_V1_RUNNER,
+)
+
+# While a model of ours is loaded.
+
+RELOAD_MODE = Patch(
+    "vllm.envs:VLLM_RELOAD_MODE",
+    "call",
+    reason="Repacked weights can be reloaded only layer by layer, and vLLM decides that as it loads a model.",
+    exit="A way for a quantization method to decline direct reloads.",
+    releases=">=0.35",
+)
+
+# While a Nano engine runs a step.
+
+ATTENTION_SPLIT = Patch(
+    "vllm.v1.attention.backends.cpu_attn:ops.cpu_attn_get_scheduler_metadata",
+    "call",
+    reason="Sharing a short context among threads makes 16-bit answers depend on the batch and on the drafts.",
+    exit="Attention whose sums do not depend on the batch.",
+    cpu_only=True,
+)
+SHORT_DRAFTS_IN_DELTA_NETS = Patch(
+    "vllm.model_executor.layers.mamba.ops.cpu.gdn_attention:_spec_forward",
+    "call",
+    reason="A gated delta net misplaces its history after a draft of less than full length.",
+    exit="The end of our support for these releases.",
+    releases=">=0.26,<0.33",
+    cpu_only=True,
+)
+RECOVERY_KERNEL = Patch(
+    "vllm.utils.cpu_triton_utils:sample_recovered_tokens_kernel.func",
+    "call",
+    reason="The rejection sampler passes it a keyword that it lacks.",
+    exit="The end of our support for these releases.",
+    releases="<0.25",
+    cpu_only=True,
+)
+EXPANSION_TO_DRAFTS = Patch(
+    "vllm.v1.sample.rejection_sampler:expand_batch_to_tokens",
+    "call",
+    reason="It garbles temperature, top_k and top_p.",
+    exit=_V1_UNSUPPORTED,
+    releases=WITH_V1_RUNNER,
+    cpu_only=True,
+)
+TOP_K_WITHOUT_DRAFTS = Patch(
+    "vllm.v1.sample.rejection_sampler:apply_top_k_top_p",
+    "call",
+    reason="It fails in a step that has no drafts.",
+    exit=_V1_UNSUPPORTED,
+    releases=WITH_V1_RUNNER,
+    cpu_only=True,
+)
+
+# On the objects of a Nano engine with the V2 runner.
+
+V2_VERIFICATION = Patch(
+    "vllm.v1.worker.gpu.spec_decode.rejection_sampler:RejectionSampler.__class__",
+    "engine",
+    reason="With rejection sampling, a seeded answer would depend on what was drafted.",
+    exit="A rejection_sample_method that draws each token as if there were no drafts.",
+    releases=WITH_SPECULATOR_REGISTRY,
+)
+
+# On the objects of a Nano engine with the V1 runner.
+
+
+def _of_v1_engine(target: str, reason: str) -> Patch:
+    return Patch(target, "engine", reason, _V1_UNSUPPORTED, WITH_V1_RUNNER, cpu_only=True)
+
+
+V1_VERIFICATION = _of_v1_engine("vllm.v1.sample.rejection_sampler:RejectionSampler.forward", V2_VERIFICATION.reason)
+NUCLEUS_SAMPLING = _of_v1_engine(
+    "vllm.v1.sample.ops.topk_topp_sampler:TopKTopPSampler.forward",
+    "Under top_p it sorts the whole vocabulary for each token.",
+)
+GREEDY_SAMPLING = _of_v1_engine(
+    "vllm.v1.sample.sampler:Sampler.greedy_sample",
+    "NumPy finds the likeliest token ten times as quickly.",
+)
+DRAFT_LAYOUT = _of_v1_engine(
+    "vllm.v1.worker.gpu_model_runner:GPUModelRunner._calc_spec_decode_metadata",
+    "It works out where the drafts are even for a step that has none.",
+)
+HEAD_ROUND = _of_v1_engine(
+    "vllm.v1.worker.gpu_model_runner:GPUModelRunner.propose_draft_token_ids",
+    "A gated head runs only when that pays, and its drafts have different lengths.",
+)
+HEAD_TOKEN = _of_v1_engine(
+    "vllm.v1.spec_decode.llm_base_proposer:SpecDecodeBaseProposer._greedy_sample",
+    "The lookup may overrule a gated head's token, or end its round.",
+)
+
+PATCHES = [value for value in list(globals().values()) if isinstance(value, Patch)]

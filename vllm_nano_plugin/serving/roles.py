@@ -1,0 +1,56 @@
+"""What the plugin has to do with an engine, as its config shows. This file is imported in every vLLM process."""
+
+from typing import Any
+
+from ..checkpoint.draft import DRAFT_ARCHITECTURE
+from ..checkpoint.schema import QUANT_METHOD
+from . import compat
+
+LOOKUP_METHOD = "nano_lookup"
+LOOKUP_CLASS_METHOD, LOOKUP_CLASS = "custom_class", "vllm_nano_plugin.LookupProposer"  # its other spelling
+
+
+def is_nano(model_config: Any) -> bool:
+    return model_config.quantization == QUANT_METHOD
+
+
+def is_our_head(model_config: Any) -> bool:
+    """One that `vllm-nano draft train` made."""
+    return model_config.architectures == [DRAFT_ARCHITECTURE]
+
+
+def _draft_config(vllm_config: Any) -> Any:
+    drafting = vllm_config.speculative_config
+    return drafting.draft_model_config if drafting else None
+
+
+def drafts_by_lookup(vllm_config: Any) -> bool:
+    drafting = vllm_config.speculative_config
+    if drafting is None:
+        return False
+    is_registered = compat.vllm_is(compat.WITH_SPECULATOR_REGISTRY) and drafting.custom_method == LOOKUP_METHOD
+    return is_registered or drafting.model == LOOKUP_CLASS
+
+
+def drafts_with_our_head(vllm_config: Any) -> bool:
+    draft_config = _draft_config(vllm_config)
+    return draft_config is not None and is_our_head(draft_config)
+
+
+def loads_our_weights(vllm_config: Any) -> bool:
+    configs = filter(None, (vllm_config.model_config, _draft_config(vllm_config)))
+    return any(is_nano(config) or is_our_head(config) for config in configs)
+
+
+def is_nano_engine(vllm_config: Any) -> bool:
+    """Whether its model or its drafter is ours."""
+    return loads_our_weights(vllm_config) or drafts_by_lookup(vllm_config)
+
+
+def has_several_ranks(vllm_config: Any) -> bool:
+    parallel = vllm_config.parallel_config
+    return parallel.world_size * parallel.data_parallel_size > 1
+
+
+def has_recurrent_layers(model_config: Any) -> bool:
+    return model_config.is_hybrid or model_config.is_attention_free

@@ -1,0 +1,1 @@
+"""Drafting on the V1 model runner, which vLLM had until 0.33."""

@@ -1,0 +1,35 @@
+"""Describes our speculators to vLLM. It is imported in every process of an engine that uses one, so it stays light."""
+
+from typing import Any
+
+from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
+
+from ....errors import OptionError
+from ...roles import LOOKUP_CLASS, LOOKUP_CLASS_METHOD, LOOKUP_METHOD
+
+
+class LookupConfig(SpeculatorConfig):
+    speculator_class = f"{__package__}.speculators.LookupSpeculator"
+    adaptive_verification_uses_draft_logits = False
+
+    @classmethod
+    def default_model(cls, spec: Any) -> str:
+        return LOOKUP_METHOD
+
+
+class LookupClassConfig(LookupConfig):
+    """The lookup as the V1 runner spelt it."""
+
+    @classmethod
+    def configure(cls, spec: Any) -> None:
+        if spec.model != LOOKUP_CLASS:
+            raise OptionError(
+                f"This vLLM has no speculative method {LOOKUP_CLASS_METHOD!r}, except for the model {LOOKUP_CLASS}. "
+                "Register your proposer with vLLM's register_speculative_method."
+            )
+        super().configure(spec)
+
+
+class GatedHeadConfig(MTPSpeculatorConfig):
+    speculator_class = f"{__package__}.speculators.GatedHeadSpeculator"

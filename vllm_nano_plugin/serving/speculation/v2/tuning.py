@@ -1,0 +1,24 @@
+"""Fits a V2 runner for drafting, once its models are loaded."""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm.platforms import current_platform
+
+from ... import compat, patches
+from .speculators import GatedHeadSpeculator, LookupSpeculator
+from .verify import Verifier, can_verify
+
+
+def tune_v2_drafting(runner: Any) -> Callable[[Any], Any] | None:
+    """Returns what trims the drafts for the scheduler, if they are gated."""
+    speculator = runner.speculator
+    is_planned = isinstance(speculator, LookupSpeculator | GatedHeadSpeculator)
+    if (is_planned or current_platform.is_cpu()) and can_verify(runner.rejection_sampler, runner.speculative_config):
+        patches.V2_VERIFICATION.apply_to(runner.rejection_sampler, lambda _: Verifier)
+    if not is_planned:
+        return None
+    if not speculator.drafts.is_gated:
+        compat.logger.info("nano_int8: the lookup drafts a fixed length, since scheduling is asynchronous")
+        return None
+    return speculator.drafts.trim

@@ -1,0 +1,49 @@
+"""Verifies drafts by sampling as if there were none, and keeping tokens for as long as they equal the draft's.
+
+That keeps the distribution, since each token is drawn from the target's own. The sampler's noise follows from a seed
+and a position, so a seed gives the same answer whatever was drafted.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
+
+
+def can_verify(rejection_sampler: Any, speculative_config: Any) -> bool:
+    """Other samplers, and these features, keep a state or return a result for each request, not for each token."""
+    if type(rejection_sampler) is not RejectionSampler or type(rejection_sampler.sampler) is not Sampler:
+        return False
+    sampler = rejection_sampler.sampler
+    is_plain = speculative_config.rejection_sample_method == "standard"
+    is_plain = is_plain and not speculative_config.enable_adaptive_verification
+    return is_plain and sampler.trace_replay_state is None and not sampler.return_sampling_mask
+
+
+class Verifier(RejectionSampler):
+    """It leaves rejection sampling the drafts that were themselves sampled."""
+
+    def __call__(self, logits: torch.Tensor, batch: Any, draft_logits: Any = None) -> Any:
+        if draft_logits is not None:
+            return super().__call__(logits, batch, draft_logits)
+        output = self.sampler(logits, batch)  # a token for each row
+        prompt_lengths = self.sampler.req_states.prefill_len.gpu
+
+        # For each request, its rows side by side. Those beyond its last repeat that one.
+        firsts, lasts = batch.cu_num_logits[:-1, None].long(), batch.cu_num_logits[1:, None].long() - 1
+        places = torch.arange(self.num_speculative_steps + 1, device=logits.device)
+        rows = torch.minimum(firsts + places, lasts)
+        tokens = output.sampled_token_ids.flatten()[rows]
+        drafts = batch.input_ids[batch.logits_indices][rows[:, 1:]]
+
+        # The scheduler may pad a prompt's last token with places that hold no drafts.
+        is_decoding = batch.positions[batch.logits_indices][firsts] >= prompt_lengths[batch.idx_mapping, None]
+        is_right = (tokens[:, :-1] == drafts) & (firsts + places[1:] <= lasts) & is_decoding
+        kept = 1 + is_right.cumprod(1).sum(1, dtype=torch.int32)
+        kept, rejected = get_num_sampled_and_rejected(
+            kept, batch.seq_lens, batch.cu_num_logits, batch.idx_mapping, prompt_lengths
+        )
+        return replace(output, sampled_token_ids=tokens, num_sampled=kept, num_rejected=rejected)

@@ -1,0 +1,85 @@
+"""What a Nano engine's worker does around the methods of the platform's own."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ...errors import OptionError
+from .. import compat, roles
+from ..model_loader import loading_through_us
+from ..patch import require_installed
+from ..reloading import reloading_from
+from ..states import StateRecorder
+from .tuning import step_overrides, tune_runner
+
+if TYPE_CHECKING:
+    PlatformWorker = Any
+else:
+    PlatformWorker = object
+
+
+class NanoWorker(PlatformWorker):
+    _state_recorder: StateRecorder | None = None
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        require_installed()
+        self._step_overrides = step_overrides(self.vllm_config)
+        with loading_through_us(self.vllm_config) as self._models:
+            super().load_model(*args, **kwargs)
+        self._has_our_head = roles.drafts_with_our_head(self.vllm_config)
+        self._trim_drafts = tune_runner(self.model_runner, self._models)
+        if self.rank == 0:
+            compat.warn_if_untested()
+
+    def determine_available_memory(self) -> Any:
+        with self._step_overrides:
+            return super().determine_available_memory()
+
+    def compile_or_warm_up_model(self) -> Any:
+        with self._step_overrides:
+            return super().compile_or_warm_up_model()
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        with self._step_overrides:
+            output = super().execute_model(scheduler_output)
+        if self._state_recorder and scheduler_output.total_num_scheduled_tokens:
+            self._state_recorder.record(self.model_runner, scheduler_output)
+        return output
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        if self._has_our_head:  # both runners draft right after they sample
+            self._models.draft_head.begin_round()
+        with self._step_overrides:
+            return super().sample_tokens(grammar_output)
+
+    def take_draft_token_ids(self) -> Any:
+        drafts = super().take_draft_token_ids()
+        return self._trim_drafts(drafts) if drafts and self._trim_drafts else drafts
+
+    def reload_weights(self, weights_iterator: Any = None, weights_path: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if weights_iterator is not None or not roles.is_nano(self.model_config):
+            return super().reload_weights(weights_iterator, weights_path, *args, **kwargs)
+        with reloading_from(weights_path, self._models, self.vllm_config):
+            return super().reload_weights(None, weights_path, *args, **kwargs)
+
+    def save_sharded_state(self, *args: Any, **kwargs: Any) -> None:
+        self._require_float_target()
+        super().save_sharded_state(*args, **kwargs)
+
+    def save_tensorized_model(self, *args: Any, **kwargs: Any) -> None:
+        self._require_float_target()
+        super().save_tensorized_model(*args, **kwargs)
+
+    def _require_float_target(self) -> None:
+        if roles.is_nano(self.model_config):
+            raise OptionError(
+                "A nano_int8 model's state is packed for this device, and could not be loaded again. "
+                "Write a checkpoint with `vllm-nano quantize`; any number of ranks can load it."
+            )
+
+    def record_hidden_states(self) -> None:
+        self._state_recorder = StateRecorder()
+
+    def take_hidden_states(self) -> dict[str, torch.Tensor]:
+        assert self._state_recorder, "record_hidden_states comes first"
+        return self._state_recorder.take()

@@ -1,0 +1,61 @@
+"""Chooses the patches that one engine needs, by its device, its model runner and its drafter."""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm.platforms import current_platform
+
+from .. import compat, patches, roles
+from ..attention import keeping_short_contexts_whole
+from ..model_loader import EngineModels
+from ..patch import Overrides, Patch, Wrap
+from ..quick_sampling import use_quick_sampling
+from ..replay.replayer import Replayer
+from ..replay.rule import why_no_replay
+from ..speculation.delta_nets import padding_drafts
+from ..speculation.gating import why_not_gated
+from ..speculation.refusals import require_context_for_drafts
+
+
+def step_overrides(vllm_config: Any) -> Overrides:
+    chosen: list[tuple[Patch, Wrap]] = [(patches.ATTENTION_SPLIT, keeping_short_contexts_whole)]
+    if vllm_config.speculative_config and roles.has_recurrent_layers(vllm_config.model_config):
+        chosen.append((patches.SHORT_DRAFTS_IN_DELTA_NETS, padding_drafts))
+    if vllm_config.speculative_config and compat.runner_kind(vllm_config) == "V1":
+        from ..speculation.v1.sampler import SAMPLER_MENDS
+
+        chosen += SAMPLER_MENDS
+    return Overrides(chosen)
+
+
+def tune_runner(runner: Any, models: EngineModels) -> Callable[[Any], Any] | None:
+    """Once its models are loaded. Returns what trims the drafts for the scheduler, if the runner does not."""
+    config = runner.vllm_config
+    is_v1 = compat.runner_kind(config) == "V1"
+    if is_v1 and current_platform.is_cpu():
+        use_quick_sampling(runner.sampler)
+    if not config.speculative_config:
+        return None
+    require_context_for_drafts(config)
+    if config.speculative_config.method == "mtp" and models.draft_head is not None:
+        _tune_head(models.draft_head, config)
+    if is_v1:
+        from ..speculation.v1.tuning import tune_v1_drafting
+
+        tune_v1_drafting(runner)
+        return None
+    if not compat.vllm_is(compat.WITH_SPECULATOR_REGISTRY):
+        return None
+    from ..speculation.v2.tuning import tune_v2_drafting
+
+    return tune_v2_drafting(runner)
+
+
+def _tune_head(head: Any, vllm_config: Any) -> None:
+    if not why_no_replay(vllm_config):
+        replayed = head.model if roles.drafts_with_our_head(vllm_config) else head  # ours counts its steps around that
+        replayed.forward = Replayer(replayed, "the head's steps")
+    if reason := why_not_gated(vllm_config):
+        compat.logger.info("nano_int8: the head drafts a fixed length, without the lookup, since %s", reason)
+    else:
+        compat.logger.info("nano_int8: the head and the lookup draft together, as far as that pays")
