@@ -13,7 +13,8 @@ for triton_compiler in "$ascend"/cann-*/share/info/ascendnpu-ir/bin/set_env.sh; 
 done
 load "$ascend/nnal/atb/set_env.sh" --cxx_abi=1 # that of torch 2.7 and later
 
-export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/lib
+driver=$ascend/driver/lib64 # mounted from the host
+export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$driver:$driver/common:$driver/driver:/usr/local/lib
 for jemalloc in "$root/usr/lib/$(uname -m)-linux-gnu/libjemalloc.so.2" "$root/usr/lib64/libjemalloc.so.2"; do
     [[ -f $jemalloc ]] && export LD_PRELOAD=$jemalloc${LD_PRELOAD:+:$LD_PRELOAD}
 done

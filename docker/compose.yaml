@@ -7,7 +7,7 @@ services:
       context: ..
       dockerfile: docker/Dockerfile.ascend
       args:
-        TAG: ${TAG:-v0.30.0.post2}
+        TAG: ${TAG:-v0.35.0rc1}
     command: [vllm, serve, /model, --quantization, nano_int8, --served-model-name, "${NAME:-nano}"]
     ports:
       - ${LISTEN:-127.0.0.1:8000}:8000

@@ -19,7 +19,7 @@ def _without_checkpoints(name):
         given = inspect.signature(with_defaults).bind(*args, **kwargs)
         given.apply_defaults()
         known = len(operator.default._schema.arguments)
-        if any(value is not None for value in given.args[known:]):
+        if any(value is not None for value in given.args[known : known + 1]):  # where they would be saved
             raise NotImplementedError(f"The borrowed {name} cannot do this. Turn prefix caching off.")
         return operator(*given.args[:known])
 

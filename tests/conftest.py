@@ -1,3 +1,4 @@
+import logging
 import os
 
 # Before torch and vLLM are imported. The engine lives in the test's process and talks on loopback only.
@@ -27,6 +28,20 @@ def smol_nano(tmp_path_factory):
     out = tmp_path_factory.mktemp("smol") / "smol-nano"
     quantize_checkpoint(SMOL, out)
     return out
+
+
+@pytest.fixture
+def nano_log(caplog):
+    """vLLM's loggers need not propagate to the one that caplog listens on."""
+    logger = logging.getLogger("vllm.nano_int8")
+
+    def record(entry):  # a filter, since the first engine to start removes every handler
+        caplog.handler.handle(entry)
+        return False  # or it would hear the line twice where vLLM does let it through
+
+    logger.addFilter(record)
+    yield caplog
+    logger.removeFilter(record)
 
 
 @pytest.fixture

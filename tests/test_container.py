@@ -1,10 +1,38 @@
+import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
-ENTRY_POINT = Path(__file__).parents[1] / "docker/ascend-entrypoint.sh"
+DOCKER = Path(__file__).parents[1] / "docker"
+ENTRY_POINT = DOCKER / "ascend-entrypoint.sh"
+
+
+def run_image(dockerfile, arguments, root):
+    """What `docker run IMAGE ARGUMENTS` starts, with commands that only say how they were called."""
+    text = (DOCKER / dockerfile).read_text()
+    (name,) = json.loads(re.search(r"^ENTRYPOINT (.*)", text, re.MULTILINE)[1])
+    source, target = re.search(r"^COPY --chmod=755 docker/(\S+) /usr/local/bin/(\S*)", text, re.MULTILINE).groups()
+    assert name == (target or source)
+    for command in ("vllm", "vllm-nano"):
+        (root / command).write_text(f'#!/bin/sh\necho {command} "$@"\necho "$LD_LIBRARY_PATH"\n')
+        (root / command).chmod(0o755)
+    environment = os.environ | {"PATH": f"{root}:{os.environ['PATH']}", "NANO_IMAGE_ROOT": str(root)}
+    return subprocess.check_output(["bash", DOCKER / source, *arguments], env=environment, text=True).splitlines()
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda", "ascend"])
+@pytest.mark.parametrize("command", ["vllm-nano doctor", "vllm serve /model"])
+def test_every_image_runs_a_whole_command(device, command, tmp_path):
+    started, libraries = run_image(f"Dockerfile.{device}", command.split(), tmp_path)
+    assert started == command and ("/driver/lib64/common:" in libraries) == (device == "ascend")
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_vllms_own_images_still_take_the_arguments_of_serve(device, tmp_path):
+    assert run_image(f"Dockerfile.{device}", ["/model", "--port", "1"], tmp_path)[0] == "vllm serve /model --port 1"
 
 
 @pytest.mark.parametrize("has_own_entry_point", [False, True])

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-pytest.importorskip("torch_npu", reason="needs an environment from `scripts/environment.sh ascend-0.23`")
+pytest.importorskip("torch_npu", reason="needs an environment from `scripts/environment.sh ascend-0.35`")
 
 from . import expert_operators, operators, stack  # noqa: F401 (it registers them)
 

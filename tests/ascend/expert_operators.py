@@ -26,6 +26,15 @@ def extension(schema):
     "float routed_scaling_factor, float eps, Tensor? bias_opt) -> (Tensor, Tensor, Tensor)"
 )
 def moe_gating_top_k(x, k, k_group, group_count, group_select_mode, renorm, norm_type, out_flag, factor, eps, bias):
+    return _routed(x, k, k_group, group_count, renorm, norm_type, factor, bias)
+
+
+@operator
+def npu_moe_gating_top_k(x, k, *, bias=None, k_group=1, group_count=1, renorm=0, norm_type=0, **settings):
+    return _routed(x, k, k_group, group_count, renorm, norm_type, settings.get("routed_scaling_factor", 1), bias)
+
+
+def _routed(x, k, k_group, group_count, renorm, norm_type, factor, bias):
     assert k_group == group_count == 1
     scores = x.float().sigmoid() if norm_type else x.float().softmax(-1)
     ids = (scores if bias is None else scores + bias).topk(k).indices

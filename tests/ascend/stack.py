@@ -3,13 +3,14 @@
 Only what needs the device is replaced: the operators, the rotary kernel and paged attention.
 """
 
+import importlib.metadata
 import os
 import sys
 import tempfile
 from contextlib import contextmanager
 from functools import cache
 from types import ModuleType, SimpleNamespace
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import torch
 
@@ -17,10 +18,12 @@ from ..support.models import IDS
 from . import operators
 
 _LIBRARY = torch.library.Library("vllm", "IMPL")
+_ATEN = torch.library.Library("aten", "IMPL")
 _EXTENSION = torch.library.Library("_C_ascend", "FRAGMENT")
 
 
-def start():
+def start(ours_first=True):
+    """vLLM loads plugins in the order in which their folders happen to be listed."""
     os.environ["HOME"] = tempfile.mkdtemp()  # vllm-ascend writes under ~/.config
     torch.npu.current_device = lambda: 0
     torch.Tensor.npu = lambda tensor, *_, **__: tensor
@@ -29,7 +32,14 @@ def start():
     from vllm.platforms import current_platform
     from vllm.plugins import load_general_plugins
 
-    load_general_plugins()
+    entry_points = importlib.metadata.entry_points
+
+    def in_order(**selection):
+        found = sorted(entry_points(**selection), key=lambda point: point.name == "nano_int8", reverse=ours_first)
+        return importlib.metadata.EntryPoints(found)
+
+    with patch("importlib.metadata.entry_points", in_order):
+        load_general_plugins()
     current_platform.pre_register_and_update()
 
 
@@ -51,6 +61,7 @@ def start_worker(rank=0, ranks=1, address=None):
     for name in ("quantize", "maybe_chunk_residual", "maybe_pad_and_reduce", "maybe_all_gather_and_maybe_unpad"):
         if hasattr(torch.ops.vllm, name):
             _LIBRARY.impl(name, getattr(register_custom_ops, f"_{name}_impl"), "CPU")
+    _ATEN.impl("mm.dtype", lambda a, b, out_dtype: a.to(out_dtype) @ b.to(out_dtype), "CPU")  # for routers
     _LIBRARY.impl("unquantized_gemm", torch.nn.functional.linear, "CPU")
     _LIBRARY.impl("npu_rotary_embedding", _rotate, "CPU")
     for name in ("moe_forward", "moe_forward_shared"):
@@ -73,8 +84,9 @@ def _rotate(positions, query, key, cos_sin_cache, head_size, *_):
     cos, sin = cos_sin_cache[positions, None].float().chunk(2, -1)
 
     def turned(x):
-        first, second = x.float().unflatten(-1, (-1, head_size)).chunk(2, -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).flatten(1).to(x.dtype)
+        half = cos.shape[-1]
+        first, second, rest = x.float().unflatten(-1, (-1, head_size)).tensor_split([half, 2 * half], -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).flatten(1).to(x.dtype)
 
     return turned(query), turned(key)
 
@@ -120,10 +132,10 @@ def loaded(folder, **arguments):
 
     with configured(folder, **arguments) as config:
         config.device_config.device = torch.device("cpu")
-        with loading_through_us(config):
+        with loading_through_us(config):  # as our worker does. A test may go on to load a draft head
             model = get_model(vllm_config=config)
-        with set_ascend_forward_context(None, config), torch.inference_mode():
-            yield model
+            with set_ascend_forward_context(None, config), torch.inference_mode():
+                yield model
 
 
 def score(model, ids=IDS):

@@ -7,10 +7,13 @@ import torch
 from vllm.config import get_current_vllm_config
 
 from vllm_nano_plugin import load_draft
+from vllm_nano_plugin.serving.compat import WITH_V1_RUNNER, vllm_is
 
 from ..support.drafts import drafting, random_head
 from ..support.models import encode, tiny_model
 from .stack import attend, loaded
+
+pytestmark = pytest.mark.skipif(not vllm_is(WITH_V1_RUNNER), reason="test_worker.py drafts on the V2 runner")
 
 RUNNER = SimpleNamespace(
     max_num_reqs=4,
@@ -69,6 +72,7 @@ def test_the_proposer_drafts_what_the_wrapper_does(head, tmp_path, calls):
             proposer.input_ids[:20], proposer.positions[:20] = torch.cat([row[1:], token[None]]), torch.arange(20)
             proposer.hidden_states[:20] = model(row, torch.arange(20))
             calls.clear()
+            drafter.begin_round()  # as our worker does
             drafts.append(proposer._runnable(20, 1, torch.tensor([19]), None, None, None, 20)[0])
     assert calls.count("npu_add_rms_norm_dynamic_quant") == 3 * 2 * head.get("num_mtp_layers", 1)
     # Rounded activations flip a few near-ties. A wrong layer or head would match almost none.

@@ -4,12 +4,15 @@ import pytest
 import torch
 
 from vllm_nano_plugin import export_checkpoint, load_model, quantize_checkpoint
+from vllm_nano_plugin.serving.compat import vllm_is
 
 from ..support.experts import as_fp8, saved_mixture
-from ..support.models import Folder, logprobs, mean_kl
+from ..support.models import IDS, Folder, logprobs, mean_kl
 from .stack import loaded, score
 
 INT8_EXPERTS = "grouped_matmul_swiglu_quant_weight_nz"
+# From 0.35 the vendor cannot build a Qwen2-MoE, even in float.
+WITH_SHARED_EXPERT = "glm4_moe" if vllm_is(">=0.35") else "qwen2_moe"
 MAX_KL = 0.01  # rounding gives 0.002, and a misplaced scale or expert 0.1
 
 
@@ -24,13 +27,13 @@ def quantized(family, path):
     return source, path / "nano", logprobs(load_model(path / "nano"))
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe", "mixtral"])  # the second has a shared expert
+@pytest.mark.parametrize("family", ["qwen3_moe", WITH_SHARED_EXPERT, "mixtral"])
 @pytest.mark.parametrize("on_load", [False, True])
 def test_experts_run_in_the_vendors_int8_scheme(family, on_load, tmp_path, calls):
     source, nano, expected = quantized(family, tmp_path)
     with loaded(source if on_load else nano) as model:
         assert mean_kl(expected, score(model)) < MAX_KL
-    assert calls.count(INT8_EXPERTS) == 4
+    assert calls.count(INT8_EXPERTS) == len(IDS) * (1 if family == "glm4_moe" else 2)  # whose first layer is dense
 
 
 def test_a_block_fp8_model_is_quantized_as_it_loads(tmp_path, calls):

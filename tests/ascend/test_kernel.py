@@ -64,6 +64,17 @@ def test_fused_norm(mode, dtype):
     assert_near(kernel.multiply(layer, codes, None), rounded(normed, mode, RULE) @ weight.T)
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_no_tokens_reach_no_operator(mode, calls):
+    kernel, layer, _ = build(50, 64, torch.float16, mode)
+    calls.clear()
+    x = torch.empty(0, 64, dtype=torch.float16)
+    outputs = [kernel.linear(layer, x, None)]
+    if not kernel.why_not_fused():
+        outputs.append(kernel.multiply(layer, kernel.norm_quantize(layer, x, x, torch.ones(64).half(), 0.5)[0], None))
+    assert all(out.shape == (0, 50) and out.dtype == x.dtype for out in outputs) and not calls
+
+
 def test_what_the_operators_cannot_take_is_declined(chip):
     assert "float32" in AscendKernel.why_not(LayerConfig(64, 64, torch.float32, "npu", "dynamic"))
     assert "65535" in AscendKernel.why_not(LayerConfig(64, 70000, torch.float16, "npu", "dynamic"))

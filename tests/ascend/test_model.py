@@ -144,7 +144,8 @@ def test_matmul_allreduce_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "static", "fused"), [("310P", False, 0), ("310P", True, 4), ("A5", False, 4), ("A5", True, 0)]
+    ("name", "static", "fused"),
+    [("310P", False, 0), ("310P", True, 4), ("A5", False, 4), ("A5", True, 0), ("A6", True, 0)],
 )
 def test_other_chips_use_what_they_have(name, static, fused, tmp_path, chip):
     reference = tiny_model("qwen2")
@@ -166,7 +167,7 @@ def test_stock_vllm_ascend_serves_an_export(static, dtype, tmp_path, calls):
     source = (with_static_scales(folder) if static else folder).save(tmp_path / "nano")
     export_checkpoint(source, tmp_path / "out", format="ascend")
     with loaded(tmp_path / "out", quantization="ascend", dtype=dtype) as model:
-        assert type(model).__name__ == "Qwen2ForCausalLM"
+        assert "vllm_nano_plugin" not in repr([type(vars(module).get("quant_method")) for module in model.modules()])
         assert_close(score(model), logprobs(reference), *LIMITS)
         assert operators_of_a_pass(model, calls).count("npu_quant_matmul") == (3 if per_token else 7)
 

@@ -7,11 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
-from vllm_nano_plugin import load_model, quantize_checkpoint
+from vllm_nano_plugin import greedy_token_trace, load_model, quantize_checkpoint
+from vllm_nano_plugin.checkpoint.counts import AnswerCounts
 
-from ..support.drafts import drafting, one_layer_model, oracle_head
+from ..support.drafts import drafting, looking_up, one_layer_model, oracle_head
 from ..support.experts import saved_mixture
 from ..support.models import IDS, ROTATABLE, Folder, encode, logprobs, mean_kl, tiny_model
 
@@ -38,9 +40,10 @@ def reference_steps(model, result):
     return logprobs(model, torch.cat([IDS, result["tokens"]], dim=1))[:, IDS.shape[1] - 1 : -1]
 
 
-def test_a_dense_model(tmp_path):
-    model = tiny_model(**ROTATABLE)
-    (result,) = run_worker(encode(model).save(tmp_path / "nano"), tmp_path)
+@pytest.mark.parametrize(("family", "ours_first"), [("qwen3", True), ("llama", False)])
+def test_a_dense_model_whichever_plugin_is_loaded_first(family, ours_first, tmp_path):
+    model = tiny_model(family, **ROTATABLE)
+    (result,) = run_worker(encode(model).save(tmp_path / "nano"), tmp_path, ours_first=ours_first)
     assert result["runner"] == "NPUModelRunner" and "npu_rotate_quant" in result["calls"]
     assert mean_kl(reference_steps(model, result), result["logprobs"]) < MAX_KL
 
@@ -53,10 +56,17 @@ def test_a_mixture_of_experts(tmp_path):
     assert mean_kl(reference_steps(load_model(tmp_path / "nano"), result), result["logprobs"]) < MAX_KL
 
 
-def test_a_draft_head(tmp_path):
+@pytest.mark.parametrize("drafter", ["head", pytest.param("lookup", marks=pytest.mark.slow)])
+def test_drafting(drafter, tmp_path):
     model = one_layer_model(**ROTATABLE)
     target = encode(model).save(tmp_path / "target")
-    (result,) = run_worker(target, tmp_path, **drafting(oracle_head(target, tmp_path / "head"), 2))
+    if drafter == "head":
+        settings = drafting(oracle_head(target, tmp_path / "head", num_mtp_layers=2), 2)
+    else:
+        answered = torch.cat([IDS, greedy_token_trace(model, IDS, 12)], dim=1).numpy()
+        AnswerCounts.of([(text, IDS.shape[1]) for text in answered] * 8, model.config.vocab_size).write(tmp_path)
+        settings = looking_up(2) | {"nano": {"lookup_counts": str(tmp_path)}}
+    (result,) = run_worker(target, tmp_path, **settings)
     steps = reference_steps(model, result)
     shortfall = steps.amax(-1) - steps.gather(-1, result["tokens"][..., None])[..., 0]
     assert shortfall.max() < 0.2  # each token is the likeliest, or nearly tied with it

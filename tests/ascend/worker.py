@@ -63,6 +63,8 @@ class OnTheHost(torch.overrides.TorchFunctionMode):
         if function is torch.Tensor.pin_memory:
             return args[0]
         kwargs = {name: on_cpu(value) for name, value in (kwargs or {}).items() if name != "pin_memory"}
+        if isinstance(kwargs.get("device"), int):
+            kwargs["device"] = "cpu"
         return function(*map(on_cpu, args), **kwargs)
 
 
@@ -83,7 +85,9 @@ def replace_the_device():
     torch.npu.reset_peak_memory_stats = torch.npu.max_memory_allocated = lambda *_: 0
     for name in ("synchronize", "empty_cache", "set_stream", "current_stream"):
         setattr(torch.accelerator, name, MagicMock())
-    torch.Event = torch.Stream = type("Idle", (MagicMock,), {"__init__": lambda self, *_, **__: MagicMock.__init__(self)})
+    torch.Event = torch.Stream = type(
+        "Idle", (MagicMock,), {"__init__": lambda self, *_, **__: MagicMock.__init__(self)}
+    )
     torch_npu.npu_scatter_pa_kv_cache = npu_scatter_pa_kv_cache
     torch_npu._npu_reshape_and_cache = lambda slot_indices, **rest: npu_scatter_pa_kv_cache(
         slot_mapping=slot_indices, **rest
@@ -113,7 +117,7 @@ def main(folder, out, settings):
 
     if not vllm_is(WITH_V1_RUNNER):
         interpret_vllms_kernels()
-    stack.start()
+    stack.start(settings.pop("ours_first", True))
     inspect_models_in_process()
     replace_the_device()
     settings |= {"dtype": "bfloat16", "async_scheduling": False, "additional_config": {"enable_cpu_binding": False}}

@@ -1,7 +1,7 @@
-"""Runs our CUDA calls on a CPU, through vLLM's real wrappers, operator schemas and shape functions.
+"""Runs our CUDA calls through vLLM's real wrappers, operator schemas and shape functions.
 
-The official wheel's libraries need a driver to load, so the schemas are read from their bytes.
-The arithmetic behind them is written here.
+On a GPU nothing is replaced. Elsewhere the official wheel's libraries cannot load, so the schemas are read from their
+bytes, and the arithmetic behind them is written here.
 """
 
 import mmap
@@ -16,12 +16,18 @@ import torch
 if os.environ.get("VLLM_PLUGINS") != "nano_int8":
     pytest.skip("needs vLLM's CUDA wheel and a process of its own; see scripts/test.sh", allow_module_level=True)
 
+from vllm.platforms import current_platform
+
+HAS_GPU = current_platform.is_cuda()
+if HAS_GPU or current_platform.is_cpu():
+    current_platform.import_kernels()
 LIBRARIES = {name: torch.library.Library(name, "FRAGMENT") for name in ("_C", "_moe_C")}
 CALLS = []
 
 
 def _schema(library, name):
-    for path in Path(find_spec("vllm").origin).parent.glob(f"{library}*.so"):
+    paths = Path(find_spec("vllm").origin).parent.glob(f"{library}*.so")
+    for path in sorted(paths, key=lambda path: "stable" not in path.name):  # a CPU's libraries may lie beside these
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
             for opening in (b"(Tensor", b"(   Tensor"):
                 if (start := content.find(b"\0" + name.encode() + opening)) >= 0:
@@ -32,7 +38,11 @@ def _schema(library, name):
 def operator(function):
     """`function` is given the real schema's arguments by their names."""
     library = "_moe_C" if function.__name__.startswith("moe_") else "_C"
-    name = LIBRARIES[library].define(_schema(library, function.__name__))
+    name = function.__name__
+    if HAS_GPU:
+        return
+    if not hasattr(getattr(torch.ops, library), name):  # a CPU's library has a few, with limits of its own
+        LIBRARIES[library].define(_schema(library, name))
     real = getattr(getattr(torch.ops, library), name).default
 
     def run(*values):
@@ -44,7 +54,7 @@ def operator(function):
             assert (result.shape, result.dtype) == (shape.shape, shape.dtype)
         return result
 
-    LIBRARIES[library].impl(name, run, "CPU")
+    LIBRARIES[library].impl(name, run, "CPU", allow_override=True)
 
 
 def _values(words, type_id):
@@ -161,25 +171,49 @@ def interpreted_rounding(monkeypatch):
     """Triton's interpreter cannot call CUDA's own `round`."""
     import triton.language as tl
 
-    monkeypatch.setattr(tl.extra.cuda.libdevice, "round", lambda x: tl.floor(x + 0.5))
+    if not HAS_GPU:
+        monkeypatch.setattr(tl.extra.cuda.libdevice, "round", lambda x: tl.floor(x + 0.5))
+
+
+class AsIfCuda:
+    def __getattr__(self, name):
+        return getattr(current_platform, name)
+
+    def is_cuda(self):
+        return True
+
+    def is_cpu(self):
+        return False
+
+    def is_device_capability(self, capability):
+        return current_platform.get_device_capability().to_int() == capability
 
 
 @pytest.fixture(autouse=True)
 def gpu(monkeypatch):
-    """An Ampere card, or call with another compute capability."""
+    """The real card or else an Ampere. Call it with the compute capability that a test needs."""
+    from vllm.model_executor.kernels.linear.mixed_precision import machete, marlin
     from vllm.model_executor.layers.quantization.utils import marlin_utils
-    from vllm.platforms import current_platform
     from vllm.platforms.interface import DeviceCapability
 
     from vllm_nano_plugin.serving.backends.cuda import CudaBackend
 
-    def present(major, minor):
-        monkeypatch.setattr(current_platform, "get_device_capability", lambda *_, **__: DeviceCapability(major, minor))
+    def present(*capability):
+        if not HAS_GPU:
+            monkeypatch.setattr(
+                current_platform, "get_device_capability", lambda *_, **__: DeviceCapability(*capability)
+            )
+        elif current_platform.get_device_capability() != capability:
+            pytest.skip("it is for another generation of GPU")
 
-    monkeypatch.setattr(current_platform, "device_type", "cpu")
+    if not HAS_GPU:
+        monkeypatch.setattr(current_platform, "device_type", "cpu")
+        monkeypatch.setattr(marlin_utils, "num_compute_units", lambda *_: 108)
+        monkeypatch.setattr(current_platform, "get_device_name", lambda *_: "a CPU")
+        for module in (marlin, machete, marlin_utils):  # from 0.36 they check that they can serve a layer
+            monkeypatch.setattr(module, "current_platform", AsIfCuda())
+        present(8, 0)
     CudaBackend().start_without_engine()
-    monkeypatch.setattr(marlin_utils, "num_compute_units", lambda *_: 108)
-    monkeypatch.setattr(current_platform, "get_device_name", lambda *_: "a CPU")
-    present(8, 0)
     CALLS.clear()
-    return present
+    with torch.device(current_platform.device_type):
+        yield present

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm_nano_plugin.bench.doctor import diagnose
 from vllm_nano_plugin.kernels.base import LayerConfig
@@ -12,7 +13,7 @@ from vllm_nano_plugin.numerics.activations import StaticScale
 from vllm_nano_plugin.serving.backends.cuda import CudaBackend, CutlassKernel, MacheteKernel, MarlinKernel, TritonKernel
 
 from ..support.kernels import assert_near, check_int4_rows, prepared, random_rows, rounded, sylvester
-from .conftest import CALLS
+from .conftest import CALLS, HAS_GPU
 
 RULE = StaticScale(1 / 32, -5)
 
@@ -56,14 +57,37 @@ def test_the_fused_norm_feeds_the_matmul_directly():
     codes, total = kernel.norm_quantize(layer, x, residual.clone(), gain, 0.5)
     normed = torch.nn.functional.rms_norm(x.double() + residual.double(), [72], gain.double(), 0.5)
     assert_near(kernel.multiply(layer, codes, None), rounded(normed, "dynamic") @ (q * scale.double()[:, None]).T)
-    assert torch.equal(total, x + residual) and CALLS == ["rms_norm_dynamic_per_token_quant", "cutlass_scaled_mm"]
+    assert torch.equal(total, x + residual)
+    assert HAS_GPU or CALLS == ["rms_norm_dynamic_per_token_quant", "cutlass_scaled_mm"]
 
 
-@pytest.mark.parametrize(("kernel_class", "mode"), [(MarlinKernel, "weight_only"), (CutlassKernel, "weight_only")])
-def test_no_call_reads_a_value_back_which_would_break_a_cuda_graph(kernel_class, mode):
-    kernel, layer = prepared(kernel_class, *random_rows(50, 172), torch.float16, mode)
-    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
-        assert kernel.linear(layer, torch.empty(3, 172).half(), None).shape == (3, 50)
+class NoValueIsRead(TorchDispatchMode):
+    """Of our own calls. What an operator's stand-in does within it is not seen."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags), operator
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    ("kernel_class", "mode", "rotated"),
+    [
+        (MarlinKernel, "weight_only", True),
+        *((CutlassKernel, mode, False) for mode in ("weight_only", "dynamic", "static")),
+        (CutlassKernel, "dynamic", True),
+        (TritonKernel, "dynamic", False),
+    ],
+)
+def test_no_call_reads_a_value_back_which_would_break_a_cuda_graph(kernel_class, mode, rotated, monkeypatch):
+    rule = RULE if mode == "static" else None
+    kernel, layer = prepared(kernel_class, *random_rows(50, 192), torch.float16, mode, static=rule, rotated=rotated)
+    x = torch.randn(3, 192).half()
+    monkeypatch.setattr(torch.Tensor, "tolist", None)
+    with NoValueIsRead():
+        assert kernel.linear(layer, x, None).shape == (3, 50)
+        if not kernel.why_not_fused():
+            codes, _ = kernel.norm_quantize(layer, x, x.clone(), x[0], 0.5)
+            assert kernel.multiply(layer, codes, None).shape == (3, 50)
 
 
 @pytest.mark.parametrize(
@@ -86,10 +110,11 @@ def test_a_kernel_declines_what_the_card_cannot_do(capability, dtype, mode, is_t
 
 def test_doctor(gpu):
     gpu(7, 5)  # rules out Triton's linear kernel
-    checks = diagnose(CudaBackend(), torch.device("cpu")).checks
+    checks = diagnose(CudaBackend(), torch.get_default_device()).checks
     assert {check.kernel for check in checks} == {"torch", "marlin", "cutlass", "triton"}
-    failed = [(check.operation, check.dtype) for check in checks if not check.passed]
-    assert failed == [("experts, weight_only", "bfloat16")]  # Triton's interpreter really does get that wrong
+    # Triton's interpreter has no sound bfloat16.
+    judged = [check for check in checks if HAS_GPU or (check.kernel, check.dtype) != ("triton", "bfloat16")]
+    assert [check for check in judged if not check.passed] == []
 
 
 def test_faint_rows_keep_the_precision_of_float16_weights():

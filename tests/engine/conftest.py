@@ -1,5 +1,3 @@
-import logging
-
 import pytest
 import torch
 
@@ -12,20 +10,6 @@ from ..support.interpreter import speed_up_tritons_interpreter
 
 inspect_models_in_process()
 speed_up_tritons_interpreter()
-
-
-@pytest.fixture
-def nano_log(caplog):
-    """vLLM's loggers do not propagate to the one that caplog listens on."""
-    logger = logging.getLogger("vllm.nano_int8")
-
-    def record(entry):  # a filter, since the first engine to start removes every handler
-        caplog.handler.handle(entry)
-        return True
-
-    logger.addFilter(record)
-    yield caplog
-    logger.removeFilter(record)
 
 
 @pytest.fixture

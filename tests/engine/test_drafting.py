@@ -4,7 +4,15 @@ import vllm
 
 from vllm_nano_plugin import load_draft, quantize_checkpoint
 
-from ..support.drafts import FIXED_LENGTH, acceptance, drafting, one_layer_model, oracle_head, random_head, verified_drafts
+from ..support.drafts import (
+    FIXED_LENGTH,
+    acceptance,
+    drafting,
+    one_layer_model,
+    oracle_head,
+    random_head,
+    verified_drafts,
+)
 from ..support.engine import engine, generate
 from ..support.families import engine_settings, family_model, saved
 from ..support.models import IDS, Folder, encode, logprobs, tiny_model, with_static_scales

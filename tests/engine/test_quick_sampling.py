@@ -1,9 +1,11 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
 from vllm_nano_plugin.serving import quick_sampling
+from vllm_nano_plugin.serving.compat import WITH_V1_RUNNER, vllm_is
 
 from ..support.engine import engine, generate
 from ..support.models import IDS, encode, tiny_model
@@ -30,6 +32,7 @@ def test_the_likeliest_token_is_torchs_among_ties_and_faults(values):
     assert torch.equal(quick_sampling.likeliest_tokens(logits), logits.argmax(-1))
 
 
+@pytest.mark.skipif(not vllm_is(WITH_V1_RUNNER), reason="the V2 runner has a sampler of its own")
 def test_seeded_samples_are_unchanged_in_the_engine(tmp_path, monkeypatch):
     def sample(llm):
         outputs = generate(llm, IDS, temperature=0.3, top_p=0.8, seed=1, max_tokens=20, ignore_eos=True)

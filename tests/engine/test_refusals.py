@@ -1,9 +1,16 @@
+import shutil
+
 import pytest
 import torch
+import vllm.envs
+from vllm.platforms import current_platform
 
+from vllm_nano_plugin import NanoError
 from vllm_nano_plugin.serving import config, placement
+from vllm_nano_plugin.serving.compat import vllm_is
 from vllm_nano_plugin.serving.plan import make_plan
 
+from ..support.drafts import looking_up
 from ..support.engine import engine, model_of, score, served_logprobs
 from ..support.faults import FAULTS, damaged
 from ..support.folders import with_files
@@ -59,12 +66,51 @@ def test_options_for_a_float_model_need_the_flag(tmp_path):
         served_logprobs(Folder.of(tiny_model()).save(tmp_path / "float"), nano={"activations": "dynamic"})
 
 
-@pytest.mark.parametrize("name", ["", "overlay.zip"])
+@pytest.mark.parametrize("name", ["overlay", "download", "download/overlay.zip"])
 def test_an_overlay_names_the_command_that_converts_it(name, tmp_path):
-    for file in ("spec.json", "quantized_modules.pt", "overlay.zip"):
-        (tmp_path / file).write_bytes(b"PK\x03\x04\xff")
+    overlay = with_files(tmp_path / "overlay", ["spec.json", "quantized_modules.pt"])
+    shutil.make_archive(tmp_path / "download" / "overlay", "zip", overlay)
     with pytest.raises(ValueError, match="vllm-nano convert"):
         served_logprobs(tmp_path / name)
+
+
+def test_another_models_own_error_is_not_hidden_by_a_zip_beside_it(tmp_path):
+    folder = with_files(tmp_path / "model", ["params.json"])
+    (folder / "params.json").write_text("{broken")
+    shutil.make_archive(folder / "assets", "zip", with_files(tmp_path / "assets", ["logo.png"]))
+    with pytest.raises((OSError, ValueError)) as caught:
+        served_logprobs(folder)
+    assert not isinstance(caught.value, NanoError)
+
+
+def test_the_hub_is_not_asked_about_a_model_whose_config_it_has_supplied(hub, tmp_path, monkeypatch):
+    folder = with_files(tmp_path / "model", ["config.json"])
+    (folder / "config.json").write_text('{"model_type": "unheard_of"}')
+    hub.publish("acme/new", folder)
+    monkeypatch.delattr("vllm_nano_plugin.checkpoint.hub.list_files")
+    with pytest.raises(ValueError, match="unheard_of"):
+        served_logprobs("acme/new")
+
+
+@pytest.mark.parametrize("load_format", ["sharded_state", "model_share", "rfork", "netloader", "one_of_tomorrow"])
+def test_only_known_load_formats_are_taken(load_format, tmp_path):
+    with pytest.raises(ValueError, match=f"--load-format {load_format}.*safetensors"):
+        served_logprobs(encode(tiny_model()).save(tmp_path / "nano"), load_format=load_format)
+
+
+@pytest.mark.skipif(vllm_is("<0.34"), reason="this vLLM always reloads by layers")
+def test_updates_that_vllm_would_write_in_place_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
+    vllm.envs.disable_envs_cache()  # an earlier engine of this process has turned it on
+    with pytest.raises(ValueError, match="Unset VLLM_RELOAD_MODE"):
+        served_logprobs(encode(tiny_model()).save(tmp_path / "nano"))
+
+
+@pytest.mark.skipif(vllm_is("<0.34"), reason="this vLLM has no such runner")
+def test_the_runner_for_cpus_without_triton_is_refused_drafts_with_the_remedy(tmp_path, monkeypatch):
+    monkeypatch.setattr(type(current_platform), "uses_standalone_cpu_model_runner", classmethod(lambda _: True))
+    with pytest.raises(ValueError, match="Install triton-cpu"):
+        served_logprobs(encode(tiny_model()).save(tmp_path / "nano"), **looking_up())
 
 
 @pytest.mark.parametrize("files", [["overlay.zip"], ["spec.json", "quantized_modules.pt"]])

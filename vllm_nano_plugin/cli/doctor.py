@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 
 def doctor(
     as_json: AsJson = False,
-    quick: Annotated[bool, typer.Option("--quick", help="Check the kernels and patches only: no engine and no timing.")] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Check the kernels and patches only: no engine and no timing.")
+    ] = False,
 ) -> None:
     """Check each kernel and a tiny model's answers on the real device, and time each activation mode."""
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")

@@ -122,7 +122,9 @@ def _require(holds: object) -> None:
 
 def _check_status(status: int) -> int:
     if status < 0:
-        raise MemoryError("nano_int8: a CPU kernel could not get its working memory. Free some, or use smaller batches.")
+        raise MemoryError(
+            "nano_int8: a CPU kernel could not get its working memory. Free some, or use smaller batches."
+        )
     _require(status)
     return status
 

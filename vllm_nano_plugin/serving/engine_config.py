@@ -24,11 +24,12 @@ def configuring_nano_engines(complete: Callable[[Any], None]) -> Callable[[Any],
         if not roles.is_nano_engine(vllm_config):
             return complete(vllm_config)
         require_installed()
+        if vllm_config.speculative_config:
+            check_drafting(vllm_config)
         _set_defaults(vllm_config)
         complete(vllm_config)
         _check_loading(vllm_config)
         if vllm_config.speculative_config:
-            check_drafting(vllm_config)
             choose_speculator(vllm_config)
         parallel = vllm_config.parallel_config
         parallel.worker_cls = worker.name_of_subclass(parallel.worker_cls)  # the platform has just chosen its own
@@ -66,8 +67,7 @@ def _set_defaults(vllm_config: Any) -> None:
     if vllm_config.optimization_level <= _DEFAULT_OPTIMIZATION_LEVEL and not why_no_replay(vllm_config):
         vllm_config.compilation_config.mode = CompilationMode.NONE
     # The asynchronous scheduler fixes the length of a draft before it is made.
-    is_gated = roles.drafts_by_lookup(vllm_config) and read_options(vllm_config.model_config.hf_config).gate_drafts
-    if is_gated and compat.is_unset(vllm_config.scheduler_config.async_scheduling):
+    if roles.drafts_by_lookup(vllm_config) and compat.is_unset(vllm_config.scheduler_config.async_scheduling):
         vllm_config.scheduler_config.async_scheduling = False
 
 

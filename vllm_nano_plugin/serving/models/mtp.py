@@ -149,7 +149,9 @@ class NanoMTP(nn.Module):
         self._draft.check_geometry(self._target)
         _check_settings(vllm_config)
         # The key must cover the target's factors too, since both graphs are looked up under it.
-        factors = repr((getattr(target.hf_config, "nano_digest", None), info.int8, info.hc_mult, info.num_mtp_layers, nano.options))
+        factors = repr(
+            (getattr(target.hf_config, "nano_digest", None), info.int8, info.hc_mult, info.num_mtp_layers, nano.options)
+        )
         compat.add_to_compile_key(vllm_config, hashlib.sha256(factors.encode()).hexdigest())
         self.model = _Predictor(vllm_config=vllm_config, prefix="model")
         self.lm_head = nn.Module()  # the proposer puts the target's here

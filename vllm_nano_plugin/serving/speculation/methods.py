@@ -7,7 +7,11 @@ from .. import compat, patches
 from ..roles import LOOKUP_CLASS, LOOKUP_CLASS_METHOD, LOOKUP_METHOD
 
 _GATED_HEAD_METHOD = "nano_gated_mtp"  # users write "mtp"
-_CONFIGS = {LOOKUP_METHOD: "LookupConfig", LOOKUP_CLASS_METHOD: "LookupClassConfig", _GATED_HEAD_METHOD: "GatedHeadConfig"}
+_CONFIGS = {
+    LOOKUP_METHOD: "LookupConfig",
+    LOOKUP_CLASS_METHOD: "LookupClassConfig",
+    _GATED_HEAD_METHOD: "GatedHeadConfig",
+}
 
 
 def register_speculative_methods() -> None:

@@ -56,7 +56,9 @@ class NanoWorker(PlatformWorker):
         drafts = super().take_draft_token_ids()
         return self._trim_drafts(drafts) if drafts and self._trim_drafts else drafts
 
-    def reload_weights(self, weights_iterator: Any = None, weights_path: str | None = None, *args: Any, **kwargs: Any) -> None:
+    def reload_weights(
+        self, weights_iterator: Any = None, weights_path: str | None = None, *args: Any, **kwargs: Any
+    ) -> None:
         if weights_iterator is not None or not roles.is_nano(self.model_config):
             return super().reload_weights(weights_iterator, weights_path, *args, **kwargs)
         with reloading_from(weights_path, self._models, self.vllm_config):
