@@ -4,14 +4,11 @@ import argparse
 import json
 import shutil
 import statistics
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 from llama_cpp import SETTINGS, LlamaCpp, gguf_model
@@ -54,13 +51,6 @@ def bytes_read_a_step(checkpoint: Checkpoint) -> float:
     return total
 
 
-@contextmanager
-def children_importing_from(checkout: Path) -> Iterator[None]:
-    """They are not told of this script, whose imports that checkout may lack."""
-    with patch.object(sys, "path", [str(checkout), *sys.path]), patch.object(sys.modules["__main__"], "__file__", None):
-        yield
-
-
 def best_modes(samples: dict) -> list[tuple[str, str, str]]:
     best = {(key[0], key[2]): key for key in sorted(samples, key=samples.get)}
     return [key for key in samples if key in best.values()]
@@ -84,7 +74,6 @@ def compare(
     our_modes: list[str],
     modes: list[str],
     rounds: int,
-    earlier: Path | None,
 ) -> dict:
     workloads = (
         [Decode(1, 32), Decode(16, 16), Prefill(512)]
@@ -102,10 +91,6 @@ def compare(
                 progress.say(f"Starting {contender}, {mode}")
                 settings = engine_size(workloads) | arguments | MODES[mode]
                 runners[contender, mode] = stack.enter_context(EngineProcess(str(make(name, scratch)), **settings))
-        if earlier:
-            with children_importing_from(earlier):
-                engine = EngineProcess(str(nano_model(name, scratch)), **engine_size(workloads) | MODES["eager"])
-            runners["earlier release", "eager"] = stack.enter_context(engine)
         trials = {(*key, w.name): partial(runner.run, w) for w in workloads for key, runner in runners.items()}
         checkpoint, block = Checkpoint(nano_model(name, scratch)), torch.ones(1 << 28)
         step_bytes = bytes_read_a_step(checkpoint)
@@ -127,11 +112,10 @@ if __name__ == "__main__":
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES), help="of the peers")
     parser.add_argument("--our-modes", nargs="+", choices=MODES, default=["eager"])
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--earlier", type=Path, help="a built checkout of an earlier release, to run eagerly")
     given = parser.parse_args()
     given.only.append(OURS)
     if LLAMA in given.only and not (shutil.which("llama-batched-bench") and shutil.which("time")):
         parser.error("llama.cpp's tools and GNU time must be on PATH; --only leaves it out")
     given.scratch.mkdir(exist_ok=True)
-    results = compare(given.model, given.scratch, given.only, given.our_modes, given.modes, given.rounds, given.earlier)
+    results = compare(given.model, given.scratch, given.only, given.our_modes, given.modes, given.rounds)
     print(json.dumps(results, indent=1))

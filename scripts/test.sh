@@ -1,48 +1,82 @@
 #!/usr/bin/env bash
-# Installs what the tests need and runs them, in two lanes. Arguments go to pytest; `-m slow` selects the slow suite.
+# Installs what the tests need and runs them, in two lanes. Further arguments go to pytest.
+#   test.sh                            CI's suite
+#   test.sh --quick [--vllm=RELEASE]   one environment, and the tests that say the most
+#   test.sh --slow                     what CI's suite leaves out
 set -euo pipefail
 cd "$(dirname "$0")/.."
 unset PYTHONDONTWRITEBYTECODE # each of vLLM's processes would compile its sources again
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-# suite VENV PYTEST_ARGUMENTS...
+size=usual newest=vllm-0.36
+case ${1:-} in --quick | --slow) size=${1#--} && shift ;; esac
+case ${1:-} in --vllm=*) newest=vllm-${1#--vllm=} && shift ;; esac
+extra=("$@")
+
+# suite ENVIRONMENT PYTEST_ARGUMENTS...
 suite() {
-    local venv=$1 status=0
-    shift
-    echo "== $(basename "$venv"): $*"
+    local venv=$PWD/.venvs/$1 status=0
+    echo "== $*"
     # Two versions that share a cache evict each other's entries.
-    VLLM_CACHE_ROOT=$venv/cache OMP_NUM_THREADS=1 \
-        "$venv/bin/python" -m pytest -q -p no:cacheprovider --basetemp "$(mktemp -d -p "$scratch")" "$@" || status=$?
+    VLLM_CACHE_ROOT=$venv/cache OMP_NUM_THREADS=1 "$venv/bin/python" -m pytest -q -p no:cacheprovider \
+        --basetemp "$(mktemp -d -p "$scratch")" "${@:2}" "${extra[@]}" || status=$?
     [[ $status == 0 || $status == 5 ]] || touch "$scratch/failed" # 5: the arguments select no test here
 }
 
 # With no device visible, vLLM keeps Triton, whose interpreter needs none.
 cuda_suite() {
-    VLLM_PLUGINS=nano_int8 TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES='' suite "$1" tests/cuda "${@:2}"
+    VLLM_PLUGINS=nano_int8 TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-} suite "$1" tests/cuda
 }
 
-newest=$(scripts/environment.sh vllm-0.32)
-(
-    oldest=$(scripts/environment.sh vllm-0.23)
-    suite "$oldest" tests/engine "$@"
-    [[ $(uname -m) == x86_64 ]] || exit 0
-    vendors=$(scripts/environment.sh ascend-0.23)
-    suite "$vendors" tests/ascend "$@"
-    if [[ " $* " == *" -m slow "* ]]; then # the same tests on the newest stable series
-        suite "$(scripts/environment.sh ascend-0.30)" tests/ascend
-    fi
-    cuda_suite "$vendors" "$@" # that environment has vLLM's CUDA wheel
-    # vLLM's official wheels are put before the CPU build of 0.32, whose dependencies they borrow.
-    for version in 0.32 0.35; do
-        source=$PWD/.venvs/vllm-$version-source
-        [[ -d $source/vllm ]] || .venvs/uv/bin/uv pip install --quiet --python "$newest/bin/python" --no-deps \
-            --target "$source" "vllm==$version.0"
-        PYTHONPATH=$source cuda_suite "$newest" "$@"
-    done
-    PYTHONPATH=$source VLLM_TARGET_DEVICE=cpu NANO_LOADING_TESTS=1 suite "$newest" tests/loading "$@"
-) >"$scratch/log" 2>&1 &
-suite "$newest" tests "$@"
+is_x86() { [[ $(uname -m) == x86_64 ]]; }
+on_x86() { if is_x86; then echo "$@"; fi; }
+everything=(-m "slow or not slow")
+
+quick_environments() { :; }
+quick_first_lane() {
+    suite "$newest" tests/engine/test_{plugin,serving,fusion,reloading,pooling,experts,refusals}.py
+}
+quick_second_lane() {
+    suite "$newest" tests/engine/test_{drafting,ragged_drafts,replay}.py tests/test_{kernels,quantize,reader,fixtures}.py \
+        -k "not every_kind_of_request and not distribution and not changing_batches and not TestGuards"
+}
+
+usual_environments() { echo vllm-0.32 "$(on_x86 ascend-0.35 ascend-0.23)"; }
+usual_first_lane() {
+    suite "$newest" tests/engine
+    is_x86 || return 0
+    suite ascend-0.35 tests/ascend
+    cuda_suite "$newest"
+}
+usual_second_lane() {
+    suite "$newest" tests --ignore tests/engine
+    suite vllm-0.32 tests/engine
+    is_x86 || return 0
+    suite ascend-0.23 tests/ascend
+}
+
+slow_environments() { echo vllm-0.32 vllm-0.23 "$(on_x86 ascend-0.35 ascend-0.30 ascend-0.23)"; }
+slow_first_lane() {
+    suite "$newest" tests -m slow
+    is_x86 || return 0
+    suite ascend-0.35 tests/ascend -m slow
+    suite ascend-0.30 tests/ascend "${everything[@]}"
+    suite ascend-0.23 tests/ascend -m slow
+    cuda_suite ascend-0.23 # these have vLLM's CUDA wheel
+    cuda_suite ascend-0.30
+}
+slow_second_lane() {
+    suite vllm-0.32 tests/engine -m slow
+    suite vllm-0.23 tests/engine "${everything[@]}"
+}
+
+# One after another, since each builds the native library in this checkout.
+for name in "$newest" $("${size}_environments"); do
+    scripts/environment.sh "$name" >/dev/null
+done
+"${size}_second_lane" >"$scratch/log" 2>&1 &
+"${size}_first_lane"
 wait $! || touch "$scratch/failed"
 cat "$scratch/log"
 [[ ! -e $scratch/failed ]]

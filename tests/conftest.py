@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 
 # Before torch and vLLM are imported. The engine lives in the test's process and talks on loopback only.
 os.environ.update(
@@ -55,6 +56,8 @@ def hub(tmp_path, monkeypatch):
     with Hub() as server:
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        if vllms := sys.modules.get("vllm.transformers_utils.repo_utils"):  # it keeps its first client
+            monkeypatch.setattr(vllms, "_hf_api", None, raising=False)
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / ".cache" / "hub"))

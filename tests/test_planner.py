@@ -22,6 +22,7 @@ class Machine:
 
     def __post_init__(self):
         self.now, self.head_passes, self.sizes, self.generator = 0.0, 0, set(), random.Random(0)
+        self.steps = []
         self.planner = Planner(has_head=self.head_cost is not None, clock=lambda: self.now, **self.settings)
 
     def speedup(self, texts, head_accuracy=0.0):
@@ -39,6 +40,7 @@ class Machine:
                 lengths[row] += added[row]
             drafted = sum(map(len, drafts))
             self.sizes.add(len(texts) + drafted)
+            self.steps.append(len(texts) + drafted)
             self.now += (1 + self.row_cost * drafted / len(texts)) * self.generator.lognormvariate(0, self.noise)
         return (np.mean(lengths) - PROMPT - 1) / (self.now - start)
 
@@ -59,6 +61,19 @@ def novel(seed, length=400, kinds=50_000):
 
 def quoting(seed, length=400):
     return np.resize(novel(seed, PROMPT), length)
+
+
+def test_ranks_that_are_not_timed_draft_alike_whatever_their_clocks_say():
+    def sizes(**settings):
+        machines = [Machine(row_cost, settings=settings) for row_cost in (0.02, 0.9)]
+        for machine in machines:
+            machine.speedup([novel(0, kinds=12)])
+        return [machine.steps for machine in machines]
+
+    first, second = sizes(is_timed=False)
+    assert first == second and max(first) > 1
+    first, second = sizes()
+    assert first != second
 
 
 def test_a_quotation_is_drafted_at_full_length():

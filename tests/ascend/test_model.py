@@ -8,6 +8,7 @@ import torch
 from vllm_nano_plugin import export_checkpoint, load_model, quantize_checkpoint
 from vllm_nano_plugin.serving.fusion import AddRMSNormW8A8Quant, describe_fusion
 
+from ..support.drafts import looking_up
 from ..support.models import (
     EVERY_KIND,
     IDS,
@@ -20,7 +21,7 @@ from ..support.models import (
     tiny_model,
     with_static_scales,
 )
-from .stack import loaded, score
+from .stack import configured, loaded, score
 
 # Rounding activations moves a log-probability by about 0.02, and a wrong scale or layout by 1.
 LIMITS = (0.5, 0.05)
@@ -170,6 +171,12 @@ def test_stock_vllm_ascend_serves_an_export(static, dtype, tmp_path, calls):
         assert "vllm_nano_plugin" not in repr([type(vars(module).get("quant_method")) for module in model.modules()])
         assert_close(score(model), logprobs(reference), *LIMITS)
         assert operators_of_a_pass(model, calls).count("npu_quant_matmul") == (3 if per_token else 7)
+
+
+def test_the_lookup_turns_asynchronous_scheduling_off_so_that_it_is_gated(tmp_path):
+    folder = encode(tiny_model()).save(tmp_path / "nano")
+    with configured(folder, **looking_up()) as config:
+        assert config.scheduler_config.async_scheduling is False
 
 
 def test_a_norm_bias_is_refused_and_not_ignored(tmp_path):

@@ -23,6 +23,15 @@ def test_doctor_checks_this_machine_and_fails_on_a_wrong_kernel(monkeypatch):
         assert result.exit_code == 1 and "FAILED" in result.stdout
 
 
+def test_doctor_lists_the_patches_and_fails_on_a_missing_target(monkeypatch):
+    monkeypatch.delattr("vllm.config.model.get_config")
+    result = CliRunner().invoke(app, ["doctor", "--quick"])
+    assert (
+        result.exit_code == 1 and "vllm.config.model:get_config (process; vLLM of any release): FAILED" in result.stdout
+    )
+    assert "VllmConfig.__post_init__ (process; vLLM of any release): ok" in result.stdout
+
+
 @pytest.mark.slow
 def test_doctor_serves_a_model_and_times_each_mode():
     command = [sys.executable, "-m", "vllm_nano_plugin", "doctor", "--json"]

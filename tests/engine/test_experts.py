@@ -5,6 +5,7 @@ import torch
 import vllm
 
 from vllm_nano_plugin import load_model, quantize_checkpoint
+from vllm_nano_plugin.serving.compat import vllm_is
 
 from ..support.drafts import FIXED_LENGTH, verified_drafts
 from ..support.engine import engine, generate, model_of, score, served_logprobs
@@ -155,6 +156,22 @@ def test_a_models_own_head_drafts_in_int8(tmp_path, nano_log):
     with engine(tmp_path / "nano", kv_cache_memory_bytes=64 << 20, speculative_config=gated) as llm:
         assert [o.outputs[0].token_ids for o in generate(llm, IDS, max_tokens=12, ignore_eos=True)] == expected
     assert "the head and the lookup draft together" in nano_log.text
+
+
+@pytest.mark.skipif(vllm_is("<0.36"), reason="this vLLM reloads no drafter")
+def test_a_models_own_head_is_reloaded_with_it(tmp_path):
+    for seed in range(2):
+        folder = Folder.read(saved_mixture("glm4_moe", tmp_path / f"saved {seed}", seed=seed)[1])
+        with_extra_layer_head(folder).save(tmp_path / f"float {seed}")
+    quantize_checkpoint(tmp_path / "float 0", tmp_path / "nano")
+    settings = {"quantization": "nano_int8", "kv_cache_memory_bytes": 64 << 20}
+    settings |= {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+    with engine(tmp_path / "float 1", FIXED_LENGTH, **settings) as llm:
+        fresh = verified_drafts(llm, IDS[0], 8)
+    with engine(tmp_path / "nano", FIXED_LENGTH, **settings) as llm:
+        assert verified_drafts(llm, IDS[0], 8) != fresh
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path / "float 1")})
+        assert verified_drafts(llm, IDS[0], 8) == fresh
 
 
 @pytest.mark.parametrize(

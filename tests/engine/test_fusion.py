@@ -1,7 +1,9 @@
 import pytest
 import torch
 
-from vllm_nano_plugin import quantize_checkpoint
+from vllm_nano_plugin import load_model, quantize_checkpoint
+from vllm_nano_plugin.serving.compat import vllm_is
+from vllm_nano_plugin.serving.dataflow import sole_readers
 from vllm_nano_plugin.serving.fusion import AddRMSNormW8A8Quant
 
 from ..support.engine import engine, model_of, score, served_logprobs
@@ -10,12 +12,14 @@ from ..support.models import (
     STATIC_OFFSET,
     STATIC_SCALE,
     Folder,
+    assert_close,
     encode,
     logprobs,
     tiny_model,
     with_static_scales,
     with_tokenizer,
 )
+from ..support.tiny import saved_type
 
 AFTER_NORM = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 
@@ -75,6 +79,35 @@ def test_each_norm_is_decided_on_its_own(tmp_path, nano_log):
         assert type(model.model).__name__ == "CustomQwen3Model" and score(llm).isfinite().all()
         assert sum("layers.0.input_layernorm" in name for name in model.state_dict()) == 1  # no copy of the linear
     assert "2 of 4 norms are fused with add and quantize; 2 are not, since a float linear" in nano_log.text
+
+
+@pytest.mark.skipif(vllm_is("<0.25"), reason="this vLLM's Transformers back end has no norm that it can be told from")
+@pytest.mark.parametrize(("family", "adds"), [("llama", True), ("qwen2", True), ("qwen3", True), ("granite", False)])
+def test_the_transformers_back_end_gets_the_fused_norm(family, adds, tmp_path, nano_log):
+    """Granite scales what it adds, so its layers keep their own adds."""
+    quantize_checkpoint(saved_type(family, tmp_path / "float")[1], tmp_path / "nano")
+    expected, terms = logprobs(load_model(tmp_path / "nano")), []
+    with engine(tmp_path / "nano", model_impl="transformers") as llm:
+        norm = model_of(llm).model.layers[0].post_attention_layernorm
+        norm.register_forward_pre_hook(lambda module, arguments: terms.append(len(arguments)))
+        assert_close(score(llm), expected, 0.02, 0.002)
+    assert "4 of 4 norms are fused" in nano_log.text and set(terms) == {2 if adds else 1}
+
+
+@pytest.mark.parametrize("peeks", [False, True])
+def test_a_norm_that_is_read_on_any_branch_is_not_fused(peeks, tmp_path):
+    class Block(torch.nn.Module):
+        def forward(self, x):
+            normed = self.norm(x)
+            out, _ = self.linear(normed)
+            if x.shape[0] > 1 and x.shape[0] < 9:
+                return out + (normed if peeks else x)
+            return out.view(*normed.shape[:-1], -1)
+
+    block = Block()
+    with engine(encode(tiny_model()).save(tmp_path / "nano")) as llm:
+        block.norm, block.linear = torch.nn.Identity(), model_of(llm).model.layers[0].mlp.gate_up_proj
+    assert sole_readers(block, ["norm"]) == ({} if peeks else {"norm": block.linear})
 
 
 def test_static_needs_stored_scales(tmp_path):

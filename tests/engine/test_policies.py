@@ -79,8 +79,9 @@ def test_whatever_quantize_writes_is_served(family, tied, tmp_path):
     with engine(tmp_path / "nano", **engine_settings(family)) as llm:
         model = getattr(model_of(llm), "language_model", model_of(llm))
         assert model.model.embed_tokens.qweight.dtype == torch.int8 and shares_table(model) == tied
-        # A router's near-tie can go the other way in bfloat16, so the worst case is not limited.
-        assert_close(score(llm), logprobs(load_model(tmp_path / "nano")), torch.inf, 0.06)
+        errors = (score(llm) - logprobs(load_model(tmp_path / "nano"))[:, :-1]).abs()
+    # A router's near-tie can go the other way in bfloat16. That moves a few positions, and by less than a wrong weight.
+    assert errors.mean() < 0.06 and errors.amax(-1).quantile(0.8) < 0.3 and errors.max() < 2
 
 
 @pytest.mark.parametrize("options", [{"policy": "state_safe"}, {"exclude": ["lm_head", "0.self_attn.v_proj"]}])

@@ -5,8 +5,9 @@ import torch
 import vllm
 
 from vllm_nano_plugin import greedy_token_trace
+from vllm_nano_plugin.checkpoint.counts import AnswerCounts
 
-from ..support.drafts import drafting, one_layer_model, oracle_head
+from ..support.drafts import drafting, looking_up, one_layer_model, oracle_head
 from ..support.models import EVERY_KIND, IDS, Folder, assert_close, encode, logprobs, tiny_model
 from ..support.process import logprobs_in_new_process
 
@@ -32,9 +33,20 @@ def test_quantizing_on_load_under_tensor_parallel(tmp_path):
 def test_drafting(settings, tmp_path):
     model = one_layer_model("qwen3")
     target = encode(model).save(tmp_path / "nano")
-    head = oracle_head(target, tmp_path / "head", vocabulary=list(range(1, 1001)))
+    head = oracle_head(target, tmp_path / "head", vocabulary=list(range(1, 1001)), num_mtp_layers=2)
     (tokens, accepted), _ = logprobs_in_new_process(target, tmp_path, **settings, **drafting(head))
     assert torch.equal(tokens, greedy_token_trace(model, IDS, 30)) and accepted[0] > 0.4
+
+
+@pytest.mark.slow
+def test_the_lookup_on_two_ranks(tmp_path):
+    model = one_layer_model("qwen3")
+    target, expected = encode(model).save(tmp_path / "nano"), greedy_token_trace(model, IDS, 30)
+    texts = [(text, IDS.shape[1]) for text in torch.cat([IDS, expected[:, :20]], dim=1).numpy()]
+    AnswerCounts.of(texts * 8, model.config.vocab_size).write(tmp_path)
+    settings = looking_up() | {"nano": {"lookup_counts": str(tmp_path)}, "tensor_parallel_size": 2}
+    (tokens, accepted), _ = logprobs_in_new_process(target, tmp_path, **settings)
+    assert torch.equal(tokens, expected) and accepted[0] > 0.4
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from ..support.tiny import saved_type
 
 IS_OLDEST = vllm.__version__.startswith("0.23")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+LOOKUP_CLASS = "vllm_nano_plugin.LookupProposer"
 TEXT = torch.randint(3, 250, (150,), generator=torch.Generator().manual_seed(1)).tolist()
 PROMPTS = [TEXT[:100], 6 * TEXT[:5], TEXT[20:27], 2 * TEXT[50:110], TEXT[:100]]
 SETTINGS = {"skip_tokenizer_init": False, "max_model_len": 256, "max_num_seqs": 8, "disable_log_stats": False}
@@ -157,6 +158,14 @@ def test_a_float_model_takes_the_lookup_and_its_options_up_to_its_last_position(
         pass
     with pytest.raises(ValueError, match=r"lookup\.counts cannot be read"):
         engine(folder, {"lookup_counts": str(tmp_path)}, **looking_up()).__enter__()
+
+
+@pytest.mark.parametrize("method", [{"method": "nano_lookup"}, {"method": "custom_class", "model": LOOKUP_CLASS}])
+def test_each_spelling_of_the_lookup_works_on_this_vllm(method, target):
+    config = method | {"num_speculative_tokens": 3}
+    with engine(target, speculative_config=config, disable_log_stats=False) as llm:
+        generate(llm, [[5] * 12], max_tokens=8, allowed_token_ids=[5])
+        assert acceptance(llm)[2] > 0.4
 
 
 @pytest.mark.parametrize(("head", "model"), [("draft-v1", "checkpoint-v1"), ("draft-v2", "draft-v2-target")])

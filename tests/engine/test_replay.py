@@ -87,7 +87,7 @@ def test_reloading_and_lora(tmp_path, nano_log, unpinned_memory):
         assert "not replayed, since LoRA" in nano_log.text
 
 
-def test_a_model_is_compiled_only_on_request(tmp_path, monkeypatch):
+def test_a_model_that_can_be_replayed_is_compiled_only_on_request(tmp_path, monkeypatch):
     from vllm.engine.arg_utils import EngineArgs
 
     def compiles(folder, **arguments):
@@ -99,6 +99,9 @@ def test_a_model_is_compiled_only_on_request(tmp_path, monkeypatch):
     assert not compiles(nano)
     assert compiles(nano, optimization_level=3) and compiles(nano, hf_overrides={"nano": {"replay": False}})
     assert compiles(saved_type("llama", tmp_path / "float")[1])
+    # What cannot be replayed is compiled, as a float model would be.
+    assert compiles(nano, runner="pooling") and compiles(nano, tensor_parallel_size=2)
+    assert compiles(saved_type("lfm2", tmp_path / "recurrent")[1], quantization="nano_int8")
 
 
 def _writes_behind_torchs_back(x, step):

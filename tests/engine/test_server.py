@@ -1,18 +1,25 @@
 import asyncio
 import json
+from pathlib import Path
 
 import psutil
 import pytest
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from ..support.data import SMOL, shared
 from ..support.drafts import drafting, one_layer_model, oracle_head
-from ..support.models import encode, with_tokenizer
-from ..support.server import serving
+from ..support.models import encode, logprobs, mean_kl, with_tokenizer
+from ..support.server import call_worker, serving
+
+FEW_STREAMS = ("--max-num-seqs", "2")  # vLLM warms its sampler up for them all, which is slow in Triton's interpreter
 
 
 def test_vllm_serve_streams_a_chat_answer(smol_nano, tmp_path):
     from openai import OpenAI
 
-    with serving(smol_nano, tmp_path / "log", "--quantization", "nano_int8") as (url, _):
+    with serving(smol_nano, tmp_path / "log", "--quantization", "nano_int8", *FEW_STREAMS) as (url, _):
         stream = OpenAI(base_url=f"{url}/v1", api_key="unused").chat.completions.create(
             model=str(smol_nano),
             messages=[{"role": "user", "content": "What is the capital of France?"}],
@@ -22,7 +29,38 @@ def test_vllm_serve_streams_a_chat_answer(smol_nano, tmp_path):
         )
         pieces = [chunk.choices[0].delta.content or "" for chunk in stream]
     assert len(pieces) > 2 and "Paris" in "".join(pieces)
-    assert "121 layers use kernel" in (tmp_path / "log").read_text()
+    log = (tmp_path / "log").read_text()
+    assert "121 layers use kernel" in log and "60 of 60 norms are fused" in log and "steps are replayed" in log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("on_load", [False, True])
+def test_the_readmes_model_is_served_faithfully_by_default(on_load, smol_nano, tmp_path, monkeypatch):
+    from openai import OpenAI
+
+    source = snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    text = shared("data/wikitext2-valid.txt").read_text()[:40_000]
+    prompts = AutoTokenizer.from_pretrained(source)(text, return_tensors="pt").input_ids[0, :4096].view(8, -1)
+    reference = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    model, flags = (source, ["--quantization", "nano_int8"]) if on_load else (str(smol_nano), [])
+    flags += ["--worker-extension-cls", "tests.support.server.LogitsSaver", "--no-enable-prefix-caching", *FEW_STREAMS]
+    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    divergences = []
+    with serving(model, tmp_path / "log", *flags) as (url, _):
+        client = OpenAI(base_url=f"{url}/v1", api_key="unused")
+        call_worker(url, "record_hidden_states")
+        for prompt in prompts:
+            client.completions.create(model=model, prompt=prompt.tolist(), max_tokens=1)
+            call_worker(url, "save_logits", str(tmp_path / "logits.pt"))
+            served = torch.load(tmp_path / "logits.pt").float().log_softmax(-1)
+            divergences.append(mean_kl(logprobs(reference, prompt[None]), served[None]))
+        chat = [{"role": "user", "content": "What is the capital of France?"}]
+        answer = client.chat.completions.create(model=model, messages=chat, temperature=0, max_tokens=16)
+    log, kl = (tmp_path / "log").read_text(), sum(divergences) / len(divergences)
+    print(f"KL {kl:.4f}")
+    assert kl <= 0.005 and "Paris" in answer.choices[0].message.content
+    assert "60 of 60 norms are fused" in log and "steps are replayed" in log
 
 
 async def answers_under_load(url, model):
@@ -54,7 +92,14 @@ async def answers_under_load(url, model):
 def test_many_clients_that_come_and_go(drafts, tmp_path):
     target = with_tokenizer(encode(one_layer_model("qwen3", vocab_size=259)).save(tmp_path / "nano"))
     config = drafting(oracle_head(target, tmp_path / "head"))["speculative_config"]
-    flags = ["--num-gpu-blocks-override", "80", *["--speculative-config", json.dumps(config)] * drafts]
+    flags = [
+        "--enforce-eager",
+        "--max-model-len",
+        "256",
+        "--num-gpu-blocks-override",
+        "80",
+        *["--speculative-config", json.dumps(config)] * drafts,
+    ]
     with serving(target, tmp_path / "log", *flags) as (url, process):
         resident, server = [], psutil.Process(process.pid)
         for _ in range(12):

@@ -2,6 +2,7 @@
 
 import gc
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 
@@ -25,15 +26,19 @@ DEFAULTS = dict(
 def engine(model, nano=None, **arguments):
     from vllm import LLM
 
-    gc.freeze()  # vLLM collects garbage several times as it starts, which otherwise takes seconds
+    # vLLM collects garbage several times as it starts and stops. That takes seconds, unless older objects stay frozen.
+    gc.collect()
+    gc.freeze()
     try:
-        llm = LLM(str(model), **DEFAULTS | ({"hf_overrides": {"nano": nano}} if nano else {}) | arguments)
+        with patch("gc.freeze"):
+            llm = LLM(str(model), **DEFAULTS | ({"hf_overrides": {"nano": nano}} if nano else {}) | arguments)
     finally:
         torch.set_default_dtype(torch.float32)  # 0.23 leaves the model's behind when a load fails
     try:
         yield llm
     finally:
-        llm.llm_engine.engine_core.shutdown()
+        with patch("gc.unfreeze"):
+            llm.llm_engine.engine_core.shutdown()
 
 
 def generate(llm, prompts, lora=None, **sampling):

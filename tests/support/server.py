@@ -1,5 +1,6 @@
 """The real `vllm serve`, on loopback."""
 
+import json
 import os
 import signal
 import socket
@@ -8,7 +9,9 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
+
+import torch
 
 BIN = Path(sys.executable).parent
 
@@ -19,16 +22,10 @@ def serving(model, log, *flags):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [BIN / "vllm", "serve", model, "--host", "127.0.0.1", "--port", str(port), "--enforce-eager"]
-    command += [
-        "--max-model-len",
-        "256",
-        "--kv-cache-memory-bytes",
-        str(1 << 29),
-        "--gpu-memory-utilization",
-        "0.1",
-    ]
+    command = [BIN / "vllm", "serve", model, "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--kv-cache-memory-bytes", str(1 << 29), "--gpu-memory-utilization", "0.1"]  # it shares the machine
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    del environment["TORCH_COMPILE_DISABLE"]  # as for a user
     with log.open("w") as output:
         process = subprocess.Popen(
             [*command, *flags], stdout=output, stderr=output, env=environment, start_new_session=True
@@ -43,6 +40,22 @@ def serving(model, log, *flags):
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def call_worker(url, method, *arguments):
+    """For a server with VLLM_SERVER_DEV_MODE=1."""
+    body = json.dumps({"method": method, "args": arguments}).encode()
+    urlopen(Request(f"{url}/collective_rpc", body, {"Content-Type": "application/json"}), timeout=120).close()
+
+
+class LogitsSaver:
+    """A worker's extension. The server's own log-probabilities take a second a token under Triton's interpreter."""
+
+    def save_logits(self, path):
+        """Of every token of the one request since the last call."""
+        (states,) = self.take_hidden_states().values()
+        with torch.inference_mode():
+            torch.save(self.get_model().compute_logits(states.to(self.model_config.dtype)), path)
 
 
 def _is_up(url):

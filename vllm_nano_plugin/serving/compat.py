@@ -103,7 +103,7 @@ def transformers_backend_norms() -> tuple[type, ...]:
     return (TPAwareRMSNorm,)
 
 
-def activation_wrappers() -> tuple[type, ...]:
+def activation_wrappers() -> tuple[type[Any], ...]:
     """From 0.35 that back end wraps a gated activation, and calls it with the linear that will read its output."""
     if vllm_is("<0.35"):
         return ()
@@ -156,7 +156,7 @@ def ascend_float_experts_method() -> Any:
 
 
 def ascend_moves_experts(settings: Any) -> bool:
-    """With the V1 runner vllm-ascend also dropped its own load balancing. It now uses vLLM's, which is checked apart."""
+    """vllm-ascend's own load balancing went with the V1 runner. vLLM's is checked in experts.py."""
     balancing = settings.eplb_config
     is_balanced = vllm_is(WITH_V1_RUNNER) and (balancing.dynamic_eplb or balancing.expert_map_path)
     return bool(is_balanced or ascend_option(settings, "mix_placement"))

@@ -17,6 +17,8 @@ from .placement import Placement
 from .plan import open_target
 from .tables import find_table
 
+_OWN_TABLES = (".embed_tokens", ".shared_head.head")  # the copies that some MTP heads are stored with
+
 
 def likeliest(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row's likeliest token, and its probability."""
@@ -69,10 +71,11 @@ class NativeHeadLoader:
     def _entries(self, weights: Tensors, spelling: Spelling) -> Iterator[Entry]:
         manifest, where = self.source
         architecture, assembler = manifest.architecture, Assembler(manifest, where)
-        # At first it may want its own copies of the target's tables. By a reload it has been given the target's.
-        tables = set() if self._is_loaded else {architecture.embedding, architecture.head} - {None}
+        targets_tables = {architecture.embedding, architecture.head} - {None}
         for name, tensor in canonical_tensors(manifest, spelling, weights, where):
-            is_wanted = architecture.module_of(name) in tables or self._placement.holds(name)
+            is_table = architecture.module_of(name) in targets_tables or name.rpartition(".")[0].endswith(_OWN_TABLES)
+            # By a reload the head has been given the target's own tables, which the target reloads.
+            is_wanted = not self._is_loaded if is_table else self._placement.holds(name)
             if is_wanted and (entry := assembler.add(name, tensor)):
                 yield entry
 

@@ -3,7 +3,6 @@
 It is no `multiprocessing` child, which would run the caller's main script again.
 """
 
-import os
 import signal
 import subprocess
 import sys
@@ -28,12 +27,12 @@ class EngineProcess:
         self._model = model
         self._connection, theirs = Pipe()
         with theirs:
+            program = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import main; main({theirs.fileno()})"
             self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-c", program],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # standard output is for the caller's results
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
         try:
             self.load_seconds: float = self._ask(partial(start_engine, model, **arguments))
@@ -102,7 +101,7 @@ def _serve(connection: Connection) -> None:
         _answer(connection, partial(connection.recv(), *engines))
 
 
-if __name__ == "__main__":
+def main(descriptor: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the caller gets it too, and then ends this process
     with suppress(EOFError, ConnectionError):  # the caller has finished
-        _serve(Connection(int(sys.argv[1])))
+        _serve(Connection(descriptor))

@@ -50,7 +50,7 @@ def _registered(load_format: str) -> str:
 
 
 class NanoModelLoader(BaseModelLoader):
-    """vLLM's `load_model` builds the model, calls `load_weights` and repacks the layers. We work before the first two."""
+    """vLLM's `load_model` builds the model, calls `load_weights` and repacks the layers. We prepare the first two."""
 
     _placement: Placement | None = None
 
