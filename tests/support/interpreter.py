@@ -26,3 +26,8 @@ def speed_up_tritons_interpreter():
             return patch_language(function)
 
     interpreter.GridExecutor.__call__, interpreter._patch_lang = launch, patch_once
+
+    # Before 0.36 a CPU uses vLLM's Triton kernel for top-k and top-p, which the interpreter cannot run at all.
+    from vllm.v1.sample.ops import topk_topp_sampler as sampler
+
+    sampler.apply_top_k_top_p_triton = lambda logits, k, p, **_: sampler.apply_top_k_top_p_pytorch(logits, k, p)

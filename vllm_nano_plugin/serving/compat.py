@@ -21,6 +21,8 @@ TESTED_RANGE = f"{OLDEST_TESTED} to {NEWEST_TESTED}"
 
 # The V1 model runner, and its `custom_class` proposers, gave way to V2's registry of speculators.
 WITH_V1_RUNNER, WITH_SPECULATOR_REGISTRY = "<0.34", ">=0.34"
+# From these a CPU takes the V2 runner by default, where it has Triton.
+WITH_V2_ON_CPUS = ">=0.32"
 # On a CPU, before these, a gated delta net cannot verify drafts.
 WITH_DRAFTS_FOR_DELTA_NETS = ">=0.26"
 
@@ -79,6 +81,20 @@ def asks_for_direct_reload(vllm_config: Any) -> bool:
     transfer = vllm_config.weight_transfer_config
     needs_it = vllm_is(">=0.35") and transfer is not None and transfer.backend == "sharded_rdt"
     return needs_it or vllm.envs.VLLM_RELOAD_MODE == "direct"
+
+
+def has_plain_mtp_speculator(speculative_config: Any) -> bool:
+    """On the V2 runner: one that makes a pass for each token, and keeps nothing from one round to the next."""
+    if vllm_is(WITH_SPECULATOR_REGISTRY):
+        from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
+
+        chosen = type(speculative_config.speculator_config)
+        is_plain = chosen is MTPSpeculatorConfig or chosen.__module__.startswith(f"{__package__}.")
+    elif vllm_is(WITH_V2_ON_CPUS):
+        is_plain = not (speculative_config.use_gemma4_mtp() or speculative_config.use_multi_module_mtp())
+    else:
+        return False
+    return is_plain and not speculative_config.enable_adaptive_verification
 
 
 def rows_of_step(runner: Any, scheduler_output: Any) -> list[tuple[str, range]]:

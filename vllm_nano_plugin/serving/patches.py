@@ -1,9 +1,9 @@
 """Every patch to vLLM. `vllm-nano doctor` prints this list, and checks it against the installed release."""
 
-from .compat import WITH_SPECULATOR_REGISTRY, WITH_V1_RUNNER
+from .compat import WITH_V1_RUNNER, WITH_V2_ON_CPUS
 from .patch import Patch
 
-_V1_UNSUPPORTED = "The end of our support for the V1 runner."
+_UNSUPPORTED = "The end of our support for these releases."
 
 # In every process.
 
@@ -29,7 +29,7 @@ LOOKUP_SPELLING = Patch(
     "vllm.engine.arg_utils:EngineArgs.create_speculative_config",
     "process",
     reason="These releases cannot register the speculative method nano_lookup.",
-    exit=_V1_UNSUPPORTED,
+    exit=_UNSUPPORTED,
     releases=WITH_V1_RUNNER,
 )
 
@@ -56,7 +56,7 @@ SHORT_DRAFTS_IN_DELTA_NETS = Patch(
     "vllm.model_executor.layers.mamba.ops.cpu.gdn_attention:_spec_forward",
     "call",
     reason="A gated delta net misplaces its history after a draft of less than full length.",
-    exit="The end of our support for these releases.",
+    exit=_UNSUPPORTED,
     releases=">=0.26,<0.33",
     cpu_only=True,
 )
@@ -64,7 +64,7 @@ RECOVERY_KERNEL = Patch(
     "vllm.utils.cpu_triton_utils:sample_recovered_tokens_kernel.func",
     "call",
     reason="The rejection sampler passes it a keyword that it lacks.",
-    exit="The end of our support for these releases.",
+    exit=_UNSUPPORTED,
     releases="<0.25",
     cpu_only=True,
 )
@@ -72,7 +72,7 @@ EXPANSION_TO_DRAFTS = Patch(
     "vllm.v1.sample.rejection_sampler:expand_batch_to_tokens",
     "call",
     reason="It garbles temperature, top_k and top_p.",
-    exit=_V1_UNSUPPORTED,
+    exit=_UNSUPPORTED,
     releases=WITH_V1_RUNNER,
     cpu_only=True,
 )
@@ -80,7 +80,7 @@ TOP_K_WITHOUT_DRAFTS = Patch(
     "vllm.v1.sample.rejection_sampler:apply_top_k_top_p",
     "call",
     reason="It fails in a step that has no drafts.",
-    exit=_V1_UNSUPPORTED,
+    exit=_UNSUPPORTED,
     releases=WITH_V1_RUNNER,
     cpu_only=True,
 )
@@ -92,14 +92,22 @@ V2_VERIFICATION = Patch(
     "engine",
     reason="With rejection sampling, a seeded answer would depend on what was drafted.",
     exit="A rejection_sample_method that draws each token as if there were no drafts.",
-    releases=WITH_SPECULATOR_REGISTRY,
+    releases=WITH_V2_ON_CPUS,
+)
+GATED_SPECULATOR = Patch(
+    "vllm.v1.worker.gpu.spec_decode.mtp.speculator:MTPSpeculator.__class__",
+    "engine",
+    reason="These releases cannot register the speculator that gates a head.",
+    exit=_UNSUPPORTED,
+    releases=f"{WITH_V2_ON_CPUS},{WITH_V1_RUNNER}",
+    cpu_only=True,
 )
 
 # On the objects of a Nano engine with the V1 runner.
 
 
 def _of_v1_engine(target: str, reason: str) -> Patch:
-    return Patch(target, "engine", reason, _V1_UNSUPPORTED, WITH_V1_RUNNER, cpu_only=True)
+    return Patch(target, "engine", reason, _UNSUPPORTED, WITH_V1_RUNNER, cpu_only=True)
 
 
 V1_VERIFICATION = _of_v1_engine("vllm.v1.sample.rejection_sampler:RejectionSampler.forward", V2_VERIFICATION.reason)

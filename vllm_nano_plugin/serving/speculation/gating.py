@@ -15,28 +15,17 @@ from ..replay.step import MAX_TOKENS
 
 def why_not_gated(vllm_config: Any) -> str | None:
     drafting = vllm_config.speculative_config
-    has_registry = compat.vllm_is(compat.WITH_SPECULATOR_REGISTRY)
+    is_v2 = compat.runner_kind(vllm_config) != "V1"
     reasons = {
         "gate_drafts is off": not read_options(vllm_config.model_config.hf_config).gate_drafts,
         "heads are gated only on a CPU": not current_platform.is_cpu(),
-        "before vLLM 0.34 that needs VLLM_USE_V2_MODEL_RUNNER=0": (
-            not has_registry and compat.runner_kind(vllm_config) != "V1"
-        ),
-        "vLLM runs it in a way of its own": has_registry and not _has_plain_speculator(drafting),
+        "vLLM runs it in a way of its own": is_v2 and not compat.has_plain_mtp_speculator(drafting),
         "asynchronous scheduling fixes the length in advance": vllm_config.scheduler_config.async_scheduling,
         "several ranks would time their steps differently": roles.has_several_ranks(vllm_config),
         "its drafts are sampled": drafting.draft_sample_method != "greedy",
         "it drafts all its tokens in one pass": drafting.parallel_drafting,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
-
-
-def _has_plain_speculator(drafting: Any) -> bool:
-    """One that makes a pass for each token, and keeps nothing from one round to the next."""
-    from .v2.config import GatedHeadConfig, MTPSpeculatorConfig
-
-    is_plain = type(drafting.speculator_config) in (MTPSpeculatorConfig, GatedHeadConfig)
-    return is_plain and not drafting.enable_adaptive_verification
 
 
 def new_planner(vllm_config: Any, has_head: bool = False) -> Planner:

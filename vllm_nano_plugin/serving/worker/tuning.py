@@ -44,7 +44,7 @@ def tune_runner(runner: Any, models: EngineModels) -> Callable[[Any], Any] | Non
 
         tune_v1_drafting(runner)
         return None
-    if not compat.vllm_is(compat.WITH_SPECULATOR_REGISTRY):
+    if not compat.vllm_is(compat.WITH_V2_ON_CPUS):
         return None
     from ..speculation.v2.tuning import tune_v2_drafting
 

@@ -18,9 +18,7 @@ class PlannedDrafts:
         slots = request_states.max_num_reqs
         self._texts = np.zeros((slots, request_states.max_model_len), np.int32)
         self._copied, self._draft_lengths = [0] * slots, [0] * slots
-
-    def clear(self, slot: int) -> None:
-        self._copied[slot] = self._draft_lengths[slot] = 0
+        self._owners: list[str | None] = [None] * slots
 
     def begin(self, batch: Any, new_tokens: torch.Tensor, limit: int | None) -> None:
         """`limit` is the scheduler's for this step, if it sets one."""
@@ -50,6 +48,9 @@ class PlannedDrafts:
     def _copy_texts(self, batch: Any) -> list[np.ndarray]:
         """Only what each has gained since the last step, and all in one transfer."""
         slots = batch.idx_mapping_np.tolist()
+        for slot, request in zip(slots, batch.req_ids, strict=True):
+            if self._owners[slot] != request:
+                self._owners[slot], self._copied[slot] = request, 0
         lengths = self._states.total_len.gpu[batch.idx_mapping].clamp_max(self._texts.shape[1]).tolist()
         places = [np.arange(self._copied[slot], length) for slot, length in zip(slots, lengths, strict=True)]
         rows, columns = np.repeat(slots, list(map(len, places))), np.concatenate(places)

@@ -17,9 +17,6 @@ class LookupSpeculator(BaseSpeculator):
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         self.drafts, self._device = PlannedDrafts(vllm_config, req_states, has_head=False), device
 
-    def add_request(self, req_index: int, new_req_data: Any) -> None:
-        self.drafts.clear(req_index)
-
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
         """The lookup runs on the host."""
 
@@ -39,10 +36,6 @@ class GatedHeadSpeculator(MTPSpeculator):
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         super().__init__(vllm_config, device)
         self.drafts = PlannedDrafts(vllm_config, req_states, has_head=True)
-
-    def add_request(self, req_index: int, new_req_data: Any) -> None:
-        super().add_request(req_index, new_req_data)
-        self.drafts.clear(req_index)
 
     def propose(self, input_batch: Any, *args: Any, dummy_run: bool = False, **kwargs: Any) -> torch.Tensor:
         self._is_dummy_run = dummy_run

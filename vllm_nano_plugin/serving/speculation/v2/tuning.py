@@ -6,13 +6,18 @@ from typing import Any
 from vllm.platforms import current_platform
 
 from ... import compat, patches
+from ..gating import why_not_gated
+from .drafts import PlannedDrafts
 from .speculators import GatedHeadSpeculator, LookupSpeculator
 from .verify import Verifier, can_verify
 
 
 def tune_v2_drafting(runner: Any) -> Callable[[Any], Any] | None:
     """Returns what trims the drafts for the scheduler, if they are gated."""
-    speculator = runner.speculator
+    speculator, config = runner.speculator, runner.vllm_config
+    if patches.GATED_SPECULATOR.is_needed and config.speculative_config.method == "mtp" and not why_not_gated(config):
+        patches.GATED_SPECULATOR.apply_to(speculator, lambda _: GatedHeadSpeculator)
+        speculator.drafts = PlannedDrafts(config, runner.req_states, has_head=True)
     is_planned = isinstance(speculator, LookupSpeculator | GatedHeadSpeculator)
     if (is_planned or current_platform.is_cpu()) and can_verify(runner.rejection_sampler, runner.speculative_config):
         patches.V2_VERIFICATION.apply_to(runner.rejection_sampler, lambda _: Verifier)

@@ -26,9 +26,10 @@ def can_verify(rejection_sampler: Any, speculative_config: Any) -> bool:
 class Verifier(RejectionSampler):
     """It leaves rejection sampling the drafts that were themselves sampled."""
 
-    def __call__(self, logits: torch.Tensor, batch: Any, draft_logits: Any = None) -> Any:
+    def __call__(self, logits: torch.Tensor, batch: Any, draft_logits: Any = None, *invalid_drafts: Any) -> Any:
+        """Before 0.34 it is also told which drafts a grammar forbids. A CPU's scheduler has already cut those."""
         if draft_logits is not None:
-            return super().__call__(logits, batch, draft_logits)
+            return super().__call__(logits, batch, draft_logits, *invalid_drafts)
         output = self.sampler(logits, batch)  # a token for each row
         prompt_lengths = self.sampler.req_states.prefill_len.gpu
 
