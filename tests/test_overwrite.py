@@ -94,6 +94,7 @@ def test_the_users_own_files_stay(command, tmp_path):
     [
         ("README.md", "would be lost"),
         ("LICENSE", "would be lost"),
+        ("tokenizer_config.json", "would be lost"),
         ("generation_config.json", "would be loaded"),
         ("lora.safetensors", "would be loaded"),
     ],

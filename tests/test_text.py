@@ -12,10 +12,13 @@ from pyarrow.parquet import write_table
 from vllm_nano_plugin import TextError
 from vllm_nano_plugin.corpus import samples
 from vllm_nano_plugin.corpus.samples import read_samples
+from vllm_nano_plugin.corpus.tokens import load_tokenizer, render
+
+from .support.models import with_tokenizer
 
 LINES = ["Première ligne, with a comma.", "第二行", "Третья строка"]
 CHAT = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}]
-
+SYSTEM = {"role": "system", "content": "Be brief."}
 ALPACA = {"instruction": "Why?", "input": "", "output": "Because.", "text": "Instruction: Why? Response: Because."}
 
 
@@ -62,7 +65,20 @@ def jsonl(records):
         (
             "tools.jsonl",
             jsonl([[CHAT[0], CHAT[1] | {"content": None, "tool_calls": [{"id": "a"}]}]]),
-            [[CHAT[0], CHAT[1] | {"content": '[{"id": "a"}]'}]],
+            [[CHAT[0], CHAT[1] | {"content": "", "tool_calls": [{"id": "a"}]}]],
+        ),
+        ("a.csv", "Query,SELECT * FROM tickets\nid,text\n1,a\n2,b", ["a", "b"]),
+        ("a.csv", "text,kind\nhello,question\nb,c", ["hello", "b"]),
+        (
+            "a.csv",
+            "context,question,answer\nIt is.,Why?,Because.",
+            [[CHAT[0] | {"content": "It is.\n\nWhy?"}, CHAT[1]]],
+        ),
+        ("orca.jsonl", jsonl([{"system_prompt": "Be brief.", "question": "Why?"}]), [[SYSTEM, CHAT[0]]]),
+        (
+            "a.jsonl",
+            jsonl([{"text": "a"}, {"text": None}, {"id": 3, "Messages": None}, None, {"text": "b"}]),
+            ["a", "b"],
         ),
     ],
 )
@@ -176,6 +192,7 @@ def test_a_named_field_may_be_nested_and_wins_over_a_known_one(name, tmp_path):
         ("id,text\n1,a\n2,b, and c", "line 3 has more cells"),
         ('id,text\n1,"a\n2,b', "line 3 is not valid CSV"),
         ("text,Text\na,b", "two columns"),
+        ("Query,SELECT * FROM t\nticket no,text\n1,a", "line 1 and line 2 could each be the header"),
         ("Just a prompt\nAnd another", "no header"),
     ],
 )
@@ -183,3 +200,51 @@ def test_an_unclear_csv_is_refused(text, message, tmp_path):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(TextError, match=message):
         list(read_samples(tmp_path / "a.csv"))
+
+
+@given(st.lists(st.text('ab "', min_size=1).map(str.strip).filter(lambda text: text.count('"') == 1), min_size=1))
+def test_a_lone_quote_in_a_tsv_is_text(tmp_path_factory, texts):
+    path = tmp_path_factory.getbasetemp() / "any.tsv"
+    for header, row in (("id\ttext\n", "1\t{}\n"), ("text\tid\n", "{}\t1\n")):
+        path.write_text(header + "".join(map(row.format, texts)))
+        assert list(read_samples(path)) == texts
+
+
+def test_a_spreadsheets_tsv_keeps_its_quoted_lines(tmp_path):
+    texts = ['One "line"\nand another', "a\tb", "three\n\nlines"]
+    for records in ([{"id": 1, "text": text} for text in texts], [{"text": text, "id": 1} for text in texts]):
+        (tmp_path / "a.tsv").write_text(as_csv(records, "\t"))
+        assert list(read_samples(tmp_path / "a.tsv")) == texts
+
+
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {}}}]
+CALL = {"id": "7", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+WITH_TOOLS = [CHAT[0], CHAT[1] | {"tool_calls": [CALL]}, {"role": "tool", "tool_call_id": "7", "content": "Rain"}]
+TOOL_TEMPLATE = (
+    "{% for tool in tools %}<{{ tool.function.name }}>{% endfor %}{% for m in messages %}{{ m.content }}"
+    "{% for call in m.tool_calls %}({{ call.function.arguments.city }}){% endfor %}{{ m.tool_call_id }};{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("template", [TOOL_TEMPLATE, "{% for m in messages %}{{ m.content }};{% endfor %}", None])
+def test_a_chat_keeps_its_tools_and_calls(template, tmp_path):
+    (chat,) = read_samples(save_records(tmp_path / "a.jsonl", [{"messages": WITH_TOOLS, "tools": TOOLS}]))
+    tokenizer = load_tokenizer(with_tokenizer(tmp_path))
+    tokenizer.chat_template = template
+    text = render(tokenizer, chat)
+    if template == TOOL_TEMPLATE:
+        assert text == "<weather>Why?;Because.(Oslo);Rain7;"
+    else:
+        assert text.count("weather") == 2 and all(word in text for word in ("Why?", "Because.", "Oslo", "Rain"))
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]},
+        {"image": "a.png", "conversations": [{"from": "human", "value": "<image>\nWhat is it?"}]},
+    ],
+)
+def test_an_image_is_not_dropped_in_silence(record, tmp_path):
+    with pytest.raises(TextError, match=r"line 1.*type image.*only text"):
+        list(read_samples(save_records(tmp_path / "a.jsonl", [record])))

@@ -24,7 +24,7 @@ LOOKUP_CLASS = "vllm_nano_plugin.LookupProposer"
 TEXT = torch.randint(3, 250, (150,), generator=torch.Generator().manual_seed(1)).tolist()
 PROMPTS = [TEXT[:100], 6 * TEXT[:5], TEXT[20:27], 2 * TEXT[50:110], TEXT[:100]]
 SETTINGS = {"skip_tokenizer_init": False, "max_model_len": 256, "max_num_seqs": 8, "disable_log_stats": False}
-SETTINGS |= {"max_num_batched_tokens": 2048}  # a seeded request that is read in parts stops vLLM's CPU runner
+SETTINGS |= {"max_num_batched_tokens": 256}
 SEEDED = {"temperature": 0.4, "seed": 3}
 REQUESTS = {
     "greedy": {},
@@ -132,8 +132,7 @@ def test_every_kind_of_request_gets_its_own_answer_alone_and_mixed(drafter, targ
             assert answers(llm, request) == wanted, name
             assert any(len(set(step)) > 1 for step in drafts), name
         mixtures = [["seeded", "nucleus"], ["penalties", "structured", "bad_words"], ["log-probabilities", "penalties"]]
-        if not IS_OLDEST:  # there a seed holds only if every request of the batch has one
-            mixtures.append(["penalties", "seeded", "structured", "nucleus"])
+        mixtures.append(["penalties", "seeded", "structured", "nucleus"])
         for mixed in mixtures:
             requests, wanted = zip(*map(expected.get, mixed), strict=True)
             assert answers(llm, *requests) == [answer for some in wanted for answer in some]

@@ -7,8 +7,8 @@ from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, i
 
 from vllm_nano_plugin import quantize_checkpoint
 
-from ..support.engine import engine, model_of, score, served_logprobs
-from ..support.models import EVERY_KIND, Folder, encode, tiny_model, with_static_scales
+from ..support.engine import as_row, engine, generate, model_of, score, served_logprobs
+from ..support.models import EVERY_KIND, IDS, Folder, encode, tiny_model, with_static_scales
 from ..support.tiny import saved_type
 
 FORMS = {
@@ -48,6 +48,28 @@ def test_another_folder(old, new, tied, tmp_path):
         assert sorted(parameter.data_ptr() for parameter in model_of(llm).parameters()) == sorted(addresses)
         reload(llm, weights_path=str(first))
         assert torch.equal(score(llm), before)
+
+
+@pytest.mark.parametrize("way", ["a folder", "a trainer's own call"])
+def test_no_cached_prefix_outlives_its_weights(way, tmp_path):
+    def last_logprobs(llm):
+        (output,) = generate(llm, [IDS.flatten().repeat(8)[:200]], logprobs=-1)
+        return torch.tensor(as_row(output.outputs[0].logprobs[0])), output.num_cached_tokens
+
+    first, second = (encode(tiny_model(seed=seed)) for seed in range(2))
+    settings = {"enable_prefix_caching": True, "max_model_len": 256}
+    with engine(second.save(tmp_path / "second"), **settings) as llm:
+        fresh, _ = last_logprobs(llm)
+    with engine(first.save(tmp_path / "first"), **settings) as llm:
+        last_logprobs(llm)
+        with pytest.raises(ValueError, match="no such folder"):
+            reload(llm, weights_path=str(tmp_path / "third"))
+        assert last_logprobs(llm)[1] > 0  # a refusal costs nothing
+        if way == "a folder":
+            reload(llm, weights_path=str(tmp_path / "second"))
+        else:
+            llm.collective_rpc(lambda worker: transfer(llm, [second.tensors.items()]))
+        assert torch.equal(last_logprobs(llm)[0], fresh)
 
 
 def test_waking_from_a_level_2_sleep(tmp_path):

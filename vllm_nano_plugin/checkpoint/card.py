@@ -1,55 +1,111 @@
-"""The model card: the hub's metadata, what we did, and then the source's own text."""
+"""The model card: the hub's metadata, what we did, the user's notes, and then the source's own text."""
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import yaml
 from rich.filesize import decimal
 
 from ..errors import CheckpointError
 from . import files
+from .needed_files import is_what_it_seems
 from .origin import Origin
 
-MAX_CARD_BYTES = 16 << 20
+MAX_CARD_BYTES, MAX_METADATA_BYTES, MAX_METADATA_DEPTH = 16 << 20, 2 << 20, 32
 
 _FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n(.*?)^---[ \t]*(?:\n|\Z)", re.DOTALL | re.MULTILINE)
 _SOURCE_TEXT_FOLLOWS = "<!-- The source model's card follows. -->\n"
-# True of the source, but not of a quantized copy: its parents, its successor, its scores and its loader.
-_SOURCE_ONLY = ("base_model", "base_model_relation", "new_version", "model-index", "library_name")
+# True of the source, but not of a quantized copy: its successor, its scores and its loader.
+_SOURCE_ONLY = ("base_model_relation", "new_version", "model-index", "library_name")
 _TAG = "nano_int8"
+# These announce files that a copy does not have.
+_FORMAT_TAGS = (
+    _TAG, "onnx", "gguf", "ggml", "openvino", "coreml", "tflite", "tf", "jax", "flax", "rust", "mlx", "nemo",
+    "llamafile", "llama.cpp", "transformers.js",
+)  # fmt: skip
+# The lines that any release has written above the source's text. Others there are the user's.
+_OUR_LINE = re.compile(
+    r"# (\S+, quantized|A quantized model)|## Serving|Made by vllm-nano-plugin with:"
+    r"|- Source: .*Its licence and terms apply\.|- Weights: [\d.,]+ \w+, from [\d.,]+ \w+\."
+    r"|- KL divergence from the source: .* tokens\.|  It leaves out the server's rounding .*"
+    r"|    vllm-nano .*  # version \S+|    vllm serve MODEL( --quantization \S+)?( --runner pooling)?"
+    r"|(Install vllm-nano-plugin beside vLLM\. Then, w|W)ith this model's name or folder as `MODEL`:"
+    r"|In transformers, \*\*`import vllm_nano_plugin` .*|answers with random weights\."
+)
 
 
-def write_card(folder: Path, source: Path, origin: Origin, weight_bytes: int, usage: str, is_nano: bool) -> None:
-    """`usage` is Markdown that says how to run the model."""
-    metadata, source_text = _read_card(source / files.CARD)
-    metadata = {key: value for key, value in metadata.items() if key not in _SOURCE_ONLY}
-    if origin.base_model:
-        metadata["base_model"] = origin.base_model
-    metadata["base_model_relation"] = "quantized"
-    tags = metadata.get("tags") or []
-    tags = [tag for tag in (tags if isinstance(tags, list) else [tags]) if tag != _TAG]
-    metadata["tags"] = [*tags, _TAG] if is_nano else tags
-    front_matter = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)
-    sections = [f"---\n{front_matter}---\n", _describe(origin, weight_bytes), usage, _SOURCE_TEXT_FOLLOWS + source_text]
-    (folder / files.CARD).write_text("\n".join(sections), encoding="utf-8", errors="surrogateescape")
+class Card(NamedTuple):
+    # As YAML's nodes, which keep their spelling. Read as values, `no` would become false and `1.10` become 1.1.
+    metadata: dict[str, yaml.Node]
+    notes: str  # what the user has added to a card of ours
+    text: str  # of the float model's own card
+    is_ours: bool
 
 
-def _read_card(path: Path) -> tuple[dict[str, Any], str]:
-    """Its metadata, and its text without what an earlier run of ours put above it."""
-    if not path.is_file():
-        return {}, ""
+def read_card(path: Path) -> Card:
+    if not (path.is_file() and is_what_it_seems(path)):
+        return Card({}, "", "", False)
     if path.stat().st_size > MAX_CARD_BYTES:
         raise CheckpointError(f"{path} is larger than {MAX_CARD_BYTES >> 20} MiB. Shorten it, or move it out.")
     text, metadata = path.read_text(encoding="utf-8-sig", errors="surrogateescape"), None
-    if found := _FRONT_MATTER.match(text):
-        try:
-            metadata = yaml.safe_load(found[1])
-        except (yaml.YAMLError, ValueError, RecursionError):
-            metadata = None  # the block then stays in the text, where a reader still finds the licence
-        if isinstance(metadata, dict):
-            text = text[found.end() :]
-    return metadata if isinstance(metadata, dict) else {}, text.split(_SOURCE_TEXT_FOLLOWS, 1)[-1]
+    # A block that cannot be read stays in the text, where a reader still finds the licence.
+    if (found := _FRONT_MATTER.match(text)) and (metadata := _read_metadata(found[1], path)) is not None:
+        text = text[found.end() :]
+    above, mark, below = text.partition(_SOURCE_TEXT_FOLLOWS)
+    if not mark:
+        return Card(metadata or {}, "", text, False)
+    notes = "".join(line for line in above.splitlines(keepends=True) if not _OUR_LINE.fullmatch(line.rstrip()))
+    return Card(metadata or {}, re.sub(r"\n{3,}", "\n\n", notes).strip("\n"), below, True)
+
+
+def _read_metadata(block: str, path: Path) -> dict[str, yaml.Node] | None:
+    remedy = "Shorten the block between its first two lines of ---."
+    if len(block) > MAX_METADATA_BYTES:
+        raise CheckpointError(f"{path}: its metadata is larger than {MAX_METADATA_BYTES >> 20} MiB. {remedy}")
+    try:
+        depth = 0
+        for event in yaml.parse(block, yaml.CSafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_METADATA_DEPTH:
+                raise CheckpointError(f"{path}: its metadata is nested over {MAX_METADATA_DEPTH} deep. {remedy}")
+        root = yaml.compose(block, yaml.CSafeLoader)
+    except (yaml.YAMLError, UnicodeError):
+        return None
+    if not isinstance(root, yaml.MappingNode):
+        return None
+    return {key.value: value for key, value in root.value if isinstance(key, yaml.ScalarNode)}
+
+
+def write_card(folder: Path, source: Card, origin: Origin, weight_bytes: int, usage: str, is_nano: bool) -> None:
+    """`usage` is Markdown that says how to run the model."""
+    metadata = {key: value for key, value in source.metadata.items() if key not in _SOURCE_ONLY}
+    if not source.is_ours:  # a float model's card names that model's own parent
+        metadata.pop("base_model", None)
+    if origin.base_model:
+        metadata.setdefault("base_model", _node(origin.base_model))
+    metadata["base_model_relation"] = _node("quantized")
+    metadata["tags"] = _tags(metadata.get("tags"), is_nano)
+    root = yaml.MappingNode(_node({}).tag, [(_node(key), value) for key, value in metadata.items()], flow_style=False)
+    sections = [
+        f"---\n{yaml.serialize(root, allow_unicode=True)}---\n",
+        _describe(origin, weight_bytes),
+        usage,
+        *([f"{source.notes}\n"] if source.notes else []),
+        _SOURCE_TEXT_FOLLOWS + source.text,
+    ]
+    (folder / files.CARD).write_text("\n".join(sections), encoding="utf-8", errors="surrogateescape")
+
+
+def _node(value: object) -> yaml.Node:
+    return yaml.representer.SafeRepresenter().represent_data(value)
+
+
+def _tags(given: yaml.Node | None, is_nano: bool) -> yaml.Node:
+    listed = given.value if isinstance(given, yaml.SequenceNode) else [given]
+    named = [tag for tag in listed if isinstance(tag, yaml.ScalarNode) and tag.tag != _node(None).tag]
+    kept = [tag for tag in named if tag.value.lower() not in _FORMAT_TAGS]
+    return yaml.SequenceNode(_node([]).tag, [*kept, _node(_TAG)] if is_nano else kept, flow_style=False)
 
 
 def _describe(origin: Origin, weight_bytes: int) -> str:

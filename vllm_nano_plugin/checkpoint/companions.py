@@ -1,19 +1,21 @@
-"""The files that come along into a copy of a model: all but other weights, training state and hidden files."""
+"""The files that come along into a copy of a model: those that it needs, and those that the user asks for."""
 
 import glob
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, OptionError
 from . import files, hub
+from .needed_files import is_needed, is_what_it_seems, named_code
 from .weight_files import tensor_names
 
 MAX_FILES = 10_000
 
 HIDDEN, WEIGHTS, TRAINING, SPECIAL = "hidden", "other copies of the weights", "training state", "not files"
+UNNEEDED = "not needed; --copy PATTERN adds them"
 
 _REWRITTEN = (files.CONFIG, files.INDEX, files.CARD, files.ORIGIN)
 _TRAINING_FOLDERS = ("checkpoint-[0-9]*", "global_step*", "runs", "wandb")
@@ -37,32 +39,50 @@ class Companions:
     left_out: dict[str, list[str]]  # by the reason
 
 
-def find_companions(folder: Path, weights: Collection[Path]) -> Companions:
-    """`weights` are the files that are being rewritten. A hub model's companions are downloaded."""
-    sorter, on_hub = _Sorter(folder, weights), hub.model_in(folder)
+def find_companions(folder: Path, weights: Collection[Path], copy: Sequence[str] = ()) -> Companions:
+    """`weights` are the files that are being rewritten, and `copy` has patterns. A hub model's files are downloaded."""
+    sorter, on_hub = _Sorter(folder, weights, copy), hub.model_in(folder)
     names = set(islice(sorter.walk(folder, ()), MAX_FILES + 1))
     names.update(hub.list_files(*on_hub) if on_hub else ())
     if len(names) > MAX_FILES:
         raise CheckpointError(f"{folder} holds over {MAX_FILES:,} files. Move the model into a folder of its own.")
     if on_hub:
-        wanted = [name for name in names if not sorter.why_left(name) and not (folder / name).exists()]
-        if wanted:
-            cache = Path(os.path.abspath(folder)).parents[2]
-            hub.download(*on_hub, [glob.escape(name) for name in wanted], cache)
+        # Code is fetched to be read, since only the settings and the code itself say which is needed.
+        wanted = [name for name in names if not sorter.why_left(name) or _is_code(name)]
+        if missing := [glob.escape(name) for name in wanted if not (folder / name).exists()]:
+            hub.download(*on_hub, missing, Path(os.path.abspath(folder)).parents[2])
     names -= {*_REWRITTEN, *(path.name for path in weights)}
-    kept, left_out = [], dict[str, set[str]]()
-    for name in sorted(names):
-        if left := sorter.why_left(name):
-            reason, part = left
-            left_out.setdefault(reason, set()).add(part)
-        else:
-            kept.append(name)
+    sorter.needed_code = named_code(folder, names)
+    reasons = {name: sorter.why_left(name) for name in sorted(names)}
+    kept = [name for name, left in reasons.items() if not left]
+    for pattern in copy:
+        if not any(_is_asked_for(name, [pattern]) for name in kept):
+            raise OptionError(
+                f"--copy {pattern!r} matches no file of {folder} that can be copied. Hidden files, training state "
+                "and other weights never are. Check the spelling, and quote a pattern that has a *."
+            )
+    left_out, used_folders = dict[str, set[str]](), {name.partition("/")[0] for name in kept}
+    for reason, part in filter(None, reasons.values()):
+        top, slash, _ = part.partition("/")
+        is_whole_folder = reason == UNNEEDED and top not in used_folders
+        left_out.setdefault(reason, set()).add(top + slash if is_whole_folder else part)
     return Companions(kept, {reason: sorted(parts) for reason, parts in left_out.items()})
 
 
+def _is_code(name: str) -> bool:
+    return name.endswith(".py") and "/" not in name
+
+
+def _is_asked_for(name: str, patterns: Sequence[str]) -> bool:
+    """A folder's name stands for all within it."""
+    paths = [PurePosixPath(pattern).as_posix() for pattern in patterns]
+    return name in paths or files.matches(name, [*paths, *(f"{path}/*" for path in paths)])
+
+
 class _Sorter:
-    def __init__(self, folder: Path, weights: Collection[Path]) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, weights: Collection[Path], copy: Sequence[str]) -> None:
+        self._folder, self._copy = folder, copy
+        self.needed_code: set[str] = set()
         self._tensors = {name for path in weights for name in tensor_names(path)}
         self._model_type = _model_type(folder)
         self._hidden_homes = {part for path in (folder, *weights) for part in _hidden_parts(path)}
@@ -85,8 +105,13 @@ class _Sorter:
         for folder in [*reversed(relative.parents[:-1]), *([relative] if is_folder else [])]:
             if reason := self._why_folder_left(self._folder / folder):
                 return reason, f"{folder}/"
-        reason = self._why_file_left(self._folder / name)
-        return (reason, name) if reason else None
+        if reason := self._why_file_left(self._folder / name):
+            return reason, name
+        return None if self._is_needed(name) or _is_asked_for(name, self._copy) else (UNNEEDED, name)
+
+    def _is_needed(self, name: str) -> bool:
+        is_wanted = is_needed(name) or name in self.needed_code or name in _REWRITTEN
+        return is_wanted and is_what_it_seems(self._folder / name)
 
     def _is_hidden(self, path: Path) -> bool:
         """A link to a hidden file could carry a secret just as well. But models' caches are hidden folders too."""

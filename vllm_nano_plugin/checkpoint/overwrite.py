@@ -82,12 +82,13 @@ def files_to_keep(target: Path, new: Path) -> list[Path]:
             continue
         if name in digests and path.is_file() and digest(path) == digests[name]:
             continue
-        is_setting = files.matches(name, files.SETTINGS_FILES)
         if (new / name).exists():
-            if not (is_setting or (path.is_file() and filecmp.cmp(path, new / name, shallow=False))):
+            if not (path.is_file() and filecmp.cmp(path, new / name, shallow=False)):
                 raise OutputError(f"{path} is not as we wrote it, and would be lost. Move it out first.")
             continue
-        is_loaded = is_setting or (path.parent == target and path.suffix == ".safetensors")
+        is_loaded = files.matches(name, files.SETTINGS_FILES) or (
+            path.parent == target and path.suffix == ".safetensors"
+        )
         if is_loaded and (new / files.CARD).exists():  # a draft head or a diffusion model has no card, and reads none
             raise OutputError(f"{path} would be loaded with the new model, which has no such file. Move it out first.")
         kept.append(Path(name))

@@ -1,4 +1,4 @@
-"""A model folder that is ready to share: the source's other files, a model card and a record of its origin."""
+"""A model folder that is ready to share: the files that it needs, a model card and a record of its origin."""
 
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,9 +9,10 @@ from typing import Any, Protocol
 
 from ..errors import CheckpointError
 from . import files, hub
-from .card import write_card
+from .card import Card, read_card, write_card
 from .companions import Companions, find_companions
 from .manifest import Manifest
+from .modes import narrow_mode
 from .origin import HeldOutScore, Origin, Record, Step, digest, read_record
 from .overwrite import files_to_keep, output_path
 from .schema import QUANT_METHOD
@@ -47,6 +48,7 @@ class Publication:
     folder: Path  # where the config and the weights go
     source: Source
     companions: Companions
+    card: Card  # the source's
 
     def describe(self, step: Step, held_out: HeldOutScore | None, usage: str) -> Origin:
         """Write the card and the record, once the weights are written."""
@@ -54,7 +56,7 @@ class Publication:
         origin = replace(origin, steps=[*origin.steps, step], held_out=held_out)
         weights = [path for path in self.folder.glob("*.safetensors") if path.name not in self.companions.names]
         weight_bytes = sum(path.stat().st_size for path in weights)
-        write_card(self.folder, self.source.folder, origin, weight_bytes, usage, is_nano=QUANT_METHOD in usage)
+        write_card(self.folder, self.card, origin, weight_bytes, usage, is_nano=QUANT_METHOD in usage)
         self._hide_other_tensors(weights)
         digests = {name: digest(self.folder / name) for name in [files.CARD, *self.companions.names]}
         write_json(self.folder / files.ORIGIN, asdict(Record(origin, digests)))
@@ -70,18 +72,20 @@ class Publication:
 
 @contextmanager
 def publishing(
-    out: files.PathLike, overwrite: bool, source: Source, other_inputs: Iterable[Path] = ()
+    out: files.PathLike, overwrite: bool, source: Source, copy: Sequence[str], other_inputs: Iterable[Path] = ()
 ) -> Iterator[Publication]:
     """Stage `out` with the companions of `source` in it. It appears only if no input changed meanwhile."""
-    companions, snapshot = find_companions(source.folder, source.tensors.paths), source.tensors.snapshot
+    companions, snapshot = find_companions(source.folder, source.tensors.paths, copy), source.tensors.snapshot
     snapshot.add(source.folder / name for name in [files.CARD, files.ORIGIN, *companions.names])
     snapshot.add(other_inputs)
     _origin_of(source)  # whatever can be refused is refused before the long work
+    card = read_card(source.folder / files.CARD)
     with staged_folder(out, overwrite, [source.folder, *snapshot.paths]) as folder:
         _copy(companions.names, source.folder, folder, snapshot)
         (folder / files.CARD).touch()
         files_to_keep(output_path(out), folder)
-        yield Publication(folder, source, companions)
+        yield Publication(folder, source, companions, card)
+        _narrow_modes(folder, source)
         snapshot.require_unchanged()
 
 
@@ -104,6 +108,12 @@ def _copy(names: Sequence[str], source: Path, folder: Path, snapshot: Snapshot) 
                 raise CheckpointError(f"{source / name}: {error.strerror}. Make it readable or move it out.") from error
             with original, (folder / name).open("wb") as copy:
                 shutil.copyfileobj(original, copy)
+
+
+def _narrow_modes(folder: Path, source: Source) -> None:
+    for path in [folder, *folder.rglob("*")]:
+        is_weights = path.parent == folder and path.suffix == ".safetensors"
+        narrow_mode(path, [source.folder / path.relative_to(folder), *(source.tensors.paths if is_weights else ())])
 
 
 def _origin_of(source: Source) -> Origin:

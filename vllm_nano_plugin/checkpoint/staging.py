@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 
 from ..errors import OutputError
 from .files import PathLike
+from .modes import narrow_mode
 from .overwrite import check_target, files_to_keep, output_path, protect_inputs, work_folder_of
 
 
@@ -25,6 +26,9 @@ def staged_folder(out: PathLike, overwrite: bool, inputs: Iterable[PathLike] = (
         check_target(out, overwrite)
         for name in files_to_keep(target, new):
             _link_or_copy(target / name, new / name)
+        for path in [new, *new.rglob("*")]:
+            if not path.is_symlink():
+                narrow_mode(path, [target / path.relative_to(new)])
         _flush(new)
         if target.exists():
             target.rename(new.with_name("old"))
@@ -47,6 +51,7 @@ def staged_file(out: PathLike, inputs: Iterable[PathLike] = ()) -> Iterator[Path
     target = output_path(out)
     with _work_folder(target) as new:
         yield new / target.name
+        narrow_mode(new / target.name, [target])
         _flush(new)
         (new / target.name).replace(target)
 
@@ -89,7 +94,7 @@ def _restore(old: Path, target: Path) -> None:
 
 @contextmanager
 def locked_folder(folder: Path) -> Iterator[Path]:
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(0o700, parents=True, exist_ok=True)  # what is in it has yet to get its own modes
     handle = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
     try:
         try:

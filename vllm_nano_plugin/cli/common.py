@@ -13,6 +13,10 @@ from ..errors import OptionError
 
 Out = Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the model in OUT. Your own files there stay.")]
+Copy = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATTERN", help="Also copy these files or folders of the source, as in '*.png'; repeatable."),
+]
 Activations = Annotated[
     Literal["auto", "weight_only", "fused", "dynamic", "static", "rotated", "fused_rotated"] | None,
     typer.Option(case_sensitive=False, help="The serving option of this name."),

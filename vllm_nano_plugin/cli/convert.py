@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from .common import Out, Overwrite, Revision
+from .common import Copy, Out, Overwrite, Revision
 from .inspect import print_summary
 
 
@@ -15,6 +15,7 @@ def convert(
     quantize_rest: Annotated[
         bool, typer.Option("--quantize-rest", help="Also round the remaining float modules to int8.")
     ] = False,
+    copy: Copy = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Make a Nano checkpoint of an overlay, or of an int8 compressed-tensors or msModelSlim model."""
@@ -28,6 +29,7 @@ def convert(
             base=base,
             base_revision=base_revision,
             quantize_rest=quantize_rest,
+            copy=copy or (),
             overwrite=overwrite,
             progress=True,
         )

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 import typer
 
 from ..errors import OptionError
-from .common import Overwrite, Revision, print_table
+from .common import Copy, Overwrite, Revision, print_table
 
 
 def export(
@@ -16,9 +16,12 @@ def export(
     revision: Revision = None,
     rank: Annotated[int | None, typer.Option(help="For nunchaku: the low-rank branch's rank. [default: 32]")] = None,
     device: Annotated[str | None, typer.Option(help="For nunchaku: where to compute. [default: cpu]")] = None,
+    copy: Copy = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write a model for another runtime."""
+    if format == "nunchaku" and copy:
+        raise OptionError("--copy is for a language model's folder. Leave it out.")
     if format == "nunchaku":
         from ..export.qwen_image import export_nunchaku
 
@@ -37,5 +40,7 @@ def export(
     else:
         from ..export.job import export_checkpoint
 
-        export_checkpoint(source, out, format=format, revision=revision, overwrite=overwrite, progress=True)
+        export_checkpoint(
+            source, out, format=format, revision=revision, copy=copy or (), overwrite=overwrite, progress=True
+        )
     print(f"Wrote {out}." + " Serve it with --quantization ascend." * (format == "ascend"))

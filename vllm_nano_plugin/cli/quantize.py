@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from ..errors import OptionError
-from .common import Out, Overwrite, Policy, Revision, TextField, parse_size
+from .common import Copy, Out, Overwrite, Policy, Revision, TextField, parse_size
 from .inspect import print_float_modules, print_held_out, print_memory
 
 
@@ -39,6 +39,7 @@ def quantize(
     text_field: TextField = None,
     calibration_tokens: Annotated[int, typer.Option(min=16, help="How much of the text is used.")] = 16384,
     max_shard_size: Annotated[str, typer.Option(help="The largest weight file, which bounds memory.")] = "256MiB",
+    copy: Copy = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Make a Nano checkpoint from a float model."""
@@ -61,6 +62,7 @@ def quantize(
         calibration=calibration,
         text_field=text_field,
         calibration_tokens=calibration_tokens,
+        copy=copy or (),
         overwrite=overwrite,
         max_shard_bytes=parse_size(max_shard_size, "--max-shard-size"),
         progress=True,

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import TextError
 
-Chat = list[dict[str, str]]
+Chat = list[dict[str, Any]]  # as transformers takes it. The first message also holds the chat's `tools`, if any
 Sample = str | Chat
 
 FORMS = "Use UTF-8 text, or records that have a text, prompt or messages field; --text-field names another."
@@ -16,13 +16,16 @@ _CHAT_FIELDS = ("messages", "conversations", "conversation", "chat")
 _TEXT_FIELDS = ("text", "content", "body", "sentence")
 _PROMPT_FIELDS = ("prompt", "question", "instruction", "query", "problem", "input")
 _ANSWER_FIELDS = ("answer", "response", "completion", "output", "solution")
+_CONTEXT_FIELDS = ("context", "passage")
+_SYSTEM_FIELDS = ("system", "system_prompt")
+_TOOLS_FIELDS = ("tools", "functions")
 _LIST_FIELDS = ("data", "prompts", "texts", "questions", "samples", "examples")
 _ROLE_FIELDS = ("role", "from")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
 KNOWN_FIELDS = _CHAT_FIELDS + _TEXT_FIELDS + _PROMPT_FIELDS
-USED_FIELDS = KNOWN_FIELDS + _ANSWER_FIELDS
+USED_FIELDS = KNOWN_FIELDS + _ANSWER_FIELDS + _CONTEXT_FIELDS + _SYSTEM_FIELDS + _TOOLS_FIELDS
 
 
 def field_key(name: str) -> str:
@@ -78,14 +81,18 @@ def _named_samples(record: Any, where: str, field: str) -> Iterator[Sample]:
         yield from (_text(text, f"{where}: {field}") for text in (value if isinstance(value, list) else [value]))
 
 
-def _decoded_chat(value: Any) -> Any:
-    """A table's cell holds a chat as JSON."""
-    if not (isinstance(value, str) and value.lstrip().startswith("[")):
+def _decoded(value: Any) -> Any:
+    """A table's cell holds a list or an object as JSON."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
     try:
-        decoded = json.loads(value)
+        return json.loads(value)
     except (ValueError, RecursionError):
         return value
+
+
+def _decoded_chat(value: Any) -> Any:
+    decoded = _decoded(value)
     return decoded if _is_chat(decoded) else value
 
 
@@ -111,48 +118,97 @@ def _sample(record: Any, where: str) -> Sample:
         return _text(record, where)
     if isinstance(record, list):
         return _chat(record, where)
+    if record is None:
+        return ""
     fields = _fields(record, where)
     if (chat := _first(fields, _CHAT_FIELDS)) is not None:
-        return _chat(_decoded_chat(chat), where)
+        return _with_setting(_chat(_decoded_chat(chat), where), fields, where)
     text, prompt, answer = (_first(fields, names) for names in (_TEXT_FIELDS, _PROMPT_FIELDS, _ANSWER_FIELDS))
     if text is not None:
         text = _text(text, where)
         # Alpaca's `text` repeats the prompt and the answer. As a prompt, it would give the answer away.
         if not all(isinstance(part, str) and part and part in text for part in (prompt, answer)):
             return text
+    if prompt is None and not set(KNOWN_FIELDS).isdisjoint(map(field_key, record)):  # its text is null
+        return ""
     if prompt is None:
         raise TextError(f"{where}: none of the fields {list(record)!s:.200} holds text that is read. {FORMS}")
     if isinstance(prompt, list):
-        return _chat(prompt, where) + _answer(answer, where)
-    prompt = _text(prompt, where)
-    if "instruction" in fields and fields.get("input"):  # Alpaca's form
-        prompt += "\n\n" + _text(fields["input"], where)
-    return [{"role": "user", "content": prompt}, *_answer(answer, where)] if prompt else []
+        return _with_setting(_chat(prompt, where) + _answer(answer, where), fields, where)
+    if not _text(prompt, where):
+        return []
+    alpacas_input = fields.get("input") if "instruction" in fields else None
+    parts = (_first(fields, _CONTEXT_FIELDS), prompt, alpacas_input)
+    request = "\n\n".join(filter(None, (_as_text(part, where) for part in parts)))
+    return _with_setting([{"role": "user", "content": request}, *_answer(answer, where)], fields, where)
+
+
+def _with_setting(chat: Chat, fields: dict[str, Any], where: str) -> Chat:
+    """With the system prompt and the tools that stand beside it in its record."""
+    if not chat:
+        return chat
+    if fields.keys() & {"image", "images"} and any("<image>" in message["content"] for message in chat):
+        raise _not_text("image", where)
+    system = _as_text(_first(fields, _SYSTEM_FIELDS), where)
+    if system and chat[0]["role"] != "system":
+        chat = [{"role": "system", "content": system}, *chat]
+    if tools := _decoded(_first(fields, _TOOLS_FIELDS)):
+        if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+            raise TextError(f"{where}: tools must be a JSON list of objects, as in OpenAI's requests.")
+        chat = [chat[0] | {"tools": tools}, *chat[1:]]
+    return chat
+
+
+def _as_text(value: Any, where: str) -> str:
+    if value is None:
+        return ""
+    return _text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), where)
 
 
 def _answer(value: Any, where: str) -> Chat:
-    if value is None:
-        return []
     if _is_chat(value):
         return _chat(value, where)
-    text = _text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), where)
+    text = _as_text(value, where)
     return [{"role": "assistant", "content": text}] if text else []
 
 
 def _chat(messages: Any, where: str) -> Chat:
     if not isinstance(messages, list):
         raise TextError(f"{where}: messages must be a JSON list of objects with role and content.")
-    chat = []
-    for message in messages:
-        fields = _fields(message, where)
-        role = _text(_first(fields, _ROLE_FIELDS), f"{where}: role").strip().lower()
-        content = _first(fields, ("content", "value", "text"))
-        if content is None and (calls := _first(fields, ("tool_calls", "function_call"))):
-            content = json.dumps(calls, ensure_ascii=False)
-        if isinstance(content, list):  # OpenAI's parts
-            content = "".join(_text(_fields(part, where).get("text", ""), where) for part in content)
-        chat.append({"role": _ROLES.get(role, role), "content": _text(content, f"{where}: content")})
-    return chat
+    return [_message(_fields(message, where), where) for message in messages]
+
+
+def _message(fields: dict[str, Any], where: str) -> dict[str, Any]:
+    role = _text(_first(fields, _ROLE_FIELDS), f"{where}: role").strip().lower()
+    extras = {name: fields[name] for name in ("name", "tool_call_id", "reasoning_content") if name in fields}
+    calls = _decoded(fields.get("tool_calls"))
+    if not calls and "function_call" in fields:
+        calls = [{"type": "function", "function": fields["function_call"]}]
+    if calls:
+        extras["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    content = _first(fields, ("content", "value", "text"))
+    if isinstance(content, list):  # OpenAI's parts
+        content = "".join(_text_of_part(_fields(part, where), where) for part in content)
+    content = "" if content is None and calls else _text(content, f"{where}: content")
+    return {"role": _ROLES.get(role, role), "content": content, **extras}
+
+
+def _tool_call(call: Any) -> Any:
+    """OpenAI's arguments are a string of JSON, and templates want the object."""
+    function = call.get("function") if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and "arguments" in function):
+        return call
+    return call | {"function": function | {"arguments": _decoded(function["arguments"])}}
+
+
+def _text_of_part(part: dict[str, Any], where: str) -> str:
+    if "text" not in part and part.get("type") != "text":
+        raise _not_text(part.get("type", "unknown"), where)
+    return _text(part.get("text", ""), where)
+
+
+def _not_text(kind: Any, where: str) -> TextError:
+    return TextError(f"{where}: the chat has a part of type {kind!s:.40}, and only text is read. Remove that part.")
 
 
 def _text(value: Any, where: str) -> str:

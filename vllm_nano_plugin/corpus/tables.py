@@ -1,8 +1,9 @@
 """The rows of a CSV or Parquet file, as records."""
 
 import csv
+import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,18 @@ MAX_CELL_CHARACTERS = 1 << 24
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # for a single column, whose commas and semicolons are text
 _HEADER_LINES = 20  # a title may stand above the header
+_USUAL_NAMES = {*USED_FIELDS, "", "id", "index", "label", "title", "category", "source", "date"}
+_TITLE_LINES = 6  # further down, a row that looks like a header is data
 
 
 def csv_rows(path: Path, lines: Iterator[str], field: str | None) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     opening = list(islice(lines, _HEADER_LINES))
     title_lines, separator = _find_header(path, opening, field)
-    reader = csv.reader(chain(opening[title_lines:], lines), delimiter=separator, skipinitialspace=True, strict=True)
+    lines = chain(opening[title_lines:], lines)
+    if separator == "\t" and ".tsv" in map(str.lower, path.suffixes):
+        lines = _with_lone_quotes_escaped(lines)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     wanted = [field_key(field)] if field else KNOWN_FIELDS
     try:
         header = next(reader)
@@ -52,11 +58,59 @@ def _find_header(path: Path, lines: list[str], field: str | None) -> tuple[int, 
             if len(cells) == 1:
                 alone = number if alone is None else alone
             elif alone is None or _is_regular(lines[number:], separator):  # else it is prose in that one column
-                return number, separator
+                return _below_any_title(path, lines, number, separator, wanted), separator
     if alone is None:
         first = next(filter(str.strip, lines), "").strip()
         raise TextError(f"{path}: no header names a column of {sorted(wanted)}; it begins {first!r:.200}. {FORMS}")
     return alone, _NO_SEPARATOR
+
+
+def _below_any_title(path: Path, lines: list[str], first: int, separator: str, wanted: set[str]) -> int:
+    """A title may have a column's name in it too, as `Query,SELECT ...` has."""
+    rows = {
+        number: [field_key(cell) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+        for number, line in enumerate(lines[first:], start=first)
+        if line.strip(f" \n{separator}")
+    }
+    headers = [number for number, cells in rows.items() if len(cells) > 1 and not wanted.isdisjoint(cells)]
+    surest = next((number for number in headers if set(rows[number]) <= _USUAL_NAMES | wanted), None)
+    if surest is not None and surest in list(rows)[:_TITLE_LINES]:
+        return surest
+    named = [number for number in headers[:2] if all(map(_is_like_a_name, rows[number]))]
+    if named and named[0] != first and named[0] in list(rows)[:2]:
+        raise TextError(
+            f"{path}: line {first + 1} and line {named[0] + 1} could each be the header. "
+            "Remove the title, or name the column with --text-field."
+        )
+    return first
+
+
+def _is_like_a_name(cell: str) -> bool:
+    return len(cell.split()) <= 3 and not re.search(r"[*=?!:]", cell)
+
+
+def _with_lone_quotes_escaped(lines: Iterator[str]) -> Iterator[str]:
+    """Most TSV files quote nothing. A quote is text where its line, and the next, are whole rows without it."""
+    header = next(lines)
+    yield header
+    tabs, is_within_quotes = header.count("\t"), False
+    for line, following in pairwise(chain(lines, ["\t" * tabs])):
+        is_whole_row = not is_within_quotes and line.count("\t") == tabs and not _is_one_csv_row(line)
+        if is_whole_row and (following.count("\t") == tabs or line.count('"') % 2 == 0):
+            cells = line.rstrip("\n").split("\t")
+            yield "\t".join('"' + cell.replace('"', '""') + '"' for cell in cells) + "\n"
+        else:
+            if is_within_quotes or not _is_one_csv_row(line):
+                is_within_quotes ^= line.count('"') % 2 == 1
+            yield line
+
+
+def _is_one_csv_row(line: str) -> bool:
+    try:
+        next(csv.reader([line], delimiter="\t", skipinitialspace=True, strict=True), None)
+    except csv.Error:
+        return False
+    return True
 
 
 def _is_regular(lines: list[str], separator: str) -> bool:

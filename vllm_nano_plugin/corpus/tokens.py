@@ -1,5 +1,7 @@
 """Samples as token ids."""
 
+import json
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -30,12 +32,25 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 def render(tokenizer: Any, chat: Chat, add_generation_prompt: bool = False) -> str:
-    if not tokenizer.chat_template:
-        return "".join(message["content"] + "\n" for message in chat)
+    tools = chat[0].get("tools")
+    template = tokenizer.get_chat_template(tools=tools) if tokenizer.chat_template else ""
+    messages = [_for_template(message, template) for message in chat]
+    if not template:
+        return "".join(message["content"] + "\n" for message in messages)
     try:
-        return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=add_generation_prompt)
-    except TemplateError as error:
+        return tokenizer.apply_chat_template(
+            messages, tools=tools, tokenize=False, add_generation_prompt=add_generation_prompt
+        )
+    except (TemplateError, TypeError, ValueError) as error:
         raise TextError(f"The model's chat template refuses {chat!r:.200}: {error}. Change that sample.") from error
+
+
+def _for_template(message: dict[str, Any], template: str) -> dict[str, Any]:
+    """Tools and calls that the template has no place for stand in the text, as JSON."""
+    unread = [name for name in ("tools", "tool_calls") if name in message and not re.search(rf"\b{name}\b", template)]
+    spelt = {name: json.dumps(message[name], ensure_ascii=False, default=str) for name in unread}
+    content = "\n".join(filter(None, (spelt.get("tools"), message["content"], spelt.get("tool_calls"))))
+    return {name: value for name, value in message.items() if name != "tools"} | {"content": content}
 
 
 def _chunks(tokenizer: Any, samples: Iterable[Sample]) -> Iterator[str]:

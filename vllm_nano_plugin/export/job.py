@@ -1,6 +1,6 @@
 """`vllm-nano export` for language models."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -23,6 +23,7 @@ def export_checkpoint(
     *,
     format: str,
     revision: str | None = None,
+    copy: Sequence[str] = (),
     overwrite: bool = False,
     progress: bool = False,
 ) -> list[str]:
@@ -43,7 +44,7 @@ def export_checkpoint(
     config = float_config(source.config, source.manifest.tied) | layout.config()
     if source.manifest.info.smoothed:
         config[SMOOTHED_KEY] = True
-    with publishing(out, overwrite, source) as output:
+    with publishing(out, overwrite, source, copy) as output:
         write_weights(
             output.folder, _tensors(source, layout, reporter), stem=layout.weights_stem, spelling=layout.spelling
         )

@@ -1,6 +1,6 @@
 """`vllm-nano convert` as a function."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -36,6 +36,7 @@ def convert_checkpoint(
     base: files.PathLike | None = None,
     base_revision: str | None = None,
     quantize_rest: bool = False,
+    copy: Sequence[str] = (),
     overwrite: bool = False,
     progress: bool = False,
 ) -> CheckpointSummary:
@@ -54,7 +55,7 @@ def convert_checkpoint(
         target = _sharing_static_scales(plan(held)) if quantize_rest else held
         entries = quantize_entries(target, without_tied_head(held, assemble(held, tensors, where), where))
         protect_inputs(out, [path, *overlay_files.paths])
-        with publishing(out, overwrite, model) as output:
+        with publishing(out, overwrite, model, copy) as output:
             write_checkpoint(output.folder, entries, target, model.config, model.spelling)
             output.describe(Step("convert", used_options(quantize_rest=quantize_rest)), None, nano_usage(target))
             summary = inspect_checkpoint(output.folder)

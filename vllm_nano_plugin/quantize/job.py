@@ -50,6 +50,7 @@ def quantize_checkpoint(
     bits: float | None = None,
     size: int | None = None,
     widths: Sequence[int] | None = None,
+    copy: Sequence[str] = (),
     overwrite: bool = False,
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
     progress: bool = False,
@@ -86,7 +87,7 @@ def quantize_checkpoint(
     disk = min(disk, size or disk)
     held_shard = min(disk, max(max_shard_bytes, *sizes) + max(sizes))
     text_paths = [user_path(calibration)] if calibration else []
-    with publishing(out, overwrite, source, text_paths) as output:
+    with publishing(out, overwrite, source, copy, text_paths) as output:
         reporter.say(f"Needs about {decimal(disk)} of disk, and {decimal(held_shard)} of memory for writing it.")
         require_disk(output.folder, Path(out), disk)
         job, held_out = _Job(source, target, output.folder, max_shard_bytes, reporter), None

@@ -16,6 +16,7 @@ from .config import NanoConfig
 from .engine_config import configuring_nano_engines
 from .patch import restore_installed
 from .speculation.methods import register_speculative_methods
+from .stale_caches import dropping_stale_caches
 
 
 class DraftConfig(PreTrainedConfig):
@@ -35,6 +36,7 @@ def install() -> None:
     patches.FIRST_CONFIG_READER.install(_reading_nano_configs)
     patches.CONFIG_READER.install(_reading_nano_configs)
     patches.ENGINE_CONFIG.install(configuring_nano_engines)
+    patches.CALLS_TO_WORKERS.install(dropping_stale_caches)
 
 
 def _reading_nano_configs(read_config: Callable[..., Any]) -> Callable[..., Any]:

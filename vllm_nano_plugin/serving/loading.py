@@ -38,6 +38,7 @@ class WeightLoader:
         self.plan, self.vllm_config = placement.plan, vllm_config
         self.is_loaded = vllm_config.load_config.load_format == "dummy"  # random weights do not come through here
         self.source = None if self.is_loaded else Source(self.plan.stored, self.plan.model_name)
+        self.has_changed = False  # since the engine last asked
         self.row_widths: dict[str, bytes] = {}  # of each module with narrow rows, which a reload must match
         self._model, self._load = model, model.load_weights
         self._placement, self._reads_head = placement, reads_head
@@ -57,6 +58,7 @@ class WeightLoader:
             )
         if isinstance(self._model.forward, Replayer):  # a float linear's new weight is held outside torch
             self._model.forward.forget()
+        self.has_changed = self.is_loaded
         if self.source is None:
             return self._update(weights)
         manifest, where = self.source

@@ -25,6 +25,12 @@ ENGINE_CONFIG = Patch(
     reason="It selects our worker, sets a Nano engine's defaults and refuses what would give wrong answers.",
     exit="A hook through which a quantization method updates the engine's config.",
 )
+CALLS_TO_WORKERS = Patch(
+    "vllm.v1.engine.core:EngineCore.collective_rpc",
+    "process",
+    reason="vLLM keeps the prefix cache when the weights change, so the next answer would mix two models.",
+    exit="A way for a worker to tell the scheduler that its caches are stale.",
+)
 LOOKUP_SPELLING = Patch(
     "vllm.engine.arg_utils:EngineArgs.create_speculative_config",
     "process",
@@ -111,9 +117,13 @@ def _of_v1_engine(target: str, reason: str) -> Patch:
 
 
 V1_VERIFICATION = _of_v1_engine("vllm.v1.sample.rejection_sampler:RejectionSampler.forward", V2_VERIFICATION.reason)
+SEEDED_PROMPTS = _of_v1_engine(
+    "vllm.v1.worker.gpu_model_runner:GPUModelRunner.sample_tokens",
+    "A seeded request whose prompt is read in parts ends the engine.",
+)
 NUCLEUS_SAMPLING = _of_v1_engine(
     "vllm.v1.sample.ops.topk_topp_sampler:TopKTopPSampler.forward",
-    "Under top_p it sorts the whole vocabulary for each token.",
+    "Under top_p it sorts the whole vocabulary for each token, and it may ignore seeds in a mixed batch.",
 )
 GREEDY_SAMPLING = _of_v1_engine(
     "vllm.v1.sample.sampler:Sampler.greedy_sample",

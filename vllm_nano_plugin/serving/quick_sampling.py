@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from . import patches
+from .seeds import with_every_row
 
 CANDIDATES = 512
 
@@ -38,7 +39,7 @@ def keep_nucleus(logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor) 
 def _sample(original: Callable[..., Any], logits: torch.Tensor, generators: Any, k: Any, p: Any) -> Any:
     if p is not None and keep_nucleus(logits, k, p):
         k = p = None
-    return original(logits, generators, k, p)
+    return original(logits, with_every_row(generators, len(logits)), k, p)
 
 
 def likeliest_tokens(logits: torch.Tensor) -> torch.Tensor:

@@ -64,6 +64,11 @@ class NanoWorker(PlatformWorker):
         with reloading_from(weights_path, self._models, self.vllm_config):
             return super().reload_weights(None, weights_path, *args, **kwargs)
 
+    def take_weights_changed(self) -> bool:
+        loader = self._models.target.load_weights
+        has_changed, loader.has_changed = loader.has_changed, False
+        return has_changed
+
     def save_sharded_state(self, *args: Any, **kwargs: Any) -> None:
         self._require_float_target()
         super().save_sharded_state(*args, **kwargs)

@@ -1,6 +1,7 @@
 """Chooses the patches that one engine needs, by its device, its model runner and its drafter."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from vllm.platforms import current_platform
@@ -12,6 +13,7 @@ from ..patch import Overrides, Patch, Wrap
 from ..quick_sampling import use_quick_sampling
 from ..replay.replayer import Replayer
 from ..replay.rule import why_no_replay
+from ..seeds import sparing_generators
 from ..speculation.delta_nets import padding_drafts
 from ..speculation.gating import why_not_gated
 from ..speculation.refusals import require_context_for_drafts
@@ -34,6 +36,7 @@ def tune_runner(runner: Any, models: EngineModels) -> Callable[[Any], Any] | Non
     is_v1 = compat.runner_kind(config) == "V1"
     if is_v1 and current_platform.is_cpu():
         use_quick_sampling(runner.sampler)
+        patches.SEEDED_PROMPTS.apply_to(runner, partial(sparing_generators, runner))
     if not config.speculative_config:
         return None
     require_context_for_drafts(config)

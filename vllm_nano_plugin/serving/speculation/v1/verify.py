@@ -4,13 +4,15 @@ That keeps the distribution, since each token is drawn from the target's own. It
 kept, so a seed gives the same answer whatever was drafted. And on a CPU it is much quicker than rejection sampling.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
 import torch
-from vllm.v1.outputs import SamplerOutput
+from vllm.v1.outputs import LogprobsTensors, SamplerOutput
+from vllm.v1.sample.logits_processor import LogitsProcessors, MinTokensLogitsProcessor
 from vllm.v1.sample.rejection_sampler import PLACEHOLDER_TOKEN_ID
 
 
@@ -31,38 +33,55 @@ class Verifier:
         kept: list[list[int]] = [[] for _ in lengths]
         requests, place = list(range(len(lengths))), 0
         # One call for all rows is quicker, where no row's token depends on its request or on the tokens before it.
-        likeliest = self._sample(logits, sampling) if _is_plain_greedy(sampling) else None
+        likeliest = _tokens(self._sampler(logits, sampling)) if _is_plain_greedy(sampling) else None
+        width, scores = metadata.max_spec_len + 1, []
         while requests:
             rows = [first_rows[request] + place for request in requests]
             if likeliest:
                 tokens = [likeliest[row] for row in rows]
             else:
-                tokens = self._sample(logits[rows], _of_requests(sampling, requests, kept))
+                output = self._sampler(logits[rows], _of_requests(sampling, requests, kept))
+                tokens = _tokens(output)
+                if output.logprobs_tensors is not None:
+                    scores.append(([request * width + place for request in requests], output.logprobs_tensors))
             for request, token in zip(requests, tokens, strict=True):
                 kept[request].append(token)
             place += 1
             requests = [request for request in requests if kept[request] == drafts[request][:place]]
-        width = metadata.max_spec_len + 1
         padded = [tokens + [PLACEHOLDER_TOKEN_ID] * (width - len(tokens)) for tokens in kept]
-        return SamplerOutput(sampled_token_ids=torch.tensor(padded, dtype=torch.int32), logprobs_tensors=None)
+        logprobs = _in_their_rows(scores, len(kept) * width) if scores else None
+        return SamplerOutput(sampled_token_ids=torch.tensor(padded, dtype=torch.int32), logprobs_tensors=logprobs)
 
-    def _sample(self, logits: torch.Tensor, sampling: Any) -> list[int]:
-        return self._sampler(logits, sampling).sampled_token_ids.flatten().tolist()
+
+def _tokens(output: Any) -> list[int]:
+    return output.sampled_token_ids.flatten().tolist()
+
+
+def _in_their_rows(scores: list[tuple[list[int], Any]], count: int) -> Any:
+    """The runner wants log-probabilities with a row for every place of every request, and keeps those with a token."""
+    columns = max(part.logprobs.shape[1] for _, part in scores)
+    ids, ranks = torch.zeros(count, columns, dtype=torch.int32), torch.zeros(count, dtype=torch.int64)
+    logprobs = torch.full((count, columns), -torch.inf, dtype=torch.float32)
+    for rows, part in scores:
+        ids[rows, : part.logprobs.shape[1]] = part.logprob_token_ids.int()
+        logprobs[rows, : part.logprobs.shape[1]] = part.logprobs.float()
+        ranks[rows] = part.selected_token_ranks.long()
+    return LogprobsTensors(ids, logprobs, ranks)
 
 
 def _is_plain_greedy(sampling: Any) -> bool:
     has_bans = sampling.allowed_token_ids_mask is not None or sampling.bad_words_token_ids
-    return sampling.all_greedy and sampling.no_penalties and not has_bans
+    has_bans = has_bans or any(processor.min_toks for processor in sampling.logitsprocs.all)
+    is_scored = sampling.max_num_logprobs is not None or sampling.logprob_token_ids
+    return sampling.all_greedy and sampling.no_penalties and not has_bans and not is_scored
 
 
 def _can_be_split(sampling: Any) -> bool:
-    """These keep state by a request's place in the batch, or return more than tokens."""
-    thinking = getattr(sampling, "thinking_budget_state_holder", None)
-    return not (
-        sampling.max_num_logprobs is not None
-        or getattr(sampling, "logprob_token_ids", None)
-        or any(getattr(processor, "min_toks", True) for processor in sampling.logitsprocs.all)
-        or (thinking is not None and thinking.has_tracked_requests())
+    """A thinking budget, and any other processor of logits, keeps a state by a request's place in the batch."""
+    thinking = sampling.thinking_budget_state_holder
+    has_budgets = thinking is not None and thinking.has_tracked_requests()
+    return not has_budgets and all(
+        type(processor) is MinTokensLogitsProcessor for processor in sampling.logitsprocs.all
     )
 
 
@@ -72,9 +91,23 @@ def _of_requests(sampling: Any, requests: list[int], kept: list[list[int]]) -> A
     if len(requests) < len(kept):
         # Without penalties, those three tensors are longer than the batch and unread.
         changes = {name: value[requests] for name, value in vars(sampling).items() if isinstance(value, torch.Tensor)}
-        for name in ("generators", "bad_words_token_ids"):
-            by_request = getattr(sampling, name)
+        for name in ("generators", "bad_words_token_ids", "logprob_token_ids"):
+            by_request = getattr(sampling, name) or {}
             changes[name] = {row: by_request[request] for row, request in enumerate(requests) if request in by_request}
     if sampling.output_token_ids:  # it is empty unless something reads it
         changes["output_token_ids"] = [sampling.output_token_ids[request] + kept[request] for request in requests]
+    if any(processor.min_toks for processor in sampling.logitsprocs.all):
+        changes["logitsprocs"] = LogitsProcessors(_moved_on(old, requests, kept) for old in sampling.logitsprocs.all)
     return replace(sampling, **changes) if changes else sampling
+
+
+def _moved_on(processor: Any, requests: list[int], kept: list[list[int]]) -> Any:
+    """A copy of vLLM's processor for `min_tokens`, which bars the end of the text."""
+    moved = copy.copy(processor)
+    moved.min_toks = {-1: (0, [], *next(iter(processor.min_toks.values()))[2:])}  # done, so that the masks are remade
+    for row, request in enumerate(requests):
+        if request in processor.min_toks:
+            least, answer, *rest = processor.min_toks[request]
+            moved.min_toks[row] = least, answer + kept[request], *rest
+    moved.update_state(None)
+    return moved
