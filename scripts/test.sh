@@ -68,7 +68,7 @@ slow_first_lane() {
 }
 slow_second_lane() {
     suite vllm-0.32 tests/engine -m slow
-    suite vllm-0.23 tests/engine "${everything[@]}"
+    suite vllm-0.23 tests/engine
 }
 
 # One after another, since each builds the native library in this checkout.

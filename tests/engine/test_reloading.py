@@ -8,7 +8,16 @@ from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, i
 from vllm_nano_plugin import quantize_checkpoint
 
 from ..support.engine import as_row, engine, generate, model_of, score, served_logprobs
-from ..support.models import EVERY_KIND, IDS, Folder, encode, tiny_model, with_static_scales
+from ..support.models import (
+    EVERY_KIND,
+    IDS,
+    Folder,
+    encode,
+    tiny_model,
+    with_heavy_columns,
+    with_static_scales,
+    with_table_as_head,
+)
 from ..support.tiny import saved_type
 
 FORMS = {
@@ -70,6 +79,16 @@ def test_no_cached_prefix_outlives_its_weights(way, tmp_path):
         else:
             llm.collective_rpc(lambda worker: transfer(llm, [second.tensors.items()]))
         assert torch.equal(last_logprobs(llm)[0], fresh)
+
+
+def test_a_head_with_heavy_columns_is_rounded_on_load_and_on_reload_as_it_is_offline(tmp_path):
+    source = with_table_as_head(Folder.of(with_heavy_columns(tiny_model()))).save(tmp_path / "float")
+    quantize_checkpoint(source, tmp_path / "nano")
+    offline = served_logprobs(tmp_path / "nano")
+    assert torch.equal(served_logprobs(source, quantization="nano_int8"), offline)
+    with engine(Folder.of(tiny_model()).save(tmp_path / "first"), quantization="nano_int8") as llm:
+        reload(llm, weights_path=str(source))
+        assert torch.equal(score(llm), offline)
 
 
 def test_waking_from_a_level_2_sleep(tmp_path):

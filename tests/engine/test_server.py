@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 from pathlib import Path
 
 import psutil
@@ -88,6 +89,7 @@ async def answers_under_load(url, model):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="30,000 tokens take too long in the interpreter")
 @pytest.mark.parametrize("drafts", [False, True])
 def test_many_clients_that_come_and_go(drafts, tmp_path):
     target = with_tokenizer(encode(one_layer_model("qwen3", vocab_size=259)).save(tmp_path / "nano"))

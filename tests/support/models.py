@@ -218,3 +218,18 @@ EVERY_KIND = {
     "1.mlp.gate_proj": "float",
     "1.mlp.up_proj": Mixed(bits=4),
 }
+
+
+def with_heavy_columns(model):
+    """As in GPT-2: two columns of the head's input are huge and nearly constant, and all its rows agree on them."""
+    columns, generator = torch.tensor([3, 40]), torch.Generator().manual_seed(0)
+    for table in (model.lm_head.weight, model.model.embed_tokens.weight):
+        spread = torch.randn(len(table), 2, generator=generator) / 100
+        table[:, columns] = (1 + spread) * table.abs().amax(1).median() / 2
+    model.model.norm.weight[columns] = 100
+    return model
+
+
+def with_table_as_head(folder):
+    folder.tensors["lm_head.weight"] = folder.tensors.pop("model.embed_tokens.weight")
+    return folder

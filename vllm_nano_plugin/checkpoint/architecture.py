@@ -101,6 +101,15 @@ class Architecture:
         """Whether no decoder layer holds experts or a carried module."""
         return not self.experts and not any(self.layer_of(module) in range(self.layers) for module in self.carried)
 
+    @cached_property
+    def final_norm(self) -> list[str]:
+        """The gain and any bias of the last norm outside the layers, which makes the head's input."""
+        width = self.matrices[self.head].columns if self.head else None
+        vectors = [name for name, shape in self.other_tensors.items() if shape == (width,)]
+        outside = [name for name in vectors if not layer_holding(name) and not self.is_in_draft_head(name)]
+        gains = [name for name in outside if name.endswith(".weight")]
+        return [name for name in outside if gains and name.rpartition(".")[0] == gains[-1].rpartition(".")[0]]
+
     def layer_prefix(self, layer: int) -> str:
         return f"{self.layer_list}.{layer}."
 

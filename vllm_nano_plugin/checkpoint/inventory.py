@@ -21,10 +21,16 @@ _STAYS_FLOAT = ("kv_b_proj", "router")
 _PLAIN_LINEAR = frozenset(vars(nn.Linear(1, 1, device="meta")))
 
 
+MAX_CONFIG_CHARACTERS = 4 << 20  # transformers copies a config many times over
+
+
 def read_architecture(config: Mapping[str, Any], where: str) -> Architecture:
     """`config` is that of a float model. The result is shared, so do not change it."""
     try:
-        return _cached_architecture(json.dumps(config, default=str))
+        text = json.dumps(config, default=str)
+        if len(text) > MAX_CONFIG_CHARACTERS:
+            raise CheckpointError(f"{where}: its settings take over {MAX_CONFIG_CHARACTERS >> 20} MiB. {RESTORE}")
+        return _cached_architecture(text)
     except CheckpointError as error:
         raise CheckpointError(f"{where}{error}") from error.__cause__
 

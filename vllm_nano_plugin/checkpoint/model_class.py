@@ -14,7 +14,7 @@ RESTORE = "Restore the model's own config.json."
 # A config is checked before anything is built from it, since building loops over some of its numbers.
 _LIMITS = (
     (re.compile(r"(^|_)(layers?|depth|blocks)$"), MAX_LAYERS),
-    (re.compile(r"experts$"), 1 << 16),
+    (re.compile(r"(experts|labels)$"), 1 << 16),
     (re.compile(r"(^|_)(size|dim|heads?|embd|model)$"), MAX_DIMENSION),
 )
 _CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification")

@@ -17,7 +17,7 @@ from .native_head import with_native_head
 from .snapshot import Snapshot
 from .spelling import Spelling
 from .stored import Entry, StoredModule
-from .stream import assemble, require_finite
+from .stream import assemble, require_finite, with_tied_table
 from .tensor_files import TensorFiles
 from .tying import settled_by_files
 from .weight_files import refuse_adapter, refuse_redirection, weight_files
@@ -55,7 +55,8 @@ class Checkpoint:
             shapes = {header.stored_name: header.shape for header in stored}
             self.manifest = replace(self.manifest, architecture=with_native_head(self.manifest.architecture, shapes))
         self.spelling = Spelling(self.manifest.architecture, self.manifest.expert_layouts)
-        self.tensors.replace_headers(self.spelling.canonical_headers(stored, str(self.folder)))
+        canonical = self.spelling.canonical_headers(stored, str(self.folder))
+        self.tensors.replace_headers(with_tied_table(self.manifest, canonical))
         if not self.manifest.tied:  # a tied model's tables are compared once their shapes are checked
             self.manifest = settled_by_files(self.manifest, self.tensors)
         ledger = Ledger(self.manifest, str(self.folder))
@@ -115,6 +116,10 @@ class Checkpoint:
         tensor = self.tensors.read(self.stored_name(name))
         require_finite(self.manifest, name, tensor, str(self.folder))
         return tensor
+
+    def final_norm(self) -> dict[str, torch.Tensor]:
+        names = (name for name in self.manifest.architecture.final_norm if name in self.tensors.headers)
+        return {name: self.read_float(name).clone() for name in names}
 
     def entry(self, module: str) -> StoredModule:
         """A module that the manifest lists."""

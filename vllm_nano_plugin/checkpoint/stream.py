@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import cast
+from typing import TypeVar, cast
 
 import torch
 
 from ..errors import CheckpointError
+from ..numerics.heavy_columns import HeavyColumns
 from ..numerics.rows import quantize_rows
 from .fp8 import widened
 from .header import Header
@@ -16,11 +17,27 @@ from .schema import EmbeddingSpec, Int8LinearSpec
 from .spelling import Spelling, Tensors
 from .stored import Entry, StoredModule
 
+Value = TypeVar("Value")
+
 
 def canonical_tensors(manifest: Manifest, spelling: Spelling, stored: Tensors, where: str) -> Tensors:
     """Under canonical names, with FP8 widened and an expert at a time. `spelling` learns the way back."""
     headers = widened((Header.of(name, tensor) for name, tensor in stored), manifest.fp8, where)
     return ((name, header.read(None)) for name, header in spelling.canonical_headers(headers, where))
+
+
+def with_tied_table(manifest: Manifest, named: Iterable[tuple[str, Value]]) -> Iterator[tuple[str, Value]]:
+    """A tied table may be stored under the head's name alone, as safetensors' `save_model` leaves it."""
+    embedding, head = (f"{name}.weight" for name in (manifest.architecture.embedding, manifest.architecture.head))
+    held, has_embedding = None, False
+    for name, value in named:
+        has_embedding = has_embedding or name == embedding
+        if name == head and manifest.tied and not manifest.modules and not has_embedding and held is None:
+            held = value
+        else:
+            yield name, value
+    if held is not None:
+        yield head if has_embedding else embedding, held
 
 
 class Assembler:
@@ -95,7 +112,7 @@ def _same(first: torch.Tensor | StoredModule, second: torch.Tensor | StoredModul
     return isinstance(second, torch.Tensor) and torch.equal(first, second)
 
 
-def quantize_entries(target: Manifest, entries: Iterable[Entry]) -> Iterator[Entry]:
+def quantize_entries(target: Manifest, entries: Iterable[Entry], heavy: HeavyColumns | None) -> Iterator[Entry]:
     """Round the float modules that `target` lists to int8, each as soon as it is whole."""
     wanted = target.untied().modules
     waiting: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
@@ -108,6 +125,7 @@ def quantize_entries(target: Manifest, entries: Iterable[Entry]) -> Iterator[Ent
         if len(waiting[module]) == 1 + wanted[module].has_bias:
             parts = waiting.pop(module)
             weight = parts.pop("weight")
-            rows = quantize_rows(weight.T if target.architecture.matrices[module].transposed else weight)
+            weight = weight.T if target.architecture.matrices[module].transposed else weight
+            rows = quantize_rows(weight, heavy=heavy if module == target.head_table else None)
             spec = cast(EmbeddingSpec | Int8LinearSpec, wanted[module])  # row groups never come from floats here
             yield module, StoredModule.from_rows(module, spec, rows, parts.get("bias"))

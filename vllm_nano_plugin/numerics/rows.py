@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from .heavy_columns import HeavyColumns
 from .rotation import rotate
 
 # Work on this many values at a time, so that no float32 copy of a whole matrix exists.
@@ -71,7 +72,12 @@ def as_divisors(steps: torch.Tensor) -> torch.Tensor:
 
 
 def quantize_rows(
-    weight: torch.Tensor | Rows, bits: int = 8, *, rotates: bool = False, device: torch.device | None = None
+    weight: torch.Tensor | Rows,
+    bits: int = 8,
+    *,
+    rotates: bool = False,
+    device: torch.device | None = None,
+    heavy: HeavyColumns | None = None,
 ) -> Rows:
     """Round to the nearest multiple of the scale that is stored. A row that is not finite gets a non-finite scale.
 
@@ -87,7 +93,10 @@ def quantize_rows(
             values *= weight.scale[block, None].to(values)
         if rotates:
             values = rotate(values)
-        scale[block] = steps = storable_steps(row_steps(values, bits))
+        steps = storable_steps(row_steps(values, bits))
+        if heavy and not rotates:  # rotation spreads those columns over others
+            steps = heavy.best(values, storable_steps(heavy.candidates(steps)))
+        scale[block] = steps
         q[block] = values.div_(as_divisors(steps)).round_().clamp_(-limit, limit).to(torch.int8)
     return Rows(q, narrowest(scale))
 

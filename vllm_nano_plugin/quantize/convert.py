@@ -23,6 +23,7 @@ from ..checkpoint.stream import assemble, quantize_entries, without_tied_head
 from ..checkpoint.summary import CheckpointSummary, inspect_checkpoint
 from ..checkpoint.writer import write_checkpoint
 from ..errors import CheckpointError, OptionError
+from ..numerics.heavy_columns import HeavyColumns
 from ..progress import Progress
 from .adopt import ForeignCheckpoint
 from .job import open_float_model
@@ -53,7 +54,9 @@ def convert_checkpoint(
         held: Manifest, tensors: Iterable[tuple[str, torch.Tensor]], model: Source, where: str
     ) -> CheckpointSummary:
         target = _sharing_static_scales(plan(held)) if quantize_rest else held
-        entries = quantize_entries(target, without_tied_head(held, assemble(held, tensors, where), where))
+        norm = [model.tensors.read(name) for name in held.architecture.final_norm if name in model.tensors.headers]
+        entries = without_tied_head(held, assemble(held, tensors, where), where)
+        entries = quantize_entries(target, entries, HeavyColumns.after_norm(norm))
         protect_inputs(out, [path, *overlay_files.paths])
         with publishing(out, overwrite, model, copy) as output:
             write_checkpoint(output.folder, entries, target, model.config, model.spelling)

@@ -8,6 +8,7 @@ from ..checkpoint.manifest import Manifest
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.schema import int8_spec
 from ..checkpoint.stored import Entry, StoredModule
+from ..numerics.heavy_columns import HeavyColumns
 from ..numerics.rows import Rows, narrowest, quantize_rows
 
 
@@ -24,14 +25,15 @@ def round_entries(source: Checkpoint, target: Manifest, names: Iterable[str]) ->
         if module is None or module not in target.modules:
             yield name, source.read_float(name)
         elif name.endswith(".weight"):
-            yield module, _round_module(source, module, bool(target.modules[module].rotation))
+            heavy = HeavyColumns.after_norm([*source.final_norm().values()]) if module == target.head_table else None
+            yield module, _round_module(source, module, bool(target.modules[module].rotation), heavy)
 
 
-def _round_module(source: Checkpoint, module: str, rotates: bool) -> StoredModule:
+def _round_module(source: Checkpoint, module: str, rotates: bool, heavy: HeavyColumns | None) -> StoredModule:
     matrix = source.manifest.architecture.matrices[module]
     q = torch.empty(matrix.rows, matrix.columns, dtype=torch.int8)
     scale = torch.empty(matrix.rows, dtype=torch.float32)
     for block, weight in source.weight_blocks(module):
-        q[block], scale[block] = quantize_rows(weight, rotates=rotates)
+        q[block], scale[block] = quantize_rows(weight, rotates=rotates, heavy=heavy)
     bias = source.tensors.read(f"{module}.bias") if matrix.has_bias else None
     return StoredModule.from_rows(module, int8_spec(matrix, rotates), Rows(q, narrowest(scale)), bias)

@@ -62,7 +62,7 @@ class NativeHeadLoader:
 
     def __call__(self, weights: Tensors) -> set[str] | None:
         spelling = Spelling(self.source.manifest.architecture, self.source.manifest.expert_layouts)
-        loaded = self._load(Parameters(self._placement).of(self._entries(weights, spelling), spelling))
+        loaded = self._load(Parameters(self._placement, {}).of(self._entries(weights, spelling), spelling))
         if not self._is_loaded:
             require_loaded(self._head, loaded, self._fault)
         self._is_loaded = True

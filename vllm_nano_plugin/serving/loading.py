@@ -13,7 +13,7 @@ from ..checkpoint.manifest import Manifest
 from ..checkpoint.schema import TrueQuantSpec
 from ..checkpoint.spelling import Spelling, Tensors
 from ..checkpoint.stored import Entry, StoredModule
-from ..checkpoint.stream import Assembler, assemble, canonical_tensors, without_tied_head
+from ..checkpoint.stream import Assembler, assemble, canonical_tensors, with_tied_table, without_tied_head
 from ..errors import CheckpointError, OptionError
 from . import compat
 from .experts import Int8Experts
@@ -38,6 +38,8 @@ class WeightLoader:
         self.plan, self.vllm_config = placement.plan, vllm_config
         self.is_loaded = vllm_config.load_config.load_format == "dummy"  # random weights do not come through here
         self.source = None if self.is_loaded else Source(self.plan.stored, self.plan.model_name)
+        # A float head is rounded for it. A folder's is read ahead, since its table comes first.
+        self.final_norm = self.plan.checkpoint.final_norm() if self.plan.checkpoint else {}
         self.has_changed = False  # since the engine last asked
         self.row_widths: dict[str, bytes] = {}  # of each module with narrow rows, which a reload must match
         self._model, self._load = model, model.load_weights
@@ -63,7 +65,7 @@ class WeightLoader:
             return self._update(weights)
         manifest, where = self.source
         spelling = Spelling(manifest.architecture, manifest.expert_layouts)
-        tensors = canonical_tensors(manifest, spelling, weights, where)
+        tensors = with_tied_table(manifest, canonical_tensors(manifest, spelling, weights, where))
         entries = without_tied_head(manifest, assemble(manifest, tensors, where), where)
         loaded = self._load(self._as_parameters(entries, spelling, manifest.tied))
         if not self.is_loaded:
@@ -85,7 +87,7 @@ class WeightLoader:
         return self._load(self._as_parameters(entries, spelling, self.plan.stored.tied))
 
     def _as_parameters(self, entries: Iterable[Entry], spelling: Spelling, is_tied: bool) -> Tensors:
-        return Parameters(self._placement).of(self._own_entries(entries, is_tied), spelling)
+        return Parameters(self._placement, self.final_norm).of(self._own_entries(entries, is_tied), spelling)
 
     def _own_entries(self, entries: Iterable[Entry], is_tied: bool) -> Iterator[Entry]:
         """Without the model's draft head, and with an output head exactly if this rank wants one."""

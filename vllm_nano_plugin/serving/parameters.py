@@ -11,6 +11,7 @@ from ..checkpoint.experts import split_module
 from ..checkpoint.spelling import Spelling, Tensors
 from ..checkpoint.stored import Entry, StoredModule
 from ..kernels.base import Layer
+from ..numerics.heavy_columns import HeavyColumns
 from ..numerics.rows import Rows, quantize_rows
 from .experts import is_on_this_rank, load_expert
 from .methods import parameters_of
@@ -22,7 +23,9 @@ Value = torch.Tensor | StoredModule
 class Parameters:
     """Whole matrices are rounded before vLLM shards them, so the result is the offline checkpoint's."""
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, final_norm: dict[str, torch.Tensor]) -> None:
+        """`final_norm` is kept up to date with the entries."""
+        self._final_norm = final_norm
         self._placement, self._architecture = placement, placement.plan.served.architecture
         claims = placement.claims
         self._int8 = {module: claim.layer for claim in claims for module in claim.modules}
@@ -42,6 +45,8 @@ class Parameters:
             elif self._architecture.is_expert(owner := name.removesuffix(".bias")):
                 yield from self._expert(owner, None, cast(torch.Tensor, value))
             elif module not in self._architecture.matrices:
+                if name in self._architecture.final_norm:
+                    self._final_norm[name] = cast(torch.Tensor, value).to("cpu", copy=True)
                 yield name, cast(torch.Tensor, value)
             else:
                 yield from self._matrix(module, value)
@@ -54,7 +59,9 @@ class Parameters:
 
         if module in self._int8:
             matrix = value if isinstance(value, StoredModule) else oriented(value)
-            rows = _as_rows(matrix, module in self._rotated, self._int8[module])
+            is_head = module in (self._architecture.head, self._placement.plan.served.head_table)
+            heavy = HeavyColumns.after_norm([*self._final_norm.values()]) if is_head else None
+            rows = _as_rows(matrix, module in self._rotated, self._int8[module], heavy)
             parts = parameters_of(Rows(oriented(rows.q), rows.scale))
         else:
             weight = oriented(value.weight()) if isinstance(value, StoredModule) else value
@@ -89,10 +96,10 @@ class Parameters:
         return has_no_layer and bool(placement.expert_layers) and get_pp_group().world_size > 1
 
 
-def _as_rows(value: Value, rotated: bool, layer: Layer) -> Rows:
+def _as_rows(value: Value, rotated: bool, layer: Layer, heavy: HeavyColumns | None = None) -> Rows:
     """The layer's device does the rounding: a worker may have only one of the host's threads."""
     device = next(layer.parameters()).device
     device = None if device.type == "meta" else device  # as it is during a reload
     if isinstance(value, StoredModule):
         return value.rows_for(rotated, device)
-    return quantize_rows(value, rotates=rotated, device=device)
+    return quantize_rows(value, rotates=rotated, device=device, heavy=heavy)

@@ -9,7 +9,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tensor_model_parallel_world_size
 
 from ..checkpoint import files
-from ..checkpoint.manifest import Manifest, float_config
+from ..checkpoint.manifest import float_config
 from ..checkpoint.model_class import model_class_and_config
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.stored import StoredModule
@@ -32,7 +32,8 @@ def reloading_from(path: str | None, models: EngineModels, vllm_config: Any) -> 
     name, revision = (path, None) if path else (model_config.model, model_config.revision)
     loader: WeightLoader = models.target.load_weights
     with set_current_vllm_config(vllm_config):
-        source = Source(_fitting_manifest(loader, weights_folder(name, revision, load_config.download_dir)), name)
+        new = _fitting_checkpoint(loader, weights_folder(name, revision, load_config.download_dir))
+    source, loader.final_norm = Source(new.manifest, name), new.final_norm()
     # From 0.36, vLLM also reloads an MTP head that is in the same files.
     if models.draft_head is not None and isinstance(models.draft_head.load_weights, NativeHeadLoader):
         models.draft_head.load_weights.source = source
@@ -44,7 +45,7 @@ def reloading_from(path: str | None, models: EngineModels, vllm_config: Any) -> 
         loader.source = None
 
 
-def _fitting_manifest(loader: WeightLoader, folder: Path) -> Manifest:
+def _fitting_checkpoint(loader: WeightLoader, folder: Path) -> Checkpoint:
     new, plan = Checkpoint(folder), loader.plan
     if difference := _difference(plan, new):
         raise _misfit(folder, difference)
@@ -54,7 +55,7 @@ def _fitting_manifest(loader: WeightLoader, folder: Path) -> Manifest:
         old_widths = loader.row_widths.get(name)
         if old_widths and isinstance(value, StoredModule) and not _take_the_same_room(old_widths, row_widths(value)):
             raise _misfit(folder, f"the bits of the rows of {name}")
-    return new.manifest
+    return new
 
 
 def _misfit(folder: Path, difference: str) -> CheckpointError:
