@@ -112,7 +112,7 @@ def _same(first: torch.Tensor | StoredModule, second: torch.Tensor | StoredModul
     return isinstance(second, torch.Tensor) and torch.equal(first, second)
 
 
-def quantize_entries(target: Manifest, entries: Iterable[Entry], heavy: HeavyColumns | None) -> Iterator[Entry]:
+def quantize_entries(target: Manifest, entries: Iterable[Entry], heavy: HeavyColumns | None = None) -> Iterator[Entry]:
     """Round the float modules that `target` lists to int8, each as soon as it is whole."""
     wanted = target.untied().modules
     waiting: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
