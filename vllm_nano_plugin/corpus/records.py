@@ -180,7 +180,9 @@ def _chat(messages: Any, where: str) -> Chat:
 
 def _message(fields: dict[str, Any], where: str) -> dict[str, Any]:
     role = _text(_first(fields, _ROLE_FIELDS), f"{where}: role").strip().lower()
-    extras = {name: fields[name] for name in ("name", "tool_call_id", "reasoning_content") if name in fields}
+    extras: dict[str, Any] = {
+        name: fields[name] for name in ("name", "tool_call_id", "reasoning_content") if name in fields
+    }
     calls = _decoded(fields.get("tool_calls"))
     if not calls and "function_call" in fields:
         calls = [{"type": "function", "function": fields["function_call"]}]
