@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from vllm_nano_plugin import greedy_token_trace, load_draft, quantize_checkpoint
+from vllm_nano_plugin.serving.compat import vllm_is
 
 from ..support.drafts import FIXED_LENGTH, acceptance, drafting, one_layer_model, random_head, verified_drafts
 from ..support.engine import engine, generate
@@ -30,6 +31,8 @@ def test_a_whole_model_drafts_for_its_twin(target, drafter, tmp_path):
 
 @pytest.mark.parametrize("target", ["float", "nano"])
 def test_an_eagle_head_gets_the_targets_embedding_and_head(target, tmp_path):
+    if target == "float" and vllm_is("<0.25"):
+        pytest.skip("this vLLM cannot draft on a CPU without our mend, which a float engine does not get")
     model = one_layer_model()
     encode(model).save(tmp_path / "nano")
     model.save_pretrained(tmp_path / "float")

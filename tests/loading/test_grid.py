@@ -78,7 +78,7 @@ def assert_same_layers(ours, stock):
     """Returns the last names of the linears and tables that are float."""
     floats = set()
     for name, exact in stock.named_modules():
-        if "quant_method" in name.split("."):  # vLLM's for float experts is a module, with no weights
+        if "quant_method" in name.split(".") or not list(exact.parameters()):  # such as an activation, which we replace
             continue
         layer = ours.get_submodule(name)
         method = getattr(layer, "quant_method", None)
