@@ -24,23 +24,23 @@ _NOT_OWN = object()
 class Patch:
     target: str  # as "module:Class.attribute"
     # process  for good, so other models pass through it
-    # call     while a Nano engine loads a model or runs a step
+    # call     while a Nano engine starts or runs a step
     # engine   on one of a Nano engine's own objects
     scope: Literal["process", "call", "engine"]
     reason: str
     exit: str  # what would let us drop it
     releases: str = ""  # of vLLM; all, if it is empty
-    cpu_only: bool = False
+    device: str = ""  # its type, such as "cpu"; any, if it is empty
 
     @property
     def is_needed(self) -> bool:
         if not compat.vllm_is(self.releases):
             return False
-        if not self.cpu_only:
+        if not self.device:
             return True
         from vllm.platforms import current_platform
 
-        return current_platform.is_cpu()
+        return current_platform.device_type == self.device
 
     @property
     def _module(self) -> str:

@@ -39,8 +39,16 @@ LOOKUP_SPELLING = Patch(
     releases=WITH_V1_RUNNER,
 )
 
-# While a model of ours is loaded.
+# While a Nano engine starts.
 
+ASCEND_PROPOSER = Patch(
+    "vllm_ascend.worker.model_runner_v1:get_spec_decode_method",
+    "call",
+    reason="vllm-ascend's V1 runner takes no proposer but its own, so it would refuse the lookup.",
+    exit=_UNSUPPORTED,
+    releases=WITH_V1_RUNNER,
+    device="npu",
+)
 RELOAD_MODE = Patch(
     "vllm.envs:VLLM_RELOAD_MODE",
     "call",
@@ -56,7 +64,7 @@ ATTENTION_SPLIT = Patch(
     "call",
     reason="Sharing a short context among threads makes 16-bit answers depend on the batch and on the drafts.",
     exit="Attention whose sums do not depend on the batch.",
-    cpu_only=True,
+    device="cpu",
 )
 SHORT_DRAFTS_IN_DELTA_NETS = Patch(
     "vllm.model_executor.layers.mamba.ops.cpu.gdn_attention:_spec_forward",
@@ -64,7 +72,7 @@ SHORT_DRAFTS_IN_DELTA_NETS = Patch(
     reason="A gated delta net misplaces its history after a draft of less than full length.",
     exit=_UNSUPPORTED,
     releases=">=0.26,<0.33",
-    cpu_only=True,
+    device="cpu",
 )
 RECOVERY_KERNEL = Patch(
     "vllm.utils.cpu_triton_utils:sample_recovered_tokens_kernel.func",
@@ -72,7 +80,7 @@ RECOVERY_KERNEL = Patch(
     reason="The rejection sampler passes it a keyword that it lacks.",
     exit=_UNSUPPORTED,
     releases="<0.25",
-    cpu_only=True,
+    device="cpu",
 )
 EXPANSION_TO_DRAFTS = Patch(
     "vllm.v1.sample.rejection_sampler:expand_batch_to_tokens",
@@ -80,7 +88,7 @@ EXPANSION_TO_DRAFTS = Patch(
     reason="It garbles temperature, top_k and top_p.",
     exit=_UNSUPPORTED,
     releases=WITH_V1_RUNNER,
-    cpu_only=True,
+    device="cpu",
 )
 TOP_K_WITHOUT_DRAFTS = Patch(
     "vllm.v1.sample.rejection_sampler:apply_top_k_top_p",
@@ -88,7 +96,7 @@ TOP_K_WITHOUT_DRAFTS = Patch(
     reason="It fails in a step that has no drafts.",
     exit=_UNSUPPORTED,
     releases=WITH_V1_RUNNER,
-    cpu_only=True,
+    device="cpu",
 )
 
 # On the objects of a Nano engine with the V2 runner.
@@ -106,14 +114,14 @@ GATED_SPECULATOR = Patch(
     reason="These releases cannot register the speculator that gates a head.",
     exit=_UNSUPPORTED,
     releases=f"{WITH_V2_ON_CPUS},{WITH_V1_RUNNER}",
-    cpu_only=True,
+    device="cpu",
 )
 
 # On the objects of a Nano engine with the V1 runner.
 
 
 def _of_v1_engine(target: str, reason: str) -> Patch:
-    return Patch(target, "engine", reason, _UNSUPPORTED, WITH_V1_RUNNER, cpu_only=True)
+    return Patch(target, "engine", reason, _UNSUPPORTED, WITH_V1_RUNNER, device="cpu")
 
 
 V1_VERIFICATION = _of_v1_engine("vllm.v1.sample.rejection_sampler:RejectionSampler.forward", V2_VERIFICATION.reason)

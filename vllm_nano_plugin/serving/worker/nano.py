@@ -10,7 +10,7 @@ from ..model_loader import loading_through_us
 from ..patch import require_installed
 from ..reloading import reloading_from
 from ..states import StateRecorder
-from .tuning import step_overrides, tune_runner
+from .tuning import start_overrides, step_overrides, tune_runner
 
 if TYPE_CHECKING:
     PlatformWorker = Any
@@ -20,6 +20,10 @@ else:
 
 class NanoWorker(PlatformWorker):
     _state_recorder: StateRecorder | None = None
+
+    def init_device(self) -> None:
+        with start_overrides(self.vllm_config):  # the model runner is made here
+            super().init_device()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         require_installed()

@@ -19,6 +19,14 @@ from ..speculation.gating import why_not_gated
 from ..speculation.refusals import require_context_for_drafts
 
 
+def start_overrides(vllm_config: Any) -> Overrides:
+    if not (roles.drafts_by_lookup(vllm_config) and patches.ASCEND_PROPOSER.is_needed):
+        return Overrides([])
+    from ..speculation.v1.ascend import AscendLookupProposer
+
+    return Overrides([(patches.ASCEND_PROPOSER, lambda _: AscendLookupProposer)])
+
+
 def step_overrides(vllm_config: Any) -> Overrides:
     chosen: list[tuple[Patch, Wrap]] = [(patches.ATTENTION_SPLIT, keeping_short_contexts_whole)]
     if vllm_config.speculative_config and roles.has_recurrent_layers(vllm_config.model_config):
