@@ -15,6 +15,7 @@ from ..support.drafts import (
 )
 from ..support.engine import engine, generate
 from ..support.families import engine_settings, family_model, saved
+from ..support.interpreter import IS_INTERPRETED
 from ..support.models import IDS, Folder, encode, logprobs, tiny_model, with_static_scales
 
 LONG = torch.randint(3, 250, (150,), generator=torch.Generator().manual_seed(1))
@@ -74,6 +75,7 @@ def distance_from_uniform(model, sequences, temperature, top_k):
     return float((values - torch.linspace(0, 1, len(values))).abs().max())
 
 
+@(pytest.mark.slow if IS_INTERPRETED else lambda test: test)
 def test_sampling_keeps_the_distribution_of_the_target(tmp_path):
     model = one_layer_model(vocab_size=64)
     target, prompt = encode(model).save(tmp_path / "target"), (IDS[0] % 64).tolist()

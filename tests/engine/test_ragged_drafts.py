@@ -15,6 +15,7 @@ from vllm_nano_plugin.checkpoint.counts import AnswerCounts
 from ..support.drafts import acceptance, drafting, looking_up, one_layer_model, oracle_head, record_draft_lengths
 from ..support.engine import engine, generate
 from ..support.families import HYBRID_ENGINE
+from ..support.interpreter import IS_INTERPRETED
 from ..support.models import IDS, Folder, encode, with_tokenizer
 from ..support.tiny import saved_type
 
@@ -123,7 +124,7 @@ def start(target, drafter, **settings):
     return engine(target, {"lookup_counts": str(head)}, **SETTINGS | looking_up() | settings)
 
 
-@pytest.mark.parametrize("drafter", ["lookup", "head"])
+@pytest.mark.parametrize("drafter", [pytest.param("lookup", marks=[pytest.mark.slow] * IS_INTERPRETED), "head"])
 def test_every_kind_of_request_gets_its_own_answer_alone_and_mixed(drafter, target, expected, nano_log):
     with start(target, drafter, enable_prefix_caching=True) as llm:
         drafts = record_draft_lengths(llm)

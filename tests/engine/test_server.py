@@ -1,6 +1,5 @@
 import asyncio
 import json
-import os
 from pathlib import Path
 
 import psutil
@@ -11,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ..support.data import SMOL, shared
 from ..support.drafts import drafting, one_layer_model, oracle_head
+from ..support.interpreter import IS_INTERPRETED
 from ..support.models import encode, logprobs, mean_kl, with_tokenizer
 from ..support.server import call_worker, serving
 
@@ -89,7 +89,7 @@ async def answers_under_load(url, model):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="30,000 tokens take too long in the interpreter")
+@pytest.mark.skipif(IS_INTERPRETED, reason="30,000 tokens take too long in the interpreter")
 @pytest.mark.parametrize("drafts", [False, True])
 def test_many_clients_that_come_and_go(drafts, tmp_path):
     target = with_tokenizer(encode(one_layer_model("qwen3", vocab_size=259)).save(tmp_path / "nano"))

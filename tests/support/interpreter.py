@@ -3,9 +3,11 @@
 import dataclasses
 import os
 
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
 
 def speed_up_tritons_interpreter():
-    if os.environ.get("TRITON_INTERPRET") != "1":
+    if not IS_INTERPRETED:
         return
     from triton.runtime import interpreter
 
