@@ -43,11 +43,12 @@ def operator(function):
         return
     if not hasattr(getattr(torch.ops, library), name):  # a CPU's library has a few, with limits of its own
         LIBRARIES[library].define(_schema(library, name))
+    schema = torch._C.parse_schema(_schema(library, name))  # a CPU's operator has other names for its arguments
     real = getattr(getattr(torch.ops, library), name).default
 
     def run(*values):
         CALLS.append(name)
-        named = dict(zip((argument.name for argument in real._schema.arguments), values, strict=False))
+        named = dict(zip((argument.name for argument in schema.arguments), values, strict=False))
         result = function(**named)
         if result is not None:
             shape = real(*(value.to("meta") if torch.is_tensor(value) else value for value in values))
