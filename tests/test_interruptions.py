@@ -90,15 +90,15 @@ def test_a_command_survives_kills_and_a_full_disk(name, tmp_path):
 
 
 def stopped_within_torch(folder, number):
-    """As a tensor is read, torch asks its storage for an item from C, and replaces any exception by a ValueError."""
-    item = torch.UntypedStorage.__getitem__
+    """Where torch calls Python from C, it replaces any exception by a ValueError."""
 
-    def signal_then_answer(storage, index):
-        if index == 0:
+    def signal_and_garble(*_):
+        try:
             signal.raise_signal(number)
-        return item(storage, index)
+        except SystemExit:
+            raise ValueError("could not determine the shape") from None
 
-    torch.UntypedStorage.__getitem__ = signal_then_answer
+    torch.from_numpy = signal_and_garble
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     command(COMMANDS["quantize"], folder, 0, resource.RLIM_INFINITY)
 

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+from unittest.mock import patch
 
 import pyarrow
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from pyarrow.parquet import write_table
 
 from vllm_nano_plugin import TextError
-from vllm_nano_plugin.corpus import samples
+from vllm_nano_plugin.corpus import json_values, samples
 from vllm_nano_plugin.corpus.samples import read_samples
 from vllm_nano_plugin.corpus.tokens import load_tokenizer, render
 
@@ -113,12 +114,34 @@ def test_a_bad_file_is_named_with_its_cause(content, message, tmp_path):
         list(read_samples(tmp_path / "text.jsonl"))
 
 
-def test_a_list_on_one_line_has_the_limit_of_a_document(tmp_path, monkeypatch):
+def test_a_list_on_one_line_is_limited_only_in_its_records(tmp_path, monkeypatch):
     monkeypatch.setattr(samples, "MAX_LINE_CHARACTERS", 20)
-    (tmp_path / "text.json").write_text(json.dumps(LINES))
-    assert list(read_samples(tmp_path / "text.json")) == LINES
-    monkeypatch.setattr(samples, "MAX_JSON_CHARACTERS", 40)
-    with pytest.raises(TextError, match="40 characters"):
+    monkeypatch.setattr(json_values, "MAX_VALUE_CHARACTERS", 100)
+    (tmp_path / "text.json").write_text(json.dumps(LINES * 50))
+    assert list(read_samples(tmp_path / "text.json")) == LINES * 50
+    for too_large in (["a", "b" * 120], ["a", "b" * 500], {"text": "b" * 500}, {"unknown": LINES * 50}):
+        (tmp_path / "text.json").write_text(json.dumps(too_large))
+        with pytest.raises(TextError, match="line 1 begins a JSON record of over 100 characters"):
+            list(read_samples(tmp_path / "text.json"))
+
+
+@given(
+    st.lists(st.text('ab "\\,]}é\n', max_size=8).map("x".__add__), min_size=1, max_size=60),
+    st.sampled_from([None, 0, 2]),
+    st.sampled_from([lambda records: records, lambda records: {"version": 1.5, "ids": [7] * 90, "Data": records}]),
+)
+def test_a_large_document_gives_what_a_small_one_does(tmp_path_factory, texts, indent, wrap):
+    path = tmp_path_factory.mktemp("json") / "text.json"
+    path.write_text(json.dumps(wrap([{"id": 12345, "text": text} for text in texts]), indent=indent) + "\n")
+    with patch.object(samples, "MAX_LINE_CHARACTERS", 20), patch.object(json_values, "MAX_VALUE_CHARACTERS", 100):
+        assert list(read_samples(path)) == texts
+
+
+@pytest.mark.parametrize("damage", ['"text" "a"}', '"text": "a"} {'])
+def test_a_fault_deep_in_a_large_document_is_named_by_its_line(damage, tmp_path, monkeypatch):
+    monkeypatch.setattr(json_values, "MAX_VALUE_CHARACTERS", 100)
+    (tmp_path / "text.json").write_text("[\n" + '{"text": "a"},\n' * 50 + "{" + damage + ',\n{"text": "a"}' * 50 + "]")
+    with pytest.raises(TextError, match="line 52 is not valid JSON"):
         list(read_samples(tmp_path / "text.json"))
 
 

@@ -30,8 +30,9 @@ def test_faint_and_huge_rows_cost_nothing(way, tmp_path):
     for factor in (1, 2.0**17, 2.0**-30):
         model = with_faint_rows(tiny_model("llama", mlp_bias=True), factor)
         source = with_tokenizer(Folder.of(model).save(tmp_path / f"float{factor}"))
-        summary = quantize_checkpoint(source, tmp_path / "nano", overwrite=True, **WAYS[way]).output
-        assert summary.format_version == 5 if way == "fitted" else (summary.format_version == 3) == (factor != 1)
+        quantize_checkpoint(source, tmp_path / "nano", overwrite=True, **WAYS[way])
+        specs = Folder.read(tmp_path / "nano").config["nanollm_modules"].values()
+        assert any("scale_dtype" in spec for spec in specs) == (factor != 1)
         costs.append(mean_kl(exact, logprobs(load_model(tmp_path / "nano"))))
     assert max(costs) < 1.5 * costs[0] < 0.01
 

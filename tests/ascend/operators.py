@@ -107,7 +107,7 @@ def npu_swiglu(x, dim=-1):
 @operator
 def npu_dynamic_quant(x, *, dst_type=None):
     _activation(x)
-    assert _DTYPE_CODES[dst_type] == torch.int8
+    assert dst_type is None or _DTYPE_CODES[dst_type] == torch.int8
     return _per_token(x.float())
 
 

@@ -91,6 +91,15 @@ def test_a_head_with_heavy_columns_is_rounded_on_load_and_on_reload_as_it_is_off
         assert torch.equal(score(llm), offline)
 
 
+def test_such_a_head_waits_for_a_final_norm_that_cannot_be_read_ahead(tmp_path):
+    folder = Folder.of(with_heavy_columns(tiny_model()))
+    quantize_checkpoint(folder.save(tmp_path / "float"), tmp_path / "nano")
+    (tmp_path / "float/model.safetensors").unlink()
+    torch.save(folder.tensors, tmp_path / "float/pytorch_model.bin")
+    on_load = served_logprobs(tmp_path / "float", quantization="nano_int8")
+    assert torch.equal(on_load, served_logprobs(tmp_path / "nano"))
+
+
 def test_waking_from_a_level_2_sleep(tmp_path):
     """A CPU worker ignores `sleep`, so the parameters are wiped here, as that level leaves them."""
     quantize_checkpoint(saved_type("gpt2", tmp_path / "float")[1], tmp_path / "nano")

@@ -30,11 +30,15 @@ def round_experts(model):
     return model
 
 
-def as_fp8(folder, block=None):
+def is_projection(name, weight):
+    return ".layers." in name and weight.ndim >= 2 and "_proj" in name
+
+
+def as_fp8(folder, block=None, is_chosen=is_projection):
     """The folder with its decoder's matrices as FP8, by block or by row, and the bfloat16 folder that it stands for."""
     fp8, plain = dict(folder.tensors), dict(folder.tensors)
     for name, weight in folder.tensors.items():
-        if ".layers." not in name or weight.ndim < 2 or "_proj" not in name:
+        if not is_chosen(name, weight):
             continue
         rows, columns = weight.shape[-2:]
         height, width = block or (1, columns)

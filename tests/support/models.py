@@ -62,6 +62,7 @@ class Folder:
     @classmethod
     def read(cls, path):
         tensors = {name: t for file in sorted(path.glob("*.safetensors")) for name, t in load_file(file).items()}
+        tensors = {name: t for name, t in tensors.items() if t.shape[-2:] != (0, 0)}  # the guard
         return cls(json.loads((path / "config.json").read_text()), tensors)
 
     @classmethod

@@ -51,6 +51,9 @@ _LATENT = {
     "qk_nope_head_dim": 128,
 }
 _LATENT |= {"v_head_dim": 128, "qk_head_dim": 192}
+_TOWER = {"depth": 1, "out_hidden_size": 128}
+_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+_INTERLEAVED_ROPE = _ROPE | {"mrope_interleaved": True, "mrope_section": [12, 10, 10]}
 # What a default config lacks, or does not let shrink so simply.
 _SPECIAL = {
     "phi": {"hidden_size": 64, "num_key_value_heads": 2},  # as vLLM 0.23 assumes
@@ -83,6 +86,12 @@ _SPECIAL = {
     "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
     "zamba2": {"attention_head_dim": 128, "num_key_value_heads": 2, "n_mamba_heads": 4, "adapter_rank": 16},
     "siglip_vision_model": {"image_size": 28, "patch_size": 14},
+    "qwen2_5_vl_text": {"rope_parameters": _ROPE | {"mrope_section": [12, 10, 10]}},
+    "qwen2_5_vl_vision": _TOWER | {"fullatt_block_indexes": [0]},
+    "qwen3_vl_text": {"rope_parameters": _INTERLEAVED_ROPE},
+    "qwen3_vl_vision": _TOWER | {"deepstack_visual_indexes": []},
+    "qwen3_vl_moe_text": {"rope_parameters": _INTERLEAVED_ROPE, "norm_topk_prob": True, "moe_intermediate_size": 192},
+    "qwen3_vl_moe_vision": _TOWER | {"deepstack_visual_indexes": []},
     "gemma3": {"mm_tokens_per_image": 4},
 }
 

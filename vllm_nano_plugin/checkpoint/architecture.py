@@ -55,6 +55,11 @@ def expert_matrices(experts: Experts) -> dict[str, Matrix]:
     return {module: by_projection[module.rpartition(".")[2]] for module in experts.modules()}
 
 
+def fused_name(leaf: str) -> str:
+    """Of the linear that this one is multiplied in, which may be itself."""
+    return next((fused for fused, parts in FUSED_PARTS.items() if leaf in parts), leaf)
+
+
 def layer_holding(name: str) -> str | None:
     """The name up to its first number."""
     found = _LAYER.match(name)
@@ -122,9 +127,8 @@ class Architecture:
         groups: dict[str, list[str]] = {}
         for name, matrix in self.matrices.items():
             parent, _, leaf = name.rpartition(".")
-            fused = next((fused for fused, parts in FUSED_PARTS.items() if leaf in parts), leaf)
             if matrix.role == "linear":
-                groups.setdefault(f"{parent}.{fused}", []).append(name)
+                groups.setdefault(f"{parent}.{fused_name(leaf)}", []).append(name)
         yield from groups.values()
 
     @cached_property

@@ -31,6 +31,7 @@ _OUR_LINE = re.compile(
     r"|- KL divergence from the source: .* tokens\.|  It leaves out the server's rounding .*"
     r"|    vllm-nano .*  # version \S+|    vllm serve MODEL( --quantization \S+)?( --runner pooling)?"
     r"|(Install vllm-nano-plugin beside vLLM\. Then, w|W)ith this model's name or folder as `MODEL`:"
+    r"|- KL divergence from the source: not measured\."
     r"|In transformers, \*\*`import vllm_nano_plugin` .*|answers with random weights\."
 )
 
@@ -119,6 +120,8 @@ def _describe(origin: Origin, weight_bytes: int) -> str:
     if score := origin.held_out:
         lines.append(f"- KL divergence from the source: {score.kl:.2g} nats, on {score.tokens:,} held-out tokens.")
         lines.append("  It leaves out the server's rounding of activations token by token.")
+    elif origin.steps[-1].command == "quantize":
+        lines.append("- KL divergence from the source: not measured.")
     lines += ["", "Made by vllm-nano-plugin with:", ""]
     # An indented block, which nothing in an option's value can end.
     lines += [f"    {line}" for step in origin.steps for line in f"{step}  # version {step.version}".splitlines()]

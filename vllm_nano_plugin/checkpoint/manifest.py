@@ -82,23 +82,6 @@ class Manifest:
         found = {split_module(name)[0] for name in self.modules if self.architecture.is_expert(name)}
         return [name for name in self.architecture.experts if name in found]
 
-    @property
-    def least_version(self) -> int:
-        """The oldest format that can hold this, which is the one written, so that older releases read it."""
-        architecture = self.architecture
-        if self.has_rotated_rows or any(getattr(spec, "deg_is_rest", None) for spec in self.modules.values()):
-            return 5
-        if any(architecture.is_expert(name) or name in architecture.draft_matrices for name in self.modules):
-            return 4
-        specs = [spec.model_dump(exclude_none=True) for spec in self.modules.values()]
-        if self.info.headless or any(
-            "bias_dtype" in spec or {"scale_dtype", "deg_rows"} <= spec.keys() for spec in specs
-        ):
-            return 3
-        has_new_specs = any(spec.get("bits") == 6 or {"input_scale", "scale_dtype"} & spec.keys() for spec in specs)
-        has_new_fields = self.info.model_dump(exclude_defaults=True, exclude={"format_version"})
-        return 2 if has_new_specs or has_new_fields else 1
-
     def untied(self) -> "Manifest":
         """The same model with a head of its own, stored as the embedding is."""
         modules, head = dict(self.modules), self.architecture.head
@@ -135,7 +118,7 @@ class Manifest:
         config["quantization_config"] = {
             "quant_method": QUANT_METHOD,
             **self.info.model_dump(exclude_defaults=True),
-            "format_version": self.least_version,
+            "format_version": FORMAT_VERSION,
         }
         entries: dict[str, ModuleSpec | ExpertsSpec] = {}
         for name in self.architecture.matrices:

@@ -29,8 +29,7 @@ Install vllm-nano-plugin beside vLLM. Then, with this model's name or folder as 
 
     vllm serve MODEL --quantization nano_int8{runner}
 
-In transformers, **`import vllm_nano_plugin` before `from_pretrained`**. Without that, transformers only warns and then
-answers with random weights.
+In transformers, **`import vllm_nano_plugin` before `from_pretrained`**, which otherwise raises.
 """
 
 

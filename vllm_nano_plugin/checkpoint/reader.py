@@ -10,14 +10,13 @@ import torch
 
 from . import files, hub
 from .foreign import already_quantized, check_modelslim, is_modelslim
-from .fp8 import widened
 from .ledger import Ledger
 from .manifest import Manifest, read_manifest
 from .native_head import with_native_head
 from .snapshot import Snapshot
 from .spelling import Spelling
 from .stored import Entry, StoredModule
-from .stream import assemble, require_finite, with_tied_table
+from .stream import assemble, require_finite, weight_headers, with_tied_table
 from .tensor_files import TensorFiles
 from .tying import settled_by_files
 from .weight_files import refuse_adapter, refuse_redirection, weight_files
@@ -50,7 +49,7 @@ class Checkpoint:
         self.snapshot = Snapshot([self.folder / files.CONFIG, self.folder / files.INDEX])
         self.config, self.manifest = _read_config(self.folder, str(self.folder / files.CONFIG))
         self.tensors = TensorFiles(weight_files(self.folder), self.snapshot)
-        stored = list(widened(self.tensors.headers.values(), self.manifest.fp8, str(self.folder)))
+        stored = list(weight_headers(self.manifest, self.tensors.headers.values(), str(self.folder)))
         if not self.manifest.modules:
             shapes = {header.stored_name: header.shape for header in stored}
             self.manifest = replace(self.manifest, architecture=with_native_head(self.manifest.architecture, shapes))
@@ -119,7 +118,7 @@ class Checkpoint:
 
     def final_norm(self) -> dict[str, torch.Tensor]:
         names = (name for name in self.manifest.architecture.final_norm if name in self.tensors.headers)
-        return {name: self.read_float(name).clone() for name in names}
+        return {name: self.read_float(name) for name in names}
 
     def entry(self, module: str) -> StoredModule:
         """A module that the manifest lists."""

@@ -32,7 +32,7 @@ class Snapshot:
             self._check(path)
 
     def require_unchanged(self) -> None:
-        """Call when the work is done: tensors are mapped, so their bytes are read after their file was opened."""
+        """Call when the work is done, since one file may change while another is being read."""
         for path in self._versions:
             self._check(path)
 

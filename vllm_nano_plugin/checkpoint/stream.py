@@ -10,6 +10,7 @@ from ..errors import CheckpointError
 from ..numerics.heavy_columns import HeavyColumns
 from ..numerics.rows import quantize_rows
 from .fp8 import widened
+from .guard import without_guard
 from .header import Header
 from .ledger import Ledger
 from .manifest import DAMAGED, Manifest
@@ -20,9 +21,14 @@ from .stored import Entry, StoredModule
 Value = TypeVar("Value")
 
 
+def weight_headers(manifest: Manifest, stored: Iterable[Header], where: str) -> Iterator[Header]:
+    """Without the guard, and with each FP8 weight joined with its scales."""
+    return widened(without_guard(manifest, stored), manifest.fp8, where)
+
+
 def canonical_tensors(manifest: Manifest, spelling: Spelling, stored: Tensors, where: str) -> Tensors:
     """Under canonical names, with FP8 widened and an expert at a time. `spelling` learns the way back."""
-    headers = widened((Header.of(name, tensor) for name, tensor in stored), manifest.fp8, where)
+    headers = weight_headers(manifest, (Header.of(name, tensor) for name, tensor in stored), where)
     return ((name, header.read(None)) for name, header in spelling.canonical_headers(headers, where))
 
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
@@ -29,32 +29,40 @@ _DTYPES = {
     "U8": torch.uint8,
 }
 READ_BLOCK_VALUES = 1 << 24
-# Opening a file parses its whole header, and only closing it releases the pages that were read.
-_BYTES_BEFORE_CLOSING = 16 << 20
 
 
 class TensorFiles:
-    """Little of a file stays mapped once its tensors are gone. It must stay as `snapshot` first saw it."""
+    """Each read copies only the bytes that it needs. A file must stay as `snapshot` first saw it.
+
+    safetensors' own reader maps the whole file for as long as one tensor lives, which counts against a limit on memory.
+    """
 
     def __init__(self, paths: list[Path], snapshot: Snapshot | None = None) -> None:
         self.paths, self.snapshot = paths, snapshot or Snapshot()
         self.headers: dict[str, Header] = {}
         self.homes: dict[str, Path] = {}  # by stored name
-        reader = _Reader(self.snapshot)
         for path in paths:
             try:
-                with self.snapshot.reading(path), safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118 (not a dict)
-                        view = file.get_slice(name)
-                        dtype = _dtype(view.get_dtype(), name, path)
-                        self._add(
-                            name, Header(name, dtype, tuple(view.get_shape()), partial(reader.read, path, name)), path
-                        )
-                        self.homes[name] = path
+                with self.snapshot.reading(path):
+                    self._add_file(path)
             except SafetensorError as error:
                 raise files.unreadable(path, f"not a whole safetensors file ({error})") from error
         self.snapshot.require_unchanged()
         self.nbytes = sum(path.stat().st_size for path in paths)
+
+    def _add_file(self, path: Path) -> None:
+        with safe_open(path, "numpy") as file:
+            views = {name: file.get_slice(name) for name in file.offset_keys()}
+        # The format allows no gap between tensors, nor after the last.
+        offsets, offset = {}, path.stat().st_size
+        for name, view in reversed(views.items()):
+            offset -= math.prod(view.get_shape()) * _dtype(view.get_dtype(), name, path).itemsize
+            offsets[name] = offset
+        for name in sorted(views):
+            dtype, shape = _DTYPES[views[name].get_dtype()], tuple(views[name].get_shape())
+            read = partial(_read, self.snapshot, path, offsets[name], dtype, shape)
+            self._add(name, Header(name, dtype, shape, read), path)
+            self.homes[name] = path
 
     def _add(self, name: str, header: Header, path: Path) -> None:
         if name in self.headers:
@@ -75,7 +83,7 @@ class TensorFiles:
         return self.headers[name].read(None)
 
     def read_blocks(self, name: str, transposed: bool = False) -> Iterator[tuple[slice, torch.Tensor]]:
-        """A tensor by blocks of rows, so that pages already read are released."""
+        """A tensor by blocks of rows, which bounds memory."""
         header = self.headers[name]
         rows, *rest = header.shape[::-1] if transposed else header.shape
         for block in row_blocks(rows, math.prod(rest), READ_BLOCK_VALUES):
@@ -94,26 +102,15 @@ def _dtype(code: str, name: str, path: Path) -> torch.dtype:
     return _DTYPES[code]
 
 
-class _Reader:
-    """Keeps the last file open for a run of small tensors."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        self._path: Path | None = None
-        self._file: Any = None
-        self._names_read: set[object] = set()
-        self._bytes_read = 0
-
-    def read(self, path: Path, name: str, index: Index) -> torch.Tensor:
-        with self._snapshot.reading(path):
-            # Two reads from one mapping would share their memory, and a caller may write to its tensor.
-            if path != self._path or (name, repr(index)) in self._names_read:
-                self._path, self._file = path, safe_open(path, "pt")
-                self._names_read, self._bytes_read = set(), 0
-            tensor = self._file.get_tensor(name)
-        tensor = tensor if index is None else tensor[index]
-        self._names_read.add((name, repr(index)))
-        self._bytes_read += tensor.nbytes
-        if self._bytes_read >= _BYTES_BEFORE_CLOSING:
-            self._path = self._file = None
-        return tensor
+def _read(
+    snapshot: Snapshot, path: Path, offset: int, dtype: torch.dtype, shape: tuple[int, ...], index: Index
+) -> torch.Tensor:
+    if index is not None:
+        rows, row_shape = range(shape[0])[index], shape[1:]
+        first, shape = (rows, row_shape) if isinstance(rows, int) else (rows.start, (len(rows), *row_shape))
+        offset += first * math.prod(row_shape) * dtype.itemsize
+    if 0 in shape:  # torch cannot change the type of no bytes
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    with snapshot.reading(path):
+        data = np.fromfile(path, np.uint8, math.prod(shape) * dtype.itemsize, offset=offset)
+    return torch.from_numpy(data).view(dtype).view(shape)

@@ -13,6 +13,9 @@ from safetensors import SafetensorError, safe_open
 from ..errors import CheckpointError
 from . import files
 
+# As `transformers_weights`, which only transformers reads. It raises, and quotes this.
+NOT_FOR_TRANSFORMERS = "transformers cannot read these experts; serve them with vLLM, or export with --format float"
+
 
 def refuse_adapter(folder: Path) -> None:
     if (folder / files.ADAPTER_CONFIG).exists():
@@ -25,7 +28,7 @@ def refuse_adapter(folder: Path) -> None:
 
 def refuse_redirection(config: Mapping[str, Any], where: str) -> None:
     """Keys that send transformers to another file."""
-    if (name := config.get("transformers_weights")) not in (None, files.WEIGHTS, files.INDEX):
+    if (name := config.get("transformers_weights")) not in (None, files.WEIGHTS, files.INDEX, NOT_FOR_TRANSFORMERS):
         raise CheckpointError(
             f"{where}: transformers_weights makes transformers load {name!r:.200}, and vLLM ignores that key. "
             f"Rename the file to {files.WEIGHTS}, or an index to {files.INDEX}, and remove the key."
@@ -53,7 +56,7 @@ def weight_files(folder: Path, stem: str = "model") -> list[Path]:
 def tensor_names(path: Path) -> set[str]:
     """Empty for a file that no loader could read either."""
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "numpy") as file:
             return set(file.keys())
     except (SafetensorError, OSError):
         return set()

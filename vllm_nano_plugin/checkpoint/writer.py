@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from safetensors.torch import save_file
 
 from . import files
+from .experts import ExpertTensor
+from .guard import guard_tensor, guarded_module
 from .manifest import Manifest
 from .spelling import Spelling
 from .stored import Entry, StoredModule
@@ -91,6 +94,13 @@ def write_checkpoint(
                 specs[name] = value.spec
             yield name, value
 
-    write_weights(folder, recorded(), shard_bytes, spelling=spelling)
+    write_weights(folder, chain(spelling.stored_tensors(recorded()), _guard(plan, spelling)), shard_bytes)
     written = replace(plan, modules=specs, expert_layouts=spelling.layouts)
     write_json(folder / files.CONFIG, written.to_config(config, spelling.of_module))
+
+
+def _guard(plan: Manifest, spelling: Spelling) -> Iterator[tuple[str, torch.Tensor]]:
+    if module := guarded_module(plan):
+        name = spelling.of_tensor(f"{module}.weight")
+        is_stack = plan.architecture.is_expert(module) and not ExpertTensor.parse(name)
+        yield name, guard_tensor(stacked_experts=int(is_stack))

@@ -38,6 +38,9 @@ def quantize(
     ] = None,
     text_field: TextField = None,
     calibration_tokens: Annotated[int, typer.Option(min=16, help="How much of the text is used.")] = 16384,
+    max_kl: Annotated[
+        float | None, typer.Option(help="Fail if the KL from the source is higher. [default: 0.015 at 8 bits]")
+    ] = None,
     max_shard_size: Annotated[str, typer.Option(help="The largest weight file, which bounds memory.")] = "256MiB",
     copy: Copy = None,
     overwrite: Overwrite = False,
@@ -62,6 +65,7 @@ def quantize(
         calibration=calibration,
         text_field=text_field,
         calibration_tokens=calibration_tokens,
+        max_kl=max_kl,
         copy=copy or (),
         overwrite=overwrite,
         max_shard_bytes=parse_size(max_shard_size, "--max-shard-size"),

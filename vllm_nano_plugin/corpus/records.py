@@ -32,6 +32,11 @@ def field_key(name: str) -> str:
     return name.strip().lower()
 
 
+def holds_records(key: str, field: str | None) -> bool:
+    """Whether this key of an outer object has the list of records."""
+    return field_key(key) in _LIST_FIELDS and field_key(key) != field_key(field or "")
+
+
 def samples_in(value: Any, where: str, field: str | None = None) -> Iterator[Sample]:
     """`value` is a record, a list of them, or an object that only wraps such a list."""
     if isinstance(value, dict):

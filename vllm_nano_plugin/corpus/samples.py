@@ -5,18 +5,18 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
 from ..checkpoint.files import PathLike, user_path
 from ..errors import TextError
-from .records import FORMS, Sample, samples_in
+from .json_values import JsonReader, naming_the_line
+from .records import FORMS, Sample, holds_records, samples_in
 from .tables import csv_rows, parquet_rows
 
 MAX_LINE_CHARACTERS = 1 << 24
-MAX_JSON_CHARACTERS = 1 << 28
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _CSV_SUFFIXES = (".csv", ".tsv")
@@ -24,7 +24,6 @@ _OTHER_TABLES = (".xlsx", ".xls", ".ods", ".arrow")
 _OTHER_ARCHIVES = (".zip", ".zst", ".bz2", ".xz", ".tar", ".tgz")
 # Brackets up to a quotation mark or the line's end. Prose may open with "[1]" or "{{".
 _JSON_START = re.compile(r'\s*((\[\s*){0,2}\{|\[)\s*("|$)')
-_NOT_SPACE = re.compile(r"\S")
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,8 @@ def _read_text(path: Path, suffix: str, stream: TextIO, field: str | None) -> It
     first = next(filter(str.strip, _bounded_lines(stream)), "")
     stream.seek(0)
     if suffix in _JSON_SUFFIXES or _JSON_START.match(first):
-        for number, value in (_json_lines if _is_whole_value(first) else _json_document)(path, stream):
+        document = JsonReader(path, stream, partial(holds_records, field=field))
+        for number, value in _json_lines(path, stream) if _is_whole_value(first) else document.values():
             yield from samples_in(value, f"{path}: line {number}", field)
     elif field:
         raise TextError(f"{path} is plain text, which has no field {field!r}. Leave --text-field out, or name it .csv.")
@@ -120,32 +120,6 @@ def _is_whole_value(line: str) -> bool:
 
 def _json_lines(path: Path, stream: TextIO) -> Iterator[tuple[int, Any]]:
     for number, line in _lines(path, stream):
-        with _naming_the_line(path, number):
+        with naming_the_line(path, number):
             value = json.loads(line)
         yield number, value
-
-
-def _json_document(path: Path, stream: TextIO) -> Iterator[tuple[int, Any]]:
-    """Values that span lines, each with its first line. jq writes several in a row."""
-    text = stream.read(MAX_JSON_CHARACTERS)
-    if stream.read(1):
-        raise TextError(
-            f"{path}: its first line is not a whole JSON record, and a JSON document may have "
-            f"{MAX_JSON_CHARACTERS:,} characters. Use JSON Lines."
-        )
-    decoder, number, start, end = json.JSONDecoder(), 1, 0, 0
-    while found := _NOT_SPACE.search(text, end):
-        number, start = number + text.count("\n", start, found.start()), found.start()
-        with _naming_the_line(path, 1):
-            value, end = decoder.raw_decode(text, start)
-        yield number, value
-
-
-@contextmanager
-def _naming_the_line(path: Path, first: int) -> Iterator[None]:
-    try:
-        yield
-    except json.JSONDecodeError as error:
-        raise TextError(f"{path}: line {first + error.lineno - 1} is not valid JSON ({error.msg}). {FORMS}") from error
-    except (ValueError, RecursionError) as error:
-        raise TextError(f"{path}: line {first} is nested too deeply or holds a huge number. {FORMS}") from error

@@ -78,11 +78,11 @@ def windows(tokenizer: Any, samples: Iterable[Sample], length: int = WINDOW_TOKE
 
 
 def model_windows(
-    model: Checkpoint, tokenizer: Any, samples: Iterable[Sample], max_tokens: int | None
+    model: Checkpoint, tokenizer: Any, samples: Iterable[Sample], max_tokens: int | None, length: int = WINDOW_TOKENS
 ) -> Iterator[torch.Tensor]:
     """Windows that `model` can read: at least one, and at most `max_tokens` tokens in all."""
     used, limit = 0, max_tokens or sys.maxsize
-    for row in windows(tokenizer, samples, min(WINDOW_TOKENS, _positions(model))):
+    for row in windows(tokenizer, samples, min(length, _positions(model))):
         if limit - used < 2:
             break
         check_vocabulary(model, int(row.max()))

@@ -1,6 +1,7 @@
 """What each target format calls a module's tensors, and what it cannot hold."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
@@ -8,15 +9,20 @@ from typing import Any
 
 import torch
 
-from ..checkpoint.experts import split_module
+from ..checkpoint.architecture import fused_name
+from ..checkpoint.experts import DOWN, split_module
 from ..checkpoint.files import MODELSLIM_DESCRIPTION, MODELSLIM_STEM
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.schema import ExpertsLayout, TrueQuantSpec
 from ..checkpoint.stored import StoredModule
+from ..checkpoint.weight_files import NOT_FOR_TRANSFORMERS
 from ..checkpoint.writer import write_json
 from ..numerics.activations import StaticScale
 from ..numerics.rotation import rotate
 from ..numerics.rows import Rows, row_blocks
+
+# vLLM reorders every tensor of these by head as it loads them, and fails on a single scale.
+_REORDERED = "query_key_value"
 
 
 class Layout:
@@ -38,7 +44,7 @@ class Layout:
 
     def module(self, name: str, stored: StoredModule) -> dict[str, torch.Tensor]:
         if name in self.int8:
-            parts = self.int8_parts(stored.rows_for(rotated=False), stored.spec.static)
+            parts = self.int8_parts(stored.rows_for(rotated=False), self.static_scale(name))
         else:
             parts = {"weight": self._widened(stored)}
         if self.manifest.architecture.matrices[name].transposed:
@@ -46,6 +52,9 @@ class Layout:
         if stored.bias is not None:
             parts["bias"] = stored.bias.float()
         return {f"{name}.{part}": tensor for part, tensor in parts.items()}
+
+    def static_scale(self, module: str) -> StaticScale | None:
+        return None if module.endswith(_REORDERED) else self.manifest.modules[module].static
 
     def _widened(self, stored: StoredModule) -> torch.Tensor:
         rows = stored.rows()
@@ -84,8 +93,7 @@ class _W8A8Layout(Layout):
         for group in architecture.fused_groups():
             if not self.int8.issuperset(group):
                 self.int8 -= set(group)
-        if self.manifest.int8_experts:  # vLLM builds the head of several such families in float, whatever the files say
-            self.int8.discard(architecture.head or "")
+        self.int8.discard(architecture.head or "")  # vLLM builds many families' heads in float, whatever the files say
         layouts = {}
         for name in self.manifest.int8_experts:
             if architecture.experts[name].has_bias:
@@ -104,7 +112,7 @@ class _W8A8Layout(Layout):
         dtype = str(self.float_dtype).removeprefix("torch.")
         if self.tables & modules.keys():
             yield f"the int8 embedding{' and its tied head' * self.manifest.tied} will be written as {dtype}."
-        if head in modules and head not in self.int8:
+        if head in modules:
             yield f"the int8 head will be written as {dtype}."
         widened = set(modules) - self.int8 - self.tables - {head}
         if experts := {name for name in widened if self.manifest.architecture.is_expert(name)}:
@@ -115,6 +123,8 @@ class _W8A8Layout(Layout):
             yield "rotated rows are turned back and rounded again, to 8 bits. An export of plain rows is more accurate."
         elif any(isinstance(spec, TrueQuantSpec) and spec.deg_rows for spec in modules.values()):
             yield "rows of fewer bits keep their values but take a byte a weight."
+        if any(spec.static and not self.static_scale(name) for name, spec in modules.items()):
+            yield f"{_REORDERED} loses its static scale, and is rounded per token."
         if not self.manifest.has_static_scales:
             yield "the runtime will round activations per token (W8A8), which is less accurate than weight-only."
 
@@ -124,6 +134,8 @@ class CompressedTensorsLayout(_W8A8Layout):
         yield from super().losses()
         if self.manifest.int8_experts:
             yield "on an x86 CPU, vLLM serves this format's int8 experts only with AMX."
+        if self.manifest.architecture.experts:
+            yield "transformers cannot read this format's experts, and will refuse the folder."
         if self.manifest.has_static_scales:
             yield "vllm-ascend cannot serve this format's static offsets; --format ascend can hold them."
 
@@ -143,9 +155,9 @@ class CompressedTensorsLayout(_W8A8Layout):
         weights = int8 | {"strategy": "channel", "dynamic": False, "symmetric": True}
         groups: dict[str, Any] = {}
         for is_static, rule in inputs.items():
-            if names := sorted(name for name in self.int8 if bool(self.manifest.modules[name].static) == is_static):
+            if names := sorted(name for name in self.int8 if bool(self.static_scale(name)) == is_static):
                 groups[f"group_{len(groups)}"] = {
-                    "targets": self._names(names),
+                    "targets": self._names(names) + self._loose_patterns(names),
                     "weights": weights,
                     "input_activations": rule,
                 }
@@ -156,7 +168,9 @@ class CompressedTensorsLayout(_W8A8Layout):
             if header and name.endswith(".weight") and len(header.shape) == 2:
                 floats.add(name.removesuffix(".weight"))
         floats.update(architecture.carried)
-        return {
+        # transformers knows this format's experts only as FP8 or packed, and may fill others with random values.
+        refusal = {"transformers_weights": NOT_FOR_TRANSFORMERS} if architecture.experts else {}
+        return refusal | {
             "quantization_config": {
                 "quant_method": "compressed-tensors",
                 "format": "int-quantized",
@@ -165,6 +179,25 @@ class CompressedTensorsLayout(_W8A8Layout):
                 "ignore": self._names(floats),
             }
         }
+
+    def _loose_patterns(self, modules: list[str]) -> list[str]:
+        """vLLM may rename what lies between a layer and its linear, as `mamba` to `mixer`.
+
+        So a linear is also matched by its own name alone, or with its layer's number, where that matches nothing else.
+        """
+        architecture, numbers_by_leaf = self.manifest.architecture, defaultdict[str, set[int]](set)
+        for module in modules:
+            if (number := architecture.layer_of(module)) is not None and not architecture.is_expert(module):
+                numbers_by_leaf[module.rpartition(".")[2]].add(number)
+        others = {name.rpartition(".")[0] for name in self.float_tensors()}
+        others |= architecture.matrices.keys() - set(modules)
+        found = []
+        for leaf, numbers in sorted(numbers_by_leaf.items()):
+            layers = "|".join(map(str, sorted(numbers)))
+            patterns = rf".*\.{re.escape(leaf)}$", rf".*\.({layers})\.(.+\.)?{re.escape(leaf)}$"
+            unambiguous = [pattern for pattern in patterns if not any(map(re.compile(pattern).match, others))]
+            found += [f"re:{pattern}" for pattern in unambiguous[:1]]
+        return found
 
     def _names(self, modules: Iterable[str]) -> list[str]:
         """vLLM matches its layers against the stored names, and transformers against its own."""
@@ -193,8 +226,6 @@ class AscendLayout(_W8A8Layout):
 
     def __init__(self, source: Checkpoint) -> None:
         super().__init__(source)
-        # vllm-ascend does not slice a head that is too wide for the int8 matmul.
-        self.int8 -= {self.manifest.architecture.head}
         self._written: dict[str, str] = {}
 
     def losses(self) -> Iterator[str]:
@@ -208,7 +239,7 @@ class AscendLayout(_W8A8Layout):
         tensors = super().module(name, stored)
         if name not in self.int8:
             return tensors
-        if rule := stored.spec.static:
+        if rule := self.static_scale(name):
             rows = stored.rows()
             step = rows.scale.float() * rule.scale
             bias = 0 if stored.bias is None else (stored.bias.double() / step).nan_to_num(0, 0, 0)
@@ -234,6 +265,13 @@ class AscendLayout(_W8A8Layout):
         floats += [f"{name}.bias" for name, matrix in architecture.matrices.items() if matrix.has_bias]
         schemes = dict.fromkeys(floats, "FLOAT") | self._written
         spelled = {self.spelling.of_tensor(name): scheme for name, scheme in schemes.items()}
+        # vllm-ascend looks a fused layer up by its own name, unless it knows that family's parts.
+        for group in architecture.fused_groups():
+            parent, _, leaf = self.spelling.of_module(group[0]).rpartition(".")
+            spelled.setdefault(f"{parent}.{fused_name(leaf)}.weight", schemes[f"{group[0]}.weight"])
+        for name in architecture.experts:
+            module = f"{name}.0.{DOWN}"
+            spelled[f"{self.spelling.layouts[name].stem}.weight"] = schemes[f"{module}.weight"]
         header = {"version": "1.0.0", "model_quant_type": "W8A8" if self.manifest.has_static_scales else "W8A8_DYNAMIC"}
         write_json(folder / MODELSLIM_DESCRIPTION, header | spelled)
 

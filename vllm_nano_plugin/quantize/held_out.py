@@ -1,24 +1,18 @@
-"""Splits calibration text, and judges the new checkpoint on the part that calibration did not see."""
+"""The text that calibrates a checkpoint, and the text, unseen by calibration, that it is judged on."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from ..checkpoint.origin import HeldOutScore
 from ..checkpoint.reader import Checkpoint
 from ..corpus.records import Sample
 from ..corpus.samples import TextFile, read_samples
 from ..corpus.tokens import load_tokenizer, model_windows
-from ..errors import CheckpointError, TextError
-from ..numerics.devices import best_device
-from ..progress import Progress
-from ..reference.streamed import streamed_model
+from ..errors import TextError
 
 HELD_OUT_TOKENS = 2048
-SCORED_WINDOW_TOKENS = 256  # bounds the memory of two models' logits
 _LEAST_SHARE = 8  # a file with nothing to spare gives up one part in this many
-_CHUNK_TOKENS = 16
 _SPREAD = 16  # times more text is read than is used: many subjects calibrate better than a few
 
 
@@ -65,25 +59,8 @@ def _built_in_samples() -> list[Sample]:
     return [[{"role": "user", "content": "Go on."}, {"role": "assistant", "content": str(first)}], *rest]
 
 
-@torch.no_grad()
-def score_held_out(source: Checkpoint, output: Checkpoint, text: CalibrationText, progress: Progress) -> HeldOutScore:
-    device = best_device()
-    exact, rounded = streamed_model(source), streamed_model(output)
-    total, tokens = 0.0, 0
-    for window in progress.track(text.held_out, "Scoring held-out text", len(text.held_out)):
-        ids = window[None, :SCORED_WINDOW_TOKENS].to(device)
-        total += _summed_kl(
-            exact(input_ids=ids, use_cache=False).logits[0], rounded(input_ids=ids, use_cache=False).logits[0]
-        )
-        tokens += ids.shape[1]
-    if not total < torch.inf:
-        raise CheckpointError(f"{source.folder}: it, or its quantized copy, gives NaN logits. Check the source model.")
-    return HeldOutScore(total / tokens, tokens)
-
-
-def _summed_kl(exact: torch.Tensor, judged: torch.Tensor) -> float:
-    total = 0.0
-    for chunks in zip(exact.split(_CHUNK_TOKENS), judged.split(_CHUNK_TOKENS), strict=True):
-        p, q = (logits.log_softmax(-1) for logits in chunks)
-        total += float((p.exp() * (p - q)).sum(-1).clamp_min(0).sum())
-    return total
+def built_in_windows(source: Checkpoint, length: int) -> list[torch.Tensor]:
+    """All of the built-in text, for a model that was not calibrated."""
+    samples = [*read_samples(Path(__file__).with_name("held_out.txt")), *_built_in_samples()]
+    windows = model_windows(source, load_tokenizer(source.folder), samples, None, length)
+    return list(windows)

@@ -1,15 +1,17 @@
 """`vllm-nano quantize` as a function."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+import torch
 from rich.filesize import decimal
 
 from ..checkpoint.files import PathLike, user_path
 from ..checkpoint.manifest import Manifest
-from ..checkpoint.origin import HeldOutScore, Step, digest, used_options
+from ..checkpoint.origin import Step, digest, used_options
 from ..checkpoint.overwrite import check_target
 from ..checkpoint.policy import Selection, plan
 from ..checkpoint.publish import nano_usage, publishing
@@ -22,8 +24,13 @@ from ..errors import CheckpointError, OptionError
 from ..numerics.rotation import BLOCK
 from ..progress import Progress
 from .budget import WIDTHS, Budget
+from .calibrated import Calibration
+from .held_out import split_text
 from .needs import calibration_memory, output_sizes, require_disk
+from .own_text import passage_lengths, write_passages
+from .quality import DEFAULT_MAX_KL, QualityCheck
 from .rounding import names_to_write, round_entries
+from .sensitivity import measure_costs
 
 _ENOUGH_TOKENS = 2048
 
@@ -50,6 +57,7 @@ def quantize_checkpoint(
     bits: float | None = None,
     size: int | None = None,
     widths: Sequence[int] | None = None,
+    max_kl: float | None = None,
     copy: Sequence[str] = (),
     overwrite: bool = False,
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
@@ -62,6 +70,8 @@ def quantize_checkpoint(
     _check_options(activations, calibration, text_field, bits, size, widths)
     if calibration_tokens < 2:
         raise OptionError(f"--calibration-tokens: {calibration_tokens} is too few. Use a few thousand.")
+    if max_kl is not None and not max_kl > 0:
+        raise OptionError(f"--max-kl: {max_kl} cannot be met. Give a number above 0, such as {DEFAULT_MAX_KL}.")
     check_target(out, overwrite)  # these come before a long download
     text = TextFile(calibration, text_field) if calibration else None
     if text:
@@ -80,6 +90,9 @@ def quantize_checkpoint(
         raise OptionError(f"--activations rotated: {BLOCK} divides the width of no linear of {model}. Leave it out.")
     facts = {"smoothed": bool(smoothing) or target.info.smoothed, "carried_tensors": source.count_carried(target)}
     target = replace(target, info=target.info.model_copy(update=facts))
+    usual_limit = math.inf if fits_a_size else DEFAULT_MAX_KL
+    quality = QualityCheck(source, max_kl or usual_limit, bool(max_kl) and max_kl != math.inf, reporter)
+    quality.check_in_advance()
     sizes = output_sizes(source, target)
     disk = sum(sizes)
     if bits and 0 < bits < 8:
@@ -97,6 +110,7 @@ def quantize_checkpoint(
             held_out = job.calibrate(text, calibration_tokens, smoothing, budget, held_shard)
         else:
             job.round_plainly()
+        score = quality.judge(Checkpoint(output.folder), held_out)
         options = used_options(
             policy=policy,
             include=include,
@@ -109,7 +123,7 @@ def quantize_checkpoint(
             size=size,
             widths=widths and ",".join(map(str, sorted(widths))),
         )
-        output.describe(Step("quantize", options), held_out, nano_usage(target))
+        output.describe(Step("quantize", options), score, nano_usage(target))
         summary = inspect_checkpoint(output.folder)  # before it replaces anything
     return QuantizeResult(source.tensors.nbytes, replace(summary, path=str(out)), output.companions.left_out)
 
@@ -128,13 +142,8 @@ class _Job:
 
     def calibrate(
         self, file: TextFile | None, max_tokens: int, activations: str | None, budget: Budget | None, held_shard: int
-    ) -> HeldOutScore | None:
-        # Imported here, so that plain rounding does not wait for transformers.
-        from .calibrated import Calibration
-        from .held_out import score_held_out, split_text
-        from .own_text import passage_lengths, write_passages
-        from .sensitivity import measure_costs
-
+    ) -> list[torch.Tensor]:
+        """Returns the text that was held out."""
         source, target, progress = self.source, self.target, self.progress
         text = split_text(source, file, max_tokens)
         if file and text.tokens < min(max_tokens, _ENOUGH_TOKENS):
@@ -149,10 +158,7 @@ class _Job:
         windows = write_passages(source, text.windows, lengths, progress) if writes_text else text.windows
         widths = budget.allocate(measure_costs(source, target, windows, progress)) if budget else {}
         self._write(Calibration(source, target, windows, activations, uses_gptq, widths).entries(progress))
-        if target.architecture.head is None:
-            progress.warn("the model has no output head, so there is no KL to report. Judge it on your own task.")
-            return None
-        return score_held_out(source, Checkpoint(self.folder), text, progress)
+        return text.held_out
 
     def _write(self, entries: Iterable[Entry]) -> None:
         write_checkpoint(self.folder, entries, self.target, self.source.config, self.source.spelling, self.shard_bytes)

@@ -100,7 +100,10 @@ def _backward(
             state = states[str(index)].to(replay.device).requires_grad_()
             outputs.clear()  # each window reaches other experts
             result = replay.call(number, window, state)
-            gradients[index], *found = torch.autograd.grad(result, [state, *outputs.values()], gradients[index])
+            # A linear that only selects, as a sparse attention's indexer does, has a gradient of zero.
+            gradients[index], *found = torch.autograd.grad(
+                result, [state, *outputs.values()], gradients[index], materialize_grads=True
+            )
             for name, gradient in zip(outputs, found, strict=True):
                 information[name] = information.get(name, 0) + gradient.square().flatten(0, -2).sum(0)
                 tokens[name] += gradient[..., 0].numel()

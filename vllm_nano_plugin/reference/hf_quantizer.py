@@ -38,9 +38,13 @@ class NanoQuantizer(HfQuantizer):
         if model.get_output_embeddings() is not None and not self._checkpoint.manifest.tied:
             self._checkpoint.manifest.architecture.require_head(self._checkpoint.folder, type(model).__name__)
         swap_modules(model, self._checkpoint, self._modules, model.config.dtype)
+        self._dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
+        # Every tensor is accounted for, and the guard would be reported. transformers 5.5 wants a list, and 5.19 a set.
+        is_set = isinstance(model._keys_to_ignore_on_load_unexpected, set)
+        model._keys_to_ignore_on_load_unexpected = {".*"} if is_set else [".*"]
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
-        from .swap import name_in, saved_settings
+        from .swap import keep_guard, name_in, saved_settings
 
         # transformers may have cast a scale, or missed a tensor whose stored name it renames by its ending.
         for module, stored in self._modules.items():
@@ -48,11 +52,20 @@ class NanoQuantizer(HfQuantizer):
                 for part, tensor in stored.tensors.items():
                     buffers = model.get_submodule(name)._buffers
                     buffers[part] = tensor.to(buffers[part].device, copy=True)
+        self._cast_renamed_parameters(model)
+        keep_guard(model, self._checkpoint)
         settings = saved_settings(model, self._checkpoint)
         self.quantization_config = NanoQuantizationConfig(**settings["quantization_config"])
         model.config.update(settings | {"quantization_config": self.quantization_config})
         self._checkpoint.snapshot.require_unchanged()
         del self._checkpoint, self._modules
+
+    def _cast_renamed_parameters(self, model: Any) -> None:
+        """In a quantized model, transformers leaves a tensor that it has renamed in its stored type."""
+        kept = [*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())]
+        for name, parameter in model.named_parameters():
+            if not (parameter.dtype.itemsize == 4 and any(part in name for part in kept)):
+                parameter.data = parameter.data.to(self._dtypes.get(name, parameter.dtype))
 
 
 def register() -> None:

@@ -16,7 +16,7 @@ from ..checkpoint.model_class import blaming_config, model_class_and_config
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.spelling import stacked_layout
 from ..checkpoint.stored import StoredModule
-from .swap import saved_settings, swap_modules
+from .swap import keep_guard, saved_settings, swap_modules
 
 
 def load_model(
@@ -50,6 +50,7 @@ def build_model(
 
     if modules:
         swap_modules(network, checkpoint, modules, dtype)
+        keep_guard(network, checkpoint)
         network.config.update(saved_settings(network, checkpoint))
     elif manifest.info.smoothed:
         network.config.update({SMOOTHED_KEY: True})

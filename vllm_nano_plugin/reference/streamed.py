@@ -98,7 +98,10 @@ def streamed_model(checkpoint: Checkpoint) -> Any:
             state[name] = torch.zeros((), dtype=empty.dtype).expand(empty.shape)
     network.load_state_dict(state, strict=False, assign=True)
     if shared := next((name for name, tensor in network.named_parameters() if tensor.is_meta), None):
-        raise CheckpointError(f"{checkpoint.folder}: its layers share {shared}. Quantize it without calibration.")
+        raise CheckpointError(
+            f"{checkpoint.folder}: its layers share {shared}, so it cannot be run a layer at a time. "
+            "Use plain `vllm-nano quantize`."
+        )
     return network.requires_grad_(False).to(best_device())
 
 
@@ -106,7 +109,7 @@ def _read_router(checkpoint: Checkpoint, stored: str | None, name: str, empty: t
     """Anything else that a decoder layer carries is too large to hold, or is not stored as the model has it."""
     if stored is None or empty.ndim > 2 or checkpoint.tensors.headers[stored].shape != empty.shape:
         raise CheckpointError(
-            f"{checkpoint.folder}: calibration is not available for this model, as {name} is stored in a way that "
+            f"{checkpoint.folder}: it cannot be run a layer at a time, as {name} is stored in a way that "
             "only transformers can read. Use plain `vllm-nano quantize`."
         )
     return checkpoint.tensors.read(stored).to(empty.dtype, copy=True)

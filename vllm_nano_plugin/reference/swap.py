@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from ..checkpoint.experts import Experts
+from ..checkpoint.experts import Experts, split_module
+from ..checkpoint.guard import guard_tensor, guarded_module
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.spelling import stacked_layout
 from ..checkpoint.stored import StoredModule
@@ -77,3 +79,33 @@ def saved_settings(network: Any, checkpoint: Checkpoint) -> dict[str, Any]:
     manifest = replace(manifest, expert_layouts=layouts)
     config = manifest.to_config({}, spell=lambda module: name_in(network, module) or module)
     return {key: config[key] for key in ("quantization_config", "nanollm_modules")}
+
+
+def keep_guard(network: Any, checkpoint: Checkpoint) -> None:
+    """Put the guard into the network's state, so that what `save_pretrained` writes has it too."""
+    architecture, module = checkpoint.manifest.architecture, guarded_module(checkpoint.manifest)
+    if module and architecture.is_expert(module):
+        experts = architecture.experts[split_module(module)[0]]
+        name = experts.moved_to(name_in(network, experts.layer) or experts.layer).stacks[1]
+        guard = guard_tensor(experts.count)
+        # These rules look the stack up as a parameter, and change nothing as a model is saved.
+        rules = getattr(network, "_weight_conversions", None) or ()
+        network._weight_conversions = [rule for rule in rules if not _checks_dimensions(rule)]
+    elif module and (placed := name_in(network, module)):
+        name, guard = f"{placed}.weight", guard_tensor()
+    else:
+        return
+    network.register_state_dict_post_hook(partial(_add_to_state, name, guard))
+    network.register_load_state_dict_pre_hook(partial(_drop_from_state, name))
+
+
+def _checks_dimensions(rule: Any) -> bool:
+    return any(getattr(operation, "check_dims", False) for operation in getattr(rule, "operations", ()))
+
+
+def _add_to_state(name: str, tensor: torch.Tensor, network: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    state[prefix + name] = tensor
+
+
+def _drop_from_state(name: str, network: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    state.pop(prefix + name, None)

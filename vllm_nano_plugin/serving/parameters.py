@@ -35,7 +35,21 @@ class Parameters:
 
     def of(self, entries: Iterable[Entry], spelling: Spelling) -> Tensors:
         """Under the names that they came with, which vLLM's loader knows how to place."""
-        return spelling.stored_tensors(self._canonical(entries))
+        return spelling.stored_tensors(self._canonical(self._head_after_norm(entries)))
+
+    def _head_after_norm(self, entries: Iterable[Entry]) -> Iterable[Entry]:
+        """A float head is rounded for the final norm, so it waits if that has not been read."""
+        waiting = []
+        for name, value in entries:
+            lacks_norm = len(self._final_norm) < len(self._architecture.final_norm)
+            if lacks_norm and isinstance(value, torch.Tensor) and self._is_head(name.removesuffix(".weight")):
+                waiting.append((name, value.clone()))  # a loader may reuse its buffer
+            else:
+                yield name, value
+        yield from waiting
+
+    def _is_head(self, module: str) -> bool:
+        return module in self._int8 and module in (self._architecture.head, self._placement.plan.served.head_table)
 
     def _canonical(self, entries: Iterable[Entry]) -> Tensors:
         for name, value in entries:
@@ -59,8 +73,7 @@ class Parameters:
 
         if module in self._int8:
             matrix = value if isinstance(value, StoredModule) else oriented(value)
-            is_head = module in (self._architecture.head, self._placement.plan.served.head_table)
-            heavy = HeavyColumns.after_norm([*self._final_norm.values()]) if is_head else None
+            heavy = HeavyColumns.after_norm([*self._final_norm.values()]) if self._is_head(module) else None
             rows = _as_rows(matrix, module in self._rotated, self._int8[module], heavy)
             parts = parameters_of(Rows(oriented(rows.q), rows.scale))
         else:

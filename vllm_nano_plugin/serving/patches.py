@@ -124,6 +124,13 @@ def _of_v1_engine(target: str, reason: str) -> Patch:
     return Patch(target, "engine", reason, _UNSUPPORTED, WITH_V1_RUNNER, device="cpu")
 
 
+MIN_TOKENS_AFTER_DRAFTS = Patch(
+    "vllm.v1.sample.rejection_sampler:RejectionSampler.forward",
+    "engine",
+    reason="Under min_tokens it bars the end of the text by the length before the drafts.",
+    exit=_UNSUPPORTED,
+    releases=WITH_V1_RUNNER,
+)
 V1_VERIFICATION = _of_v1_engine("vllm.v1.sample.rejection_sampler:RejectionSampler.forward", V2_VERIFICATION.reason)
 SEEDED_PROMPTS = _of_v1_engine(
     "vllm.v1.worker.gpu_model_runner:GPUModelRunner.sample_tokens",

@@ -1,4 +1,4 @@
-"""Fits a V1 runner on a CPU for drafting, once its models are loaded."""
+"""Fits a V1 runner for drafting, once its models are loaded."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -11,12 +11,15 @@ from vllm.platforms import current_platform
 from ... import patches
 from ..gating import new_planner, why_not_gated
 from .head import GatedHead
-from .verify import Verifier
+from .verify import Verifier, counting_drafts_for_min_tokens
 
 
 def tune_v1_drafting(runner: Any) -> None:
     config, drafting = runner.vllm_config, runner.speculative_config
-    if not (current_platform.is_cpu() and get_pp_group().is_last_rank):
+    if not get_pp_group().is_last_rank:
+        return
+    patches.MIN_TOKENS_AFTER_DRAFTS.apply_to(runner.rejection_sampler, counting_drafts_for_min_tokens)
+    if not current_platform.is_cpu():
         return
     if drafting.rejection_sample_method == "standard":
         rejection_sampler = runner.rejection_sampler

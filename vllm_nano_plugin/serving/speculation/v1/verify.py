@@ -101,6 +101,25 @@ def _of_requests(sampling: Any, requests: list[int], kept: list[list[int]]) -> A
     return replace(sampling, **changes) if changes else sampling
 
 
+def counting_drafts_for_min_tokens(reject: Callable[..., Any]) -> Callable[..., Any]:
+    """The token after a whole draft is drawn with the draft counted in its answer's length, which vLLM omits."""
+
+    def reject_counting(metadata: Any, draft_probs: Any, logits: torch.Tensor, sampling: Any) -> Any:
+        drafts = [[PLACEHOLDER_TOKEN_ID] * length for length in metadata.num_draft_tokens]
+
+        def counting(processor: Any) -> Any:
+            if not (isinstance(processor, MinTokensLogitsProcessor) and processor.min_toks):
+                return processor
+            after_drafts = _moved_on(processor, list(range(len(drafts))), drafts)
+            after_drafts.apply_with_spec_decode = processor.apply_with_spec_decode  # for the drafts' own places
+            return after_drafts
+
+        processors = LogitsProcessors(map(counting, sampling.logitsprocs.all))
+        return reject(metadata, draft_probs, logits, replace(sampling, logitsprocs=processors))
+
+    return reject_counting
+
+
 def _moved_on(processor: Any, requests: list[int], kept: list[list[int]]) -> Any:
     """A copy of vLLM's processor for `min_tokens`, which bars the end of the text."""
     moved = copy.copy(processor)

@@ -1,0 +1,98 @@
+"""Measures a new checkpoint's KL divergence from its source, before it is kept. Both are read a matrix at a time."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from ..checkpoint.origin import HeldOutScore
+from ..checkpoint.reader import Checkpoint
+from ..errors import CheckpointError, OptionError
+from ..numerics.devices import best_device
+from ..progress import Progress
+from ..reference.streamed import streamed_model
+from .held_out import built_in_windows
+
+DEFAULT_MAX_KL = 0.015  # at 8 bits. Sound models have 0.002 to 0.007
+_WINDOW_TOKENS = 256  # bounds the memory of two models' logits
+_CHUNK_TOKENS = 16
+# A larger model is first judged on fewer tokens, so that the check stays a small part of the job.
+_WEIGHTS_TIMES_TOKENS, _LEAST_TOKENS, _MOST_TOKENS = 150_000_000_000, 48, 1024
+
+
+@dataclass(frozen=True)
+class QualityCheck:
+    source: Checkpoint
+    max_kl: float
+    is_required: bool  # the user has set the limit, so a model that cannot be judged fails
+    progress: Progress
+
+    def check_in_advance(self) -> None:
+        """What would stop a required check is found before the work."""
+        if self.is_required:
+            self.source.manifest.architecture.require_head(self.source.folder, "--max-kl")
+            built_in_windows(self.source, _WINDOW_TOKENS)
+            streamed_model(self.source)
+
+    def judge(self, output: Checkpoint, held_out: list[torch.Tensor] | None) -> HeldOutScore | None:
+        """On `held_out`, or on the built-in text if nothing was calibrated. Raises if the KL is above the limit."""
+        if self.source.manifest.architecture.head is None:
+            self.progress.warn("the model has no output head, so there is no KL to report. Judge it on your own task.")
+            return None
+        score = self._score(output, held_out) if held_out else self._score_built_in_text(output)
+        if score and not score.kl <= self.max_kl:
+            raise self._too_damaged(score, output, is_calibrated=bool(held_out))
+        return score
+
+    def _score_built_in_text(self, output: Checkpoint) -> HeldOutScore | None:
+        weights = sum(matrix.rows * matrix.columns for matrix in self.source.manifest.architecture.matrices.values())
+        tokens = min(max(_WEIGHTS_TIMES_TOKENS // weights, _LEAST_TOKENS), _MOST_TOKENS)
+        try:
+            windows = built_in_windows(self.source, _WINDOW_TOKENS)
+            first = [window[:tokens] for window in windows[: max(1, tokens // _WINDOW_TOKENS)]]
+            score = self._score(output, first)
+            # A few tokens can be unlucky, so a model fails only on the whole text.
+            return score if score.kl <= self.max_kl else self._score(output, windows)
+        except Exception as error:  # transformers raises whatever a family's missing kernel or package leads to
+            self.source.snapshot.require_unchanged()
+            if self.is_required:
+                raise OptionError(f"--max-kl: the KL cannot be measured ({error}). Leave the option out.") from error
+            self.progress.warn(f"the KL was not measured, so judge the model with `vllm-nano eval`. {error}")
+            return None
+
+    @torch.no_grad()
+    def _score(self, output: Checkpoint, windows: list[torch.Tensor]) -> HeldOutScore:
+        exact_model, rounded_model = streamed_model(self.source), streamed_model(output)
+        total, tokens = 0.0, 0
+        for window in self.progress.track(windows, "Measuring the KL", len(windows)):
+            ids = window[None, :_WINDOW_TOKENS].to(best_device())
+            exact = exact_model(input_ids=ids, use_cache=False).logits[0]
+            if exact.isnan().any():
+                raise CheckpointError(f"{self.source.folder}: it gives NaN logits. Check the source model.")
+            total += _summed_kl(exact, rounded_model(input_ids=ids, use_cache=False).logits[0])
+            tokens += ids.shape[1]
+        return HeldOutScore(total / tokens, tokens)
+
+    def _too_damaged(self, score: HeldOutScore, output: Checkpoint, is_calibrated: bool) -> CheckpointError:
+        if output.manifest.has_row_groups:
+            remedy = "Ask for a larger size"
+        elif output.manifest.info.smoothed:
+            remedy = "Use `--activations rotated` in place of smoothing"
+        elif not is_calibrated:
+            remedy = "Add `--calibration FILE`, with a few pages of text, which about halves the KL"
+        else:
+            remedy = "Keep the modules that suffer most in float, as with `--exclude lm_head`"
+        accepting = f", or accept it with `--max-kl {1.2 * score.kl:.2g}`" if math.isfinite(score.kl) else ""
+        return CheckpointError(
+            f"{self.source.folder}: quantized, it has a KL divergence of {score.kl:.3g} over {score.tokens:,} tokens, "
+            f"above the limit of {self.max_kl:g}, so nothing was written. {remedy}{accepting}."
+        )
+
+
+def _summed_kl(exact: torch.Tensor, judged: torch.Tensor) -> float:
+    total = 0.0
+    for chunks in zip(exact.split(_CHUNK_TOKENS), judged.split(_CHUNK_TOKENS), strict=True):
+        p, q = (logits.log_softmax(-1) for logits in chunks)
+        terms = torch.where(p.isneginf(), 0, p.exp() * (p - q))  # a head's bias can ban a token
+        total += float(terms.sum(-1).clamp_min(0).sum())
+    return total
