@@ -4,7 +4,14 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from vllm_nano_plugin import CheckpointError, OptionError, inspect_checkpoint, load_model, quantize_checkpoint
+from vllm_nano_plugin import (
+    CheckpointError,
+    OptionError,
+    export_checkpoint,
+    inspect_checkpoint,
+    load_model,
+    quantize_checkpoint,
+)
 from vllm_nano_plugin.checkpoint.reader import Checkpoint
 from vllm_nano_plugin.quantize import quality
 from vllm_nano_plugin.quantize.held_out import built_in_windows
@@ -95,6 +102,14 @@ def test_transformers_raises_without_our_import(family, policy, auto, tmp_path):
     for folder in ("nano", "again"):
         with without_our_import(), pytest.raises(RuntimeError, match=r"ignore_mismatched_sizes|conversion"):
             auto.from_pretrained(tmp_path / folder)
+
+
+def test_an_export_whose_experts_transformers_cannot_read_is_refused_by_it(tmp_path):
+    quantize_checkpoint(saved_mixture("llama4_text", tmp_path / "float")[1], tmp_path / "nano")
+    with pytest.warns(UserWarning, match="transformers cannot read"):
+        export_checkpoint(tmp_path / "nano", tmp_path / "out", format="compressed-tensors")
+    with pytest.raises(ValueError, match="serve them with vLLM"):
+        AutoModelForCausalLM.from_pretrained(tmp_path / "out")
 
 
 def test_a_loaded_model_takes_its_own_state(tmp_path):

@@ -16,6 +16,7 @@ from transformers.quantizers import auto
 from vllm_nano_plugin import NanoError, convert_checkpoint, export_checkpoint, load_model, quantize_checkpoint
 from vllm_nano_plugin.checkpoint.reader import Checkpoint
 from vllm_nano_plugin.progress import Progress
+from vllm_nano_plugin.reference.streamed import streamed_model
 
 from .engine import engine, score
 from .experts import as_fp8, round_experts
@@ -74,6 +75,12 @@ def _with_halved_codes(folder):
             q.copy_((q / 2).trunc())
             folder.tensors[name.removesuffix("q") + "scale"].mul_(2)
     return folder
+
+
+def _as_it_is_served(folder):
+    """Only the streamed model rounds inputs with the stored scales."""
+    checkpoint = Checkpoint(folder)
+    return logprobs(streamed_model(checkpoint) if checkpoint.manifest.has_static_scales else load_model(folder))
 
 
 class Sweep:
@@ -141,9 +148,9 @@ class Sweep:
         calibration = {"calibration": self.home / "text.txt", "calibration_tokens": 256}
         recipes = {
             "calibrated": (WRONG_KL, calibration),
-            "static": (WRONG_KL, {"activations": "static", "calibration_tokens": 256, "max_kl": WRONG_KL}),
+            "static": (WRONG_KL, {"activations": "static", "calibration_tokens": 256, "max_kl": FITTED_WRONG_KL}),
             "rotated": (WRONG_KL, {"activations": "rotated"}),
-            "fitted": (FITTED_WRONG_KL, calibration | {"bits": self._plain_bits - 0.4}),
+            "fitted": (FITTED_WRONG_KL, calibration | {"bits": self._fitted_bits}),
         }
         for name, (limit, options) in recipes.items():
             if self.cell(name, self._quantize, name, limit, **options):
@@ -155,10 +162,12 @@ class Sweep:
     def _quantize(self, name, limit, **options):
         summary = quantize_checkpoint(self.home / "16-bit", self.home / name, **options).output
         if name == "plain":
-            self._plain_bits, self.has_experts = summary.bits_per_weight, "expert_linear" in summary.kinds
+            int8_share = 1 - summary.kinds["float"].weights / summary.weights if "float" in summary.kinds else 1
+            self._fitted_bits = summary.bits_per_weight - 0.6 * int8_share
+            self.has_experts = "expert_linear" in summary.kinds
             self.report(experts=self.has_experts, is_measured=summary.origin.held_out is not None)
-        self.expected[name] = logprobs(load_model(self.home / name))
-        return require_close(self.exact, self.expected[name], limit)
+        self.expected[name] = _as_it_is_served(self.home / name)
+        return require_close(self.exact, logprobs(load_model(self.home / name)), limit)
 
     def _quantize_fp8(self, name, **options):
         quantize_checkpoint(self.home / "FP8", self.home / f"{name} from FP8", **options)
@@ -207,7 +216,7 @@ class Sweep:
             if not (self.home / source).exists():
                 continue
             halved = _with_halved_codes(Folder.read(self.home / source)).save(self.home / f"halved {source}")
-            expected = logprobs(load_model(halved))
+            expected = _as_it_is_served(halved)
             for format in ("float", "compressed-tensors", "ascend") if not ending else ("compressed-tensors",):
                 name = f"{format} export{ending}"
                 if not self.cell(name, self._export, halved, name, format):
@@ -237,7 +246,10 @@ class Sweep:
 
     def _convert_back(self, name):
         convert_checkpoint(self.home / name, self.home / f"{name} back")
-        return require_close(self.expected[name], logprobs(load_model(self.home / f"{name} back")), WRONG_KL)
+        export_checkpoint(self.home / f"{name} back", self.home / f"{name} in float", format="float")
+        back = logprobs(load_model(self.home / f"{name} back"))
+        require_close(back, self._in_transformers(f"{name} in float"), LOSSLESS_KL)
+        return require_close(self.expected[name], _as_it_is_served(self.home / f"{name} back"), WRONG_KL)
 
     # The engines. They come last, since vLLM's Transformers back end changes transformers' classes.
 
@@ -247,9 +259,7 @@ class Sweep:
     def serve_checkpoints(self):
         for name in ("plain", "calibrated", "static", "rotated", "fitted", "strong experts"):
             if name in self.expected:
-                self.cell(
-                    f"{name}, served", self._serve, name, name, self._w8a8_limit if name == "static" else WRONG_KL
-                )
+                self.cell(f"{name}, served", self._serve, name, name, WRONG_KL)
         for source in ("16-bit", "FP8"):
             self.cell(f"{source}, rounded on load", self._serve, source, "plain", WRONG_KL, quantization="nano_int8")
 
@@ -257,7 +267,9 @@ class Sweep:
         for name in [name for name in self.expected if "export" in name]:
             format = name.partition(" ")[0]
             if format == "float" and not _IS_ASCEND:
-                self.cell(f"{name}, in stock vLLM", self._serve, name, name, WRONG_KL)
+                is_in_16_bits = "dtype" in engine_settings_for(self._model.config)  # which rounds activations too
+                limit = self._w8a8_limit if is_in_16_bits else WRONG_KL
+                self.cell(f"{name}, in stock vLLM", self._serve, name, name, limit)
             elif format != "float" and (_IS_ASCEND or format != "ascend"):
                 self.cell(f"{name}, in stock vLLM", self._serve_int8_export, name, format)
 
@@ -284,7 +296,12 @@ class Sweep:
             raise Untried("on a CPU without AMX, vLLM has no kernel for int8 experts")
         if name.endswith("static") and _IS_ASCEND:
             raise Untried("vllm-ascend has no static offsets in this format, as the command says")
-        return self._serve(name, name, self._w8a8_limit, quantization=format)
+        try:
+            return self._serve(name, name, self._w8a8_limit, quantization=format)
+        except Exception as error:
+            if "tests/ascend/operators.py" not in traceback.format_exc(-1):
+                raise
+            raise Untried("it loads, but a stand-in refuses the vendor's own call") from error
 
     def _served(self, name, **arguments):
         if _IS_ASCEND:

@@ -23,6 +23,8 @@ from ..numerics.rows import Rows, row_blocks
 
 # vLLM reorders every tensor of these by head as it loads them, and fails on a single scale.
 _REORDERED = "query_key_value"
+# By model type: a linear that vLLM builds without a name, so that no config can choose it.
+_NAMELESS = {"minicpm3": ".q_a_proj"}
 
 
 class Layout:
@@ -75,8 +77,8 @@ class Layout:
 
 
 def _int8_layout(source: ExpertsLayout) -> ExpertsLayout:
-    """Loaders look for scales beside a module's `weight`, so a stack that is a bare parameter is taken apart."""
-    if all(name.endswith(".weight") for name in source.names.values()):
+    """Loaders look for scales beside each expert's `weight`, so a stack is taken apart."""
+    if all("*" in name for name in source.names.values()):
         return source
     return ExpertsLayout(names={projection: f"{source.stem}.*.{projection}.weight" for projection in source.names})
 
@@ -89,11 +91,10 @@ class _W8A8Layout(Layout):
         architecture, modules = self.manifest.architecture, self.manifest.modules
         self.float_dtype = source.float_dtype
         self.tables = {name for name, matrix in architecture.matrices.items() if matrix.role == "embedding"}
-        self.int8 = set(modules) - self.tables
+        self.int8 = {name for name in modules if self._can_be_int8(name)}
         for group in architecture.fused_groups():
             if not self.int8.issuperset(group):
                 self.int8 -= set(group)
-        self.int8.discard(architecture.head or "")  # vLLM builds many families' heads in float, whatever the files say
         layouts = {}
         for name in self.manifest.int8_experts:
             if architecture.experts[name].has_bias:
@@ -101,6 +102,13 @@ class _W8A8Layout(Layout):
             else:
                 layouts[name] = _int8_layout(self.manifest.expert_layouts[name])
         self.spelling = source.spelling.with_layouts(layouts)
+
+    def _can_be_int8(self, module: str) -> bool:
+        """Outside the layers, vLLM builds many families' heads and projections in float, whatever the files say."""
+        architecture = self.manifest.architecture
+        is_in_a_layer = architecture.layer_of(module) is not None or module in architecture.draft_matrices
+        has_own_name = not module.rpartition(".")[2].isdecimal()  # vLLM renames only the `weight` of one in a list
+        return is_in_a_layer and has_own_name and not module.endswith(_NAMELESS.get(architecture.model_type, ()))
 
     def float_tensors(self) -> list[str]:
         """Those that are float in any format, such as routers."""
@@ -117,8 +125,8 @@ class _W8A8Layout(Layout):
         widened = set(modules) - self.int8 - self.tables - {head}
         if experts := {name for name in widened if self.manifest.architecture.is_expert(name)}:
             yield f"the experts will be written as {dtype}, since int8 ones have no biases in this format."
-        if beside_float := sorted(widened - experts):
-            yield f"these will be written as {dtype}, like the float parts fused with them: {', '.join(beside_float)}."
+        if others := sorted(widened - experts):
+            yield f"these will be written as {dtype}, as vLLM needs them or a fused part in float: {', '.join(others)}."
         if self.manifest.has_rotated_rows:
             yield "rotated rows are turned back and rounded again, to 8 bits. An export of plain rows is more accurate."
         elif any(isinstance(spec, TrueQuantSpec) and spec.deg_rows for spec in modules.values()):
@@ -188,9 +196,12 @@ class CompressedTensorsLayout(_W8A8Layout):
         architecture, numbers_by_leaf = self.manifest.architecture, defaultdict[str, set[int]](set)
         for module in modules:
             if (number := architecture.layer_of(module)) is not None and not architecture.is_expert(module):
-                numbers_by_leaf[module.rpartition(".")[2]].add(number)
+                leaf = module.rpartition(".")[2]
+                for name in (leaf, fused_name(leaf)):  # not every class says what its fused layers are made of
+                    numbers_by_leaf[name].add(number)
         others = {name.rpartition(".")[0] for name in self.float_tensors()}
         others |= architecture.matrices.keys() - set(modules)
+        others |= {f"{parent}.{fused_name(leaf)}" for parent, _, leaf in (name.rpartition(".") for name in others)}
         found = []
         for leaf, numbers in sorted(numbers_by_leaf.items()):
             layers = "|".join(map(str, sorted(numbers)))

@@ -9,12 +9,13 @@ import torch
 
 from ..checkpoint import files
 from ..checkpoint.architecture import Architecture
+from ..checkpoint.experts import DOWN
 from ..checkpoint.foreign import check_compressed_tensors, check_modelslim, is_modelslim
 from ..checkpoint.manifest import Manifest, read_manifest
 from ..checkpoint.native_head import with_native_head
-from ..checkpoint.schema import ModuleSpec, ModuleSpecs, with_dtypes, with_static
+from ..checkpoint.schema import ExpertsLayout, ModuleSpec, ModuleSpecs, with_dtypes, with_static
 from ..checkpoint.snapshot import Snapshot
-from ..checkpoint.spelling import Spelling
+from ..checkpoint.spelling import Spelling, stacked_layout
 from ..checkpoint.tensor_files import TensorFiles
 from ..checkpoint.tying import settled_by_files, with_int8
 from ..checkpoint.validation import parse
@@ -75,6 +76,16 @@ class ForeignCheckpoint:
         specs = {name: self._spec(name, spec, rules[name]) for name, spec in manifest.modules.items()}
         self.manifest: Manifest = replace(manifest, modules=specs)
         self.modules = sorted(self._parts)
+        self.spelling = self.spelling.with_layouts(self._restorable_layouts())
+
+    def _restorable_layouts(self) -> dict[str, ExpertsLayout]:
+        """Stacks, for experts that were taken apart in a family that transformers cannot join them in again."""
+        architecture, layouts = self.manifest.architecture, {}
+        for name in self.manifest.int8_experts:
+            experts, first = architecture.experts[name], self.spelling.of_tensor(f"{name}.0.{DOWN}.weight")
+            if architecture.rename(first) not in experts.stacks and not architecture.is_in_draft_head(name):
+                layouts[name] = stacked_layout(experts)
+        return layouts
 
     def _refuse_added_norm_biases(self, architecture: Architecture) -> None:
         for name in files.read_json(self.folder / files.MODELSLIM_DESCRIPTION):

@@ -93,7 +93,7 @@ class Budget:
         row_bytes = self.row_bytes - unmeasured
         if row_bytes < self._least_bytes(costs):
             raise OptionError(
-                "The size cannot be met, since the experts that the calibration text did not reach keep 8 bits. "
+                "The size cannot be met, since what the calibration text did not reach, such as experts, keeps 8 bits. "
                 "Give more varied text, or ask for a larger size."
             )
         low, high = -80.0, 40.0  # logarithms of the price

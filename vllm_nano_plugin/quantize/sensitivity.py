@@ -47,9 +47,13 @@ def measure_costs(source: Checkpoint, target: Manifest, text: list[torch.Tensor]
             )
         for number in progress.track(reversed(range(layers)), "Measuring their effect", layers):
             states = load_file(Path(scratch, str(number)))
-            for name, information in _backward(replay, number, states, gradients).items():
-                if (module := target.architecture.layer_prefix(number) + name) in costs:
-                    costs[module] *= information.cpu()
+            prefix = target.architecture.layer_prefix(number)
+            information = _backward(replay, number, states, gradients)
+            for module in [module for module in costs if module.startswith(prefix)]:
+                if (name := module.removeprefix(prefix)) in information:
+                    costs[module] *= information[name].cpu()
+                else:  # it only selects, as a sparse attention's indexer does, so it keeps 8 bits
+                    del costs[module]
     return {name: cost for name, cost in costs.items() if name in target.modules}
 
 
@@ -100,11 +104,12 @@ def _backward(
             state = states[str(index)].to(replay.device).requires_grad_()
             outputs.clear()  # each window reaches other experts
             result = replay.call(number, window, state)
-            # A linear that only selects, as a sparse attention's indexer does, has a gradient of zero.
-            gradients[index], *found = torch.autograd.grad(
-                result, [state, *outputs.values()], gradients[index], materialize_grads=True
-            )
-            for name, gradient in zip(outputs, found, strict=True):
+            reached = {name: output for name, output in outputs.items() if output.requires_grad}
+            wanted = [state, *reached.values()]
+            gradients[index], *found = torch.autograd.grad(result, wanted, gradients[index], allow_unused=True)
+            for name, gradient in zip(reached, found, strict=True):
+                if gradient is None:
+                    continue
                 information[name] = information.get(name, 0) + gradient.square().flatten(0, -2).sum(0)
                 tokens[name] += gradient[..., 0].numel()
     prefix = replay.architecture.layer_prefix(number)

@@ -83,6 +83,9 @@ def saved_settings(network: Any, checkpoint: Checkpoint) -> dict[str, Any]:
 
 def keep_guard(network: Any, checkpoint: Checkpoint) -> None:
     """Put the guard into the network's state, so that what `save_pretrained` writes has it too."""
+    if next(network.parameters(), None) is None:  # as in OLMo. transformers asks a parameter for the dtype and device
+        empty = guard_tensor().to(next(network.buffers()).device, network.config.dtype)
+        network.register_parameter("placeholder", torch.nn.Parameter(empty, requires_grad=False))
     architecture, module = checkpoint.manifest.architecture, guarded_module(checkpoint.manifest)
     if module and architecture.is_expert(module):
         experts = architecture.experts[split_module(module)[0]]

@@ -201,6 +201,8 @@ class Placement:
                 layer.quant_method = method
                 sizes = layer.weight.shape[1], layer.output_partition_sizes, layer.input_size, layer.output_size
                 method.create_weights(layer, *sizes, layer.params_dtype, weight_loader=layer.weight_loader)
+                if getattr(layer, "custom_op", None):  # vllm-ascend's, which has noted the float method
+                    layer.custom_op.update_attrs()
 
     def drop_unused_claims(self, model: torch.nn.Module) -> None:
         """Those of layers that the model built and then discarded."""
