@@ -17,7 +17,7 @@ from models import MODELS, compressed_tensors_model, float_model, nano_model
 from vllm_nano_plugin.bench.process import EngineProcess
 from vllm_nano_plugin.bench.rounds import Rate, sample_in_turns
 from vllm_nano_plugin.bench.workloads import Decode, Prefill, engine_size
-from vllm_nano_plugin.checkpoint.reader import Checkpoint
+from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
 from vllm_nano_plugin.progress import Progress
 
 ENGINES = {

@@ -4,11 +4,11 @@ import argparse
 from pathlib import Path
 
 from vllm_nano_plugin.bench.drafting import PLAIN, compare, head_contenders, lookup_contenders, started
-from vllm_nano_plugin.checkpoint.reader import Checkpoint
+from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
 from vllm_nano_plugin.corpus.samples import TextFile
 from vllm_nano_plugin.corpus.tokens import load_tokenizer, read_prompts
+from vllm_nano_plugin.draft_planner.planner import GATED_LENGTH
 from vllm_nano_plugin.progress import Progress
-from vllm_nano_plugin.speculation.planner import GATED_LENGTH
 
 REQUESTS = Path(__file__).parent / "requests"
 PROMPTS, TOKENS, LARGEST_BATCH = 32, 384, 16

@@ -12,12 +12,12 @@ import torch
 
 from vllm_nano_plugin import quantize_checkpoint
 from vllm_nano_plugin.bench.process import peak_resident_bytes
-from vllm_nano_plugin.checkpoint.inventory import read_architecture
-from vllm_nano_plugin.checkpoint.ledger import Ledger
-from vllm_nano_plugin.checkpoint.manifest import read_manifest
-from vllm_nano_plugin.checkpoint.policy import plan
-from vllm_nano_plugin.checkpoint.spelling import stacked_layout
-from vllm_nano_plugin.checkpoint.writer import write_json, write_weights
+from vllm_nano_plugin.checkpoint.format.name_map import stacked_layout
+from vllm_nano_plugin.checkpoint.format.policy import plan
+from vllm_nano_plugin.checkpoint.format.tensor_checker import TensorChecker
+from vllm_nano_plugin.checkpoint.model.inventory import read_architecture
+from vllm_nano_plugin.checkpoint.read.config import read_manifest
+from vllm_nano_plugin.checkpoint.write.writer import write_json, write_weights
 
 SHARD_BYTES = 16 << 20  # small, so that the shard that waits to be written hides nothing
 CONFIG = {
@@ -57,10 +57,10 @@ def plan_deepseek_v3() -> dict[str, float]:
     target.expert_layouts.update({name: stacked_layout(layer) for name, layer in target.architecture.experts.items()})
     text = json.dumps(target.to_config(config), indent=2)
     manifest = read_manifest(json.loads(text), "config.json")
-    ledger = Ledger(manifest, "the folder")
+    checker = TensorChecker(manifest, "the folder")
     for module, spec in manifest.modules.items():
         for part, expected in spec.tensors().items():
-            ledger.admit(f"{module}.{part}", *expected)
+            checker.admit(f"{module}.{part}", *expected)
     return {"matrices": len(manifest.modules), "config_bytes": len(text), "seconds": time.perf_counter() - start}
 
 

@@ -12,7 +12,7 @@ import gguf
 import torch
 
 from vllm_nano_plugin.bench.workloads import DECODE_PROMPT_TOKENS, Decode, Workload
-from vllm_nano_plugin.checkpoint.reader import Checkpoint
+from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
 from vllm_nano_plugin.corpus.tokens import load_tokenizer
 
 # Its figure for a workload is the best of these. `-dev none` keeps prompts off the BLAS back end.
@@ -28,7 +28,7 @@ def tensor_names(source: Checkpoint) -> dict[str, str]:
             projection = name.split(".")[-2].removesuffix("_proj")
             names[name] = f"blk.{architecture.layer_of(name)}.ffn_{projection}_exps.weight"
         else:
-            names[name] = mapping.get_name(source.spelling.of_tensor(name), try_suffixes=(".weight", ".bias"))
+            names[name] = mapping.get_name(source.name_map.of_tensor(name), try_suffixes=(".weight", ".bias"))
     return names
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 
 from vllm_nano_plugin import export_checkpoint, quantize_checkpoint
-from vllm_nano_plugin.checkpoint import files
-from vllm_nano_plugin.checkpoint.inventory import read_architecture
-from vllm_nano_plugin.checkpoint.staging import staged_folder
-from vllm_nano_plugin.checkpoint.writer import write_weights
+from vllm_nano_plugin.checkpoint.io import files
+from vllm_nano_plugin.checkpoint.model.inventory import read_architecture
+from vllm_nano_plugin.checkpoint.write.staging import staged_folder
+from vllm_nano_plugin.checkpoint.write.writer import write_weights
 
 QWEN3 = {
     "architectures": ["Qwen3ForCausalLM"],
@@ -69,7 +69,7 @@ def _random_tensors(config: dict):
     largest = max(matrix.rows * matrix.columns for matrix in architecture.matrices.values())
     pool = (0.02 * torch.randn(1 << 24)).bfloat16().repeat(2 + (largest >> 24))
     for name, matrix in architecture.matrices.items():
-        if name != architecture.head:
+        if name != architecture.lm_head:
             values = pool[int(torch.randint(1 << 24, ())) :][: matrix.rows * matrix.columns]
             yield f"{name}.weight", values.view(matrix.rows, matrix.columns).clone()
     for name, shape in architecture.other_tensors.items():

@@ -13,7 +13,7 @@ from vllm_nano_plugin.bench.process import EngineProcess
 from vllm_nano_plugin.bench.rounds import take_turns
 from vllm_nano_plugin.bench.workloads import Decode, engine_size
 from vllm_nano_plugin.progress import Progress
-from vllm_nano_plugin.serving.engine import sampling
+from vllm_nano_plugin.serving.offline.engine import sampling
 
 
 def resident_after_requests(count: int, llm) -> int:

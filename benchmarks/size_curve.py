@@ -16,12 +16,12 @@ from vllm_nano_plugin import inspect_checkpoint, load_model, quantize_checkpoint
 from vllm_nano_plugin.bench.process import EngineProcess
 from vllm_nano_plugin.bench.rounds import take_turns
 from vllm_nano_plugin.bench.workloads import Decode, Prefill, engine_size
-from vllm_nano_plugin.checkpoint.reader import Checkpoint
+from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
 from vllm_nano_plugin.corpus.samples import TextFile
 from vllm_nano_plugin.corpus.tokens import load_tokenizer
 from vllm_nano_plugin.numerics.products import Linear
 from vllm_nano_plugin.progress import Progress
-from vllm_nano_plugin.quantize.held_out import split_text
+from vllm_nano_plugin.quantize.calibration.text import split_text
 
 OURS, THEIRS = "nano_int8", "llama.cpp with an importance matrix"
 

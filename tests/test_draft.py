@@ -5,13 +5,13 @@ import torch
 from typer.testing import CliRunner
 
 from vllm_nano_plugin import CheckpointError, MtpWrapper, NanoError, load_draft, load_model, train_draft
-from vllm_nano_plugin.checkpoint.counts import AnswerCounts, context_keys
+from vllm_nano_plugin.checkpoint.read.counts import AnswerCounts, context_keys
 from vllm_nano_plugin.cli import app
 from vllm_nano_plugin.corpus.tokens import load_tokenizer
-from vllm_nano_plugin.draft.answers import Answer, Sampling, TransformersAnswerer
-from vllm_nano_plugin.draft.distill import Distiller
-from vllm_nano_plugin.draft.phases import Clock
-from vllm_nano_plugin.numerics.streams import HyperConnections
+from vllm_nano_plugin.draft_training.answers import Answer, Sampling, TransformersAnswerer
+from vllm_nano_plugin.draft_training.distill import Distiller
+from vllm_nano_plugin.draft_training.phases import Clock
+from vllm_nano_plugin.numerics.hyper_connections import HyperConnections
 
 from .support.drafts import one_layer_model, oracle_head, random_head, write_prompts
 from .support.models import IDS, Folder, encode, tiny_model, with_tokenizer
@@ -158,7 +158,7 @@ def test_prompts_that_the_clock_breaks_off_are_not_answered(target, tmp_path, mo
         return answer(self, prompts, *settings)
 
     monkeypatch.setattr(TransformersAnswerer, "answer", late_in_the_second_round)
-    monkeypatch.setattr("vllm_nano_plugin.draft.train.Clock", lambda budget: clock)
+    monkeypatch.setattr("vllm_nano_plugin.draft_training.train.Clock", lambda budget: clock)
     result = train_draft(target, tmp_path / "head", steps=30, max_answer_tokens=8)
     assert len(batches) == 3 and result.answers <= len(batches[1])  # openings, prompts, openings
 

@@ -9,10 +9,10 @@ import torch
 
 import vllm_nano_plugin as nano
 from vllm_nano_plugin import CheckpointError, inspect_checkpoint, load_model, policies, quantize_checkpoint
-from vllm_nano_plugin.checkpoint.ledger import Ledger
-from vllm_nano_plugin.checkpoint.manifest import read_manifest
-from vllm_nano_plugin.checkpoint.policy import plan
-from vllm_nano_plugin.checkpoint.schema import ExpertsLayout
+from vllm_nano_plugin.checkpoint.format.policy import plan
+from vllm_nano_plugin.checkpoint.format.schema import ExpertsLayout
+from vllm_nano_plugin.checkpoint.format.tensor_checker import TensorChecker
+from vllm_nano_plugin.checkpoint.read.config import read_manifest
 from vllm_nano_plugin.evaluate.job import evaluate_checkpoint
 
 from .support.experts import LAYOUTS, round_experts, saved_mixture, with_extra_layer_head
@@ -169,7 +169,7 @@ def test_a_config_of_deepseek_v3s_size_is_planned_and_validated():
     again = read_manifest(written, "config.json")
     assert again.modules == target.modules
     with pytest.raises(CheckpointError, match=r"missing, and so are 9\d{4} more"):
-        Ledger(again, "folder").close()
+        TensorChecker(again, "folder").close()
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "llama4_text"])

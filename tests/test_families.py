@@ -11,11 +11,11 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 
 import vllm_nano_plugin as nano
 from vllm_nano_plugin import CheckpointError, inspect_checkpoint, load_model, policies, quantize_checkpoint
-from vllm_nano_plugin.checkpoint.reader import Checkpoint
+from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
 from vllm_nano_plugin.evaluate.job import evaluate_checkpoint
-from vllm_nano_plugin.quantize.folds import FoldFinder, GainFold
-from vllm_nano_plugin.quantize.observe import observe_layer
-from vllm_nano_plugin.quantize.replay import Replay
+from vllm_nano_plugin.quantize.calibration.folds import FoldFinder, NormFold
+from vllm_nano_plugin.quantize.calibration.layerwise import LayerwiseModel
+from vllm_nano_plugin.quantize.calibration.observe import observe_layer
 
 from .support.drafts import write_prompts
 from .support.models import EVERY_KIND, IDS, Folder, encode, logprobs, mean_kl, tiny_model, with_tokenizer
@@ -132,9 +132,9 @@ BEFORE, AFTER = "input_layernorm", "post_attention_layernorm"
     ],
 )
 def test_what_makes_each_input_is_found_by_experiment(family, expected, tmp_path):
-    replay = Replay(Checkpoint(saved_type(family, tmp_path / "float")[1]), list(IDS))
+    replay = LayerwiseModel(Checkpoint(saved_type(family, tmp_path / "float")[1]), list(IDS))
     found = {
-        group[0].rpartition(".")[2]: fold.module.rpartition(".")[2] + " + 1" * (fold == GainFold(fold.module, 1.0))
+        group[0].rpartition(".")[2]: fold.module.rpartition(".")[2] + " + 1" * (fold == NormFold(fold.module, 1.0))
         for group, fold in observe_layer(replay, 0, False, FoldFinder()).folds.items()
     }
     assert found == expected

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from vllm_nano_plugin import OptionError, export_checkpoint, load_draft, load_model, quantize_checkpoint
-from vllm_nano_plugin.checkpoint.reader import Checkpoint
+from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
 from vllm_nano_plugin.corpus.samples import TextFile
 from vllm_nano_plugin.numerics.gptq import Gptq
 from vllm_nano_plugin.progress import Progress
-from vllm_nano_plugin.quantize.held_out import split_text
-from vllm_nano_plugin.quantize.own_text import write_passages
+from vllm_nano_plugin.quantize.calibration.own_text import write_passages
+from vllm_nano_plugin.quantize.calibration.text import split_text
 
 from .support.decoding import decode
 from .support.drafts import random_head

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from vllm_nano_plugin import inspect_checkpoint, load_draft, load_model
-from vllm_nano_plugin.checkpoint.draft import DRAFT_FORMAT_VERSION
-from vllm_nano_plugin.checkpoint.schema import FORMAT_VERSION
+from vllm_nano_plugin.checkpoint.format.schema import FORMAT_VERSION
+from vllm_nano_plugin.checkpoint.read.draft_head import DRAFT_FORMAT_VERSION
 
 from .support.models import assert_close, logprobs
 

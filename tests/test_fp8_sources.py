@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from vllm_nano_plugin import CheckpointError, convert_checkpoint, load_model, quantize_checkpoint
-from vllm_nano_plugin.checkpoint import tensor_files
+from vllm_nano_plugin.checkpoint.io import tensor_files
 
 from .support.experts import as_fp8, saved_mixture
 from .support.models import Folder, logprobs, tiny_model

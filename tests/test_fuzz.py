@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_nano_plugin import NanoError, convert_checkpoint, export_checkpoint, inspect_checkpoint
-from vllm_nano_plugin.checkpoint.draft import open_draft
-from vllm_nano_plugin.checkpoint.reader import Checkpoint
+from vllm_nano_plugin.checkpoint.read.draft_head import open_draft
+from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
 from vllm_nano_plugin.corpus.samples import read_samples
 from vllm_nano_plugin.serving.options import read_options
 

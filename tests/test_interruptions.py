@@ -29,7 +29,9 @@ COMMANDS = {
 }
 # Forked from one process that has imported everything and computed nothing.
 PROCESSES = get_context("forkserver")
-PROCESSES.set_forkserver_preload([__name__, "vllm_nano_plugin.draft.train", "transformers.models.qwen3.modeling_qwen3"])
+PROCESSES.set_forkserver_preload(
+    [__name__, "vllm_nano_plugin.draft_training.train", "transformers.models.qwen3.modeling_qwen3"]
+)
 
 
 def command(line, folder, kill_at, file_limit):

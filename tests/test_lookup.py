@@ -9,9 +9,9 @@ import pytest
 from safetensors.numpy import load, save
 
 from vllm_nano_plugin import CheckpointError
-from vllm_nano_plugin.checkpoint import counts as counts_module
-from vllm_nano_plugin.checkpoint.counts import COUNTS_FILE, AnswerCounts, context_keys
-from vllm_nano_plugin.speculation.lookup import SharedCounts, TextIndex
+from vllm_nano_plugin.checkpoint.read import counts as counts_module
+from vllm_nano_plugin.checkpoint.read.counts import COUNTS_FILE, AnswerCounts, context_keys
+from vllm_nano_plugin.draft_planner.lookup import SharedCounts, TextIndex
 
 
 def key_of(context):

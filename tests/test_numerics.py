@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from vllm_nano_plugin.checkpoint.schema import TrueQuantSpec
-from vllm_nano_plugin.checkpoint.stored import StoredModule
+from vllm_nano_plugin.checkpoint.format.schema import TrueQuantSpec
+from vllm_nano_plugin.checkpoint.format.stored import StoredModule
 from vllm_nano_plugin.numerics.packing import pack, unpack
 from vllm_nano_plugin.numerics.rows import quantize_rows, with_half_scales
 

@@ -14,7 +14,7 @@ from vllm_nano_plugin import (
     quantize_checkpoint,
     train_draft,
 )
-from vllm_nano_plugin.checkpoint.tensor_files import TensorFiles
+from vllm_nano_plugin.checkpoint.io.tensor_files import TensorFiles
 from vllm_nano_plugin.cli import app
 
 from .support.drafts import write_prompts

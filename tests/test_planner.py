@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 
-from vllm_nano_plugin.checkpoint.counts import AnswerCounts
-from vllm_nano_plugin.speculation.planner import Planner
+from vllm_nano_plugin.checkpoint.read.counts import AnswerCounts
+from vllm_nano_plugin.draft_planner.planner import Planner
 
 PROMPT = 60
 

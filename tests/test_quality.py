@@ -12,9 +12,9 @@ from vllm_nano_plugin import (
     load_model,
     quantize_checkpoint,
 )
-from vllm_nano_plugin.checkpoint.reader import Checkpoint
+from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
 from vllm_nano_plugin.quantize import quality
-from vllm_nano_plugin.quantize.held_out import built_in_windows
+from vllm_nano_plugin.quantize.calibration.text import built_in_windows
 
 from .support.experts import saved_mixture
 from .support.folders import contents

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from vllm_nano_plugin import CheckpointError, OutputError, inspect_checkpoint, quantize_checkpoint
-from vllm_nano_plugin.checkpoint import writer
-from vllm_nano_plugin.checkpoint.staging import staged_folder
+from vllm_nano_plugin.checkpoint.write import writer
+from vllm_nano_plugin.checkpoint.write.staging import staged_folder
 
 from .support.folders import contents
 from .support.models import Folder, encode, tiny_model

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from vllm_nano_plugin import CheckpointError, OptionError, export_checkpoint, load_model, quantize_checkpoint
-from vllm_nano_plugin.checkpoint.reader import Checkpoint
+from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
 from vllm_nano_plugin.reference.modules import widen
 from vllm_nano_plugin.reference.streamed import streamed_model
 

@@ -4,7 +4,8 @@ import warnings
 from importlib import import_module
 from typing import Any
 
-from .after_import import after_import
+from wrapt import register_post_import_hook
+
 from .errors import CheckpointError, NanoError, OptionError, OutputError, TextError
 
 __version__ = "0.2.0"
@@ -16,14 +17,14 @@ _LAZY_NAMES = {
     "export_nunchaku": "export.qwen_image",
     "greedy_token_trace": "evaluate.agreement",
     "token_agreement": "evaluate.agreement",
-    "inspect_checkpoint": "checkpoint.summary",
-    "LookupProposer": "serving.speculation.v1.lookup",
+    "inspect_checkpoint": "checkpoint.read.summary",
+    "LookupProposer": "serving.spec_decode.v1.lookup",
     "load_model": "reference.loader",
-    "load_draft": "draft.storage",
-    "train_draft": "draft.train",
-    "MtpWrapper": "draft.module",
-    "MultiTokenPredictor": "draft.module",
-    "MultiTokenPredictorLayer": "draft.module",
+    "load_draft": "draft_training.storage",
+    "train_draft": "draft_training.train",
+    "MtpWrapper": "draft_training.module",
+    "MultiTokenPredictor": "draft_training.module",
+    "MultiTokenPredictorLayer": "draft_training.module",
     "quantize_checkpoint": "quantize.job",
     "NanoEmbedding": "reference.modules",
     "NanoInt8Linear": "reference.modules",
@@ -40,11 +41,11 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(f".{_LAZY_NAMES[name]}", __name__), name)
 
 
-def _register_with_transformers() -> None:
+def _register_with_transformers(_: object) -> None:
     try:
         import_module(".reference.hf_quantizer", __name__).register()
     except (ImportError, AttributeError) as error:  # this must not stop transformers from loading other models
         warnings.warn(f"from_pretrained cannot open Nano checkpoints in this transformers: {error}", stacklevel=1)
 
 
-after_import("transformers.quantizers.auto", _register_with_transformers)
+register_post_import_hook(_register_with_transformers, "transformers.quantizers.auto")

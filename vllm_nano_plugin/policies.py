@@ -8,13 +8,12 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from .checkpoint.architecture import Matrix, layer_holding
-from .checkpoint.experts import Experts
-from .checkpoint.find_experts import find_experts
-from .checkpoint.ledger import FLOAT_DTYPES
-from .checkpoint.policy import FP8_CAPABILITY, MODES, is_target, layer_of, normalize_mode
-from .checkpoint.schema import int8_spec
-from .checkpoint.stored import StoredModule
+from .checkpoint.format.policy import FP8_CAPABILITY, MODES, is_target, layer_of, normalize_mode
+from .checkpoint.format.schema import int8_spec
+from .checkpoint.format.stored import StoredModule
+from .checkpoint.format.tensor_checker import FLOAT_DTYPES
+from .checkpoint.model.architecture import Matrix, layer_holding
+from .checkpoint.model.experts import Experts, conversion_rules, find_experts
 from .errors import CheckpointError
 from .numerics.rows import quantize_rows
 from .reference.experts import split_experts
@@ -83,20 +82,20 @@ def _make_filter(model: nn.Module, policy: str) -> Callable[[nn.Module, str], bo
 def _name_filter(model: nn.Module, policy: str) -> Callable[[str], bool]:
     numbers = (layer_of(name) for name, _ in model.named_modules())
     last_layer = max((number for number in numbers if number is not None), default=None)
-    head = _head_name(model)
-    return lambda name: is_target(policy, name, last_layer, head)
+    lm_head = _head_name(model)
+    return lambda name: is_target(policy, name, last_layer, lm_head)
 
 
 def _target_experts(model: nn.Module, policy: str) -> list[Experts]:
     layers = {name: module for name, module in model.named_modules() if layer_holding(f"{name}.") == name}
     names = _name_filter(model, policy)
-    return [experts for experts in find_experts(model, layers) if names(experts.name)]
+    return [experts for experts in find_experts(layers, conversion_rules(model)) if names(experts.name)]
 
 
 def _head_name(model: nn.Module) -> str:
     """Wrappers move the head, and a model that is not transformers' own does not say where it is."""
-    head = getattr(model, "get_output_embeddings", lambda: None)()
-    names = (name for name, module in model.named_modules() if module is head or name.split(".")[-1] == "lm_head")
+    lm_head = getattr(model, "get_output_embeddings", lambda: None)()
+    names = (name for name, module in model.named_modules() if module is lm_head or name.split(".")[-1] == "lm_head")
     return min(names, key=len, default="lm_head")
 
 

@@ -128,7 +128,7 @@ def loaded(folder, **arguments):
     from vllm.model_executor.model_loader import get_model
     from vllm_ascend.ascend_forward_context import set_ascend_forward_context
 
-    from vllm_nano_plugin.serving.model_loader import loading_through_us
+    from vllm_nano_plugin.serving.worker.model_loader import loading_through_us
 
     with configured(folder, **arguments) as config:
         config.device_config.device = torch.device("cpu")

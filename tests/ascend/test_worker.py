@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from vllm_nano_plugin import greedy_token_trace, load_model, quantize_checkpoint
-from vllm_nano_plugin.checkpoint.counts import AnswerCounts
+from vllm_nano_plugin.checkpoint.read.counts import AnswerCounts
 
 from ..support.drafts import drafting, looking_up, one_layer_model, oracle_head
 from ..support.experts import saved_mixture

@@ -17,11 +17,11 @@ def assembly(kernel, types, constants, capability):
 
 
 for capability in (80, 90, 100, 120):
-    types = dict.fromkeys(("x", "residual", "gain", "rotation", "totals"), "*bf16")
+    types = dict.fromkeys(("x", "residual", "norm_weight", "rotation", "totals"), "*bf16")
     types |= {"codes": "*i8", "scales": "*fp32", "epsilon": "fp32"}
     constants = {"COLUMNS": 2560, "NORM": True, "BLOCK": 64, "BLOCKS": 16}
     assert "mma" in assembly(rotate_quantize_kernel, types, constants, capability)
-    constants |= {"NORM": False, "residual": None, "gain": None}
+    constants |= {"NORM": False, "residual": None, "norm_weight": None}
     assert "mma" in assembly(rotate_quantize_kernel, types, constants, capability)
 
     types = {"a_ptr": "*i8", "b_ptr": "*i8", "scale_a_ptr": "*fp32", "scale_b_ptr": "*fp32", "c_ptr": "*bf16"}

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(not (current_platform.is_cuda() or current_platf
 )
 def test_a_checkpoint_with_a_tied_table(family, options, logged, tmp_path, monkeypatch, nano_log):
     inspect_models_in_process()
-    for module in ("placement", "build"):
+    for module in ("quantization.placement", "models.build"):
         monkeypatch.setattr(f"vllm_nano_plugin.serving.{module}.current_backend", CudaBackend)
     with torch.device("cpu"):
         model = tiny_model(family, **ROTATABLE)

@@ -45,7 +45,7 @@ def transformers_classes_restored(monkeypatch):
 @pytest.fixture(autouse=True)
 def steps_of_equal_time(monkeypatch):
     """So that what is drafted does not depend on the machine."""
-    from vllm_nano_plugin.speculation.planner import Planner
+    from vllm_nano_plugin.draft_planner.planner import Planner
 
     begin = Planner.begin
 

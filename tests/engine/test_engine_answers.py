@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from vllm_nano_plugin import load_model
-from vllm_nano_plugin.checkpoint.reader import Checkpoint
-from vllm_nano_plugin.draft import engine_answers
-from vllm_nano_plugin.draft.answers import LEAST_TOKENS, Sampling
+from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
+from vllm_nano_plugin.draft_training import engine_answers
+from vllm_nano_plugin.draft_training.answers import LEAST_TOKENS, Sampling
 
 from ..support.models import IDS, encode, tiny_model
 

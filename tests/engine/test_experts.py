@@ -69,7 +69,7 @@ def test_stacks_that_this_familys_loader_may_not_know(tmp_path):
 @pytest.mark.skipif(IS_OLDEST, reason="vLLM 0.23's float experts do not run on every CPU")
 @pytest.mark.parametrize("family", ["granitemoe", pytest.param("gpt_oss", marks=pytest.mark.slow)])
 def test_experts_that_no_kernel_suits_are_float_and_right(family, tmp_path, nano_log, monkeypatch):
-    monkeypatch.setattr("vllm_nano_plugin.serving.experts.EXPERT_ACTIVATIONS", ())
+    monkeypatch.setattr("vllm_nano_plugin.serving.layers.experts.EXPERT_ACTIVATIONS", ())
     _, nano, expected = quantized(family, tmp_path)
     assert_close(served_logprobs(nano), expected, *LIMITS)
     assert "2 layers of experts are served in float, since their activation is" in nano_log.text

@@ -11,8 +11,8 @@ from vllm.transformers_utils.config import get_config
 from vllm_nano_plugin import export_checkpoint, load_model, quantize_checkpoint
 from vllm_nano_plugin.cli import app
 from vllm_nano_plugin.serving.fusion import describe_fusion
-from vllm_nano_plugin.serving.placement import Placement
-from vllm_nano_plugin.serving.plan import make_plan
+from vllm_nano_plugin.serving.quantization.placement import Placement
+from vllm_nano_plugin.serving.quantization.plan import make_plan
 
 from ..support.engine import engine, model_of, score, served_logprobs
 from ..support.families import engine_settings_for, float_share

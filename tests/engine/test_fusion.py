@@ -3,8 +3,8 @@ import torch
 
 from vllm_nano_plugin import load_model, quantize_checkpoint
 from vllm_nano_plugin.serving.compat import vllm_is
-from vllm_nano_plugin.serving.dataflow import sole_readers
 from vllm_nano_plugin.serving.fusion import AddRMSNormW8A8Quant
+from vllm_nano_plugin.serving.fusion.dataflow import sole_readers
 
 from ..support.engine import engine, model_of, score, served_logprobs
 from ..support.models import (

@@ -8,7 +8,7 @@ import vllm
 
 from vllm_nano_plugin.plugin import register
 from vllm_nano_plugin.serving import compat, patches
-from vllm_nano_plugin.serving.config import NanoConfig
+from vllm_nano_plugin.serving.quantization.config import NanoConfig
 
 from ..support.drafts import looking_up
 from ..support.engine import engine, generate, model_of, score, served_logprobs
@@ -162,7 +162,7 @@ def test_a_vllm_that_cannot_register_methods_still_serves_other_models(tmp_path,
     register()
     monkeypatch.delattr("vllm.model_executor.layers.quantization.register_quantization_config")
     for name in ("hooks", "unavailable"):
-        monkeypatch.delitem(sys.modules, f"vllm_nano_plugin.serving.{name}", raising=False)
+        monkeypatch.delitem(sys.modules, f"vllm_nano_plugin.serving.startup.{name}", raising=False)
     register.__wrapped__()
     model = tiny_model()
     with engine(Folder.of(model).save(tmp_path / "float")) as llm:

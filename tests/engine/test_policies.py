@@ -5,7 +5,7 @@ import torch
 import vllm
 
 from vllm_nano_plugin import load_model, quantize_checkpoint
-from vllm_nano_plugin.checkpoint.files import locate
+from vllm_nano_plugin.checkpoint.io.files import locate
 from vllm_nano_plugin.cli import app
 
 from ..support.data import SMOL

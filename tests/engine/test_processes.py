@@ -5,7 +5,7 @@ import torch
 import vllm
 
 from vllm_nano_plugin import greedy_token_trace
-from vllm_nano_plugin.checkpoint.counts import AnswerCounts
+from vllm_nano_plugin.checkpoint.read.counts import AnswerCounts
 
 from ..support.drafts import drafting, looking_up, one_layer_model, oracle_head
 from ..support.models import EVERY_KIND, IDS, Folder, assert_close, encode, logprobs, tiny_model

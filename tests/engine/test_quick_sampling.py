@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
-from vllm_nano_plugin.serving import quick_sampling
 from vllm_nano_plugin.serving.compat import WITH_V1_RUNNER, vllm_is
+from vllm_nano_plugin.serving.cpu import sampling as quick_sampling
 
 from ..support.engine import engine, generate
 from ..support.models import IDS, encode, tiny_model

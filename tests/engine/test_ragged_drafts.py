@@ -10,7 +10,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.attention.backends.cpu_attn import ops
 
-from vllm_nano_plugin.checkpoint.counts import AnswerCounts
+from vllm_nano_plugin.checkpoint.read.counts import AnswerCounts
 
 from ..support.drafts import acceptance, drafting, looking_up, one_layer_model, oracle_head, record_draft_lengths
 from ..support.engine import engine, generate
@@ -88,7 +88,7 @@ def test_only_a_long_context_is_shared_among_threads(target, monkeypatch):
         return schedule(**step)
 
     monkeypatch.setattr(ops, "cpu_attn_get_scheduler_metadata", watching)
-    monkeypatch.setattr("vllm_nano_plugin.serving.attention.LONGEST_WHOLE_CONTEXT", 21)
+    monkeypatch.setattr("vllm_nano_plugin.serving.cpu.attention.LONGEST_WHOLE_CONTEXT", 21)
     with engine(target) as llm:
         splits.clear()
         generate(llm, [TEXT[:20]], max_tokens=4, ignore_eos=True)

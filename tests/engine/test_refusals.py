@@ -6,9 +6,9 @@ import vllm.envs
 from vllm.platforms import current_platform
 
 from vllm_nano_plugin import NanoError
-from vllm_nano_plugin.serving import config, placement
 from vllm_nano_plugin.serving.compat import vllm_is
-from vllm_nano_plugin.serving.plan import make_plan
+from vllm_nano_plugin.serving.quantization import config, placement
+from vllm_nano_plugin.serving.quantization.plan import make_plan
 
 from ..support.drafts import looking_up
 from ..support.engine import engine, model_of, score, served_logprobs
@@ -87,7 +87,7 @@ def test_the_hub_is_not_asked_about_a_model_whose_config_it_has_supplied(hub, tm
     folder = with_files(tmp_path / "model", ["config.json"])
     (folder / "config.json").write_text('{"model_type": "unheard_of"}')
     hub.publish("acme/new", folder)
-    monkeypatch.delattr("vllm_nano_plugin.checkpoint.hub.list_files")
+    monkeypatch.delattr("vllm_nano_plugin.checkpoint.io.hub.list_files")
     with pytest.raises(ValueError, match="unheard_of"):
         served_logprobs("acme/new")
 

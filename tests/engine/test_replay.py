@@ -7,7 +7,7 @@ import pytest
 import torch
 from vllm.forward_context import get_forward_context
 
-from vllm_nano_plugin.serving.replay import replayer
+from vllm_nano_plugin.serving.cpu.replay import replayer
 
 from ..support.drafts import drafting, one_layer_model, oracle_head
 from ..support.engine import as_row, engine, generate, model_of

@@ -6,7 +6,7 @@ import pytest
 import torch
 from vllm import SamplingParams
 
-from vllm_nano_plugin.checkpoint.counts import AnswerCounts
+from vllm_nano_plugin.checkpoint.read.counts import AnswerCounts
 from vllm_nano_plugin.serving.compat import WITH_V1_RUNNER, vllm_is
 
 from ..support.drafts import acceptance, looking_up, one_layer_model
@@ -88,5 +88,5 @@ def test_random_mixtures_of_settings(seed, target):
 
 @pytest.mark.skipif(not vllm_is(WITH_V1_RUNNER), reason="the V1 runner's sampler")
 def test_so_it_is_under_rejection_sampling_as_on_an_accelerator(target, monkeypatch):
-    monkeypatch.setattr("vllm_nano_plugin.serving.speculation.v1.verify._can_be_split", lambda _: False)
+    monkeypatch.setattr("vllm_nano_plugin.serving.spec_decode.v1.verify._can_be_split", lambda _: False)
     test_the_end_of_text_is_allowed_exactly_at_the_least_length(target)

@@ -13,10 +13,10 @@ from vllm.model_executor.model_loader import base_loader, get_model_loader
 
 from vllm_nano_plugin import export_checkpoint, quantize_checkpoint
 from vllm_nano_plugin.serving import compat
-from vllm_nano_plugin.serving.build import begin_model, finish_model
-from vllm_nano_plugin.serving.experts import NanoExpertsMethod
 from vllm_nano_plugin.serving.fusion import describe_fusion
-from vllm_nano_plugin.serving.methods import NanoLinearMethod, TiedTableMethod
+from vllm_nano_plugin.serving.layers.experts import NanoExpertsMethod
+from vllm_nano_plugin.serving.layers.linear import NanoLinearMethod, TiedTableMethod
+from vllm_nano_plugin.serving.models.build import begin_model, finish_model
 
 from ..support.engine import inspect_models_in_process
 from ..support.models import EVERY_KIND, encode, tiny_model

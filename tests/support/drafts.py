@@ -5,8 +5,8 @@ import json
 import torch
 
 from vllm_nano_plugin import MtpWrapper, load_model
-from vllm_nano_plugin.checkpoint.reader import Checkpoint
-from vllm_nano_plugin.draft.storage import write_draft
+from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
+from vllm_nano_plugin.draft_training.storage import write_draft
 
 from .engine import generate, model_of
 from .models import randomize, tiny_model

@@ -14,7 +14,7 @@ import torch
 from transformers.quantizers import auto
 
 from vllm_nano_plugin import NanoError, convert_checkpoint, export_checkpoint, load_model, quantize_checkpoint
-from vllm_nano_plugin.checkpoint.reader import Checkpoint
+from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
 from vllm_nano_plugin.progress import Progress
 from vllm_nano_plugin.reference.streamed import streamed_model
 

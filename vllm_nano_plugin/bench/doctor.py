@@ -7,13 +7,14 @@ from importlib import metadata
 import torch
 
 from ..errors import NanoError, OptionError
-from ..kernels.base import Activations, Kernel, LayerConfig, set_tensors
+from ..kernels.base import Kernel, LayerConfig, set_tensors
 from ..kernels.experts import ExpertsConfig, ExpertsKernel, PortableExperts
 from ..kernels.portable import PortableKernel
 from ..kernels.selection import choose_kernel
 from ..numerics.rows import Rows, quantize_rows
+from ..numerics.schemes import Rounding
 from ..serving.backends import Backend
-from ..serving.backends.schemes import ModelTraits
+from ..serving.backends.base import ModelTraits
 from ..serving.patch import Patch
 from ..serving.patches import PATCHES
 from .layer_timing import EXAMPLE_SCALE, ModeTiming, loaded_layer, time_fusion
@@ -22,7 +23,7 @@ PACKAGES = ("vllm-nano-plugin", "vllm", "vllm-ascend", "torch", "torch-npu", "tr
 # Rounding to int8 and to bfloat16 gives about 0.005; a wrong argument or layout gives about 1.
 MAX_ERROR = 0.02
 _MAX_ROUNDING_ERROR = 0.002  # a few ties may fall the other way
-_MODES: tuple[Activations, ...] = ("weight_only", "dynamic", "static")
+_MODES: tuple[Rounding, ...] = ("weight_only", "dynamic", "static")
 _HIDDEN, _TOKENS, _EPSILON = 2048, 5, 1e-6
 _EXPERTS, _EXPERTS_A_TOKEN, _EXPERT_SIZES = 8, 2, (512, 256)
 _WIDE_HEAD = (66560, 128)  # more rows than Ascend's matmuls take at once
@@ -70,7 +71,8 @@ def diagnose(backend: Backend, device: torch.device) -> Diagnosis:
     )
     base = LayerConfig(_HIDDEN, _HIDDEN, torch.float16, backend.device_type, "weight_only")
     scheme = backend.default_scheme(ModelTraits()).scheme
-    modes = dict.fromkeys((*_MODES, scheme.after_norm, scheme.other, scheme.head))
+    rules = {"after a norm": scheme.after_norm, "other": scheme.other, "head": scheme.lm_head}
+    modes = dict.fromkeys((*_MODES, *(rule.rounding for rule in rules.values())))
     checks = [_check_rounding(device)]
     declined: dict[str, None] = {}
     for kernel_class in backend.kernels or (PortableKernel,):
@@ -88,16 +90,14 @@ def diagnose(backend: Backend, device: torch.device) -> Diagnosis:
                     checks += _check_kernel(backend, kernel_class(config), rows, device)
     for dtype in (torch.float16, torch.bfloat16):
         try:
-            kernel = backend.experts_kernel(ExpertsConfig(*_EXPERT_SIZES, dtype, backend.device_type, scheme.other))
+            kernel = backend.experts_kernel(
+                ExpertsConfig(*_EXPERT_SIZES, dtype, backend.device_type, scheme.other.rounding)
+            )
         except OptionError as reason:
             declined[str(reason)] = None
         else:
             checks.append(_check_experts(kernel, device))
-    defaults = {
-        "after a norm": replace(base, activations=scheme.after_norm, rotated=scheme.rotates_after_norm),
-        "other": replace(base, activations=scheme.other, rotated=scheme.rotates_other),
-        "head": replace(base, activations=scheme.head),
-    }
+    defaults = {name: replace(base, activations=rule.rounding, rotated=rule.rotated) for name, rule in rules.items()}
     chosen = {
         layers: f"{choose_kernel(config, backend.kernels).kernel.name} ({config.mode})"
         for layers, config in defaults.items()
@@ -131,19 +131,21 @@ def _check_rounding(device: torch.device) -> Check:
 def _operations(kernel: Kernel, rows: Rows, device: torch.device) -> dict[str, Callable[[], torch.Tensor]]:
     config, generator = kernel.config, torch.Generator().manual_seed(1)
     shapes = [(_TOKENS, config.columns)] * 2 + [(config.columns,), (config.rows,)]
-    x, residual, gain, bias = (torch.randn(shape, generator=generator).to(device, config.dtype) for shape in shapes)
-    gain, layer = 1 + gain / 8, loaded_layer(kernel, rows, device)
+    x, residual, norm_weight, bias = (
+        torch.randn(shape, generator=generator).to(device, config.dtype) for shape in shapes
+    )
+    norm_weight, layer = 1 + norm_weight / 8, loaded_layer(kernel, rows, device)
     if config.is_table:
         ids = torch.tensor([0, 77, config.rows - 1], device=device)
         return {"embedding": lambda: kernel.lookup(layer, ids), "head": lambda: kernel.linear(layer, x, None)}
 
     def fused() -> torch.Tensor:
-        rounded, total = kernel.norm_quantize(layer, x, residual.clone(), gain, _EPSILON)
+        rounded, total = kernel.norm_quantize(layer, x, residual.clone(), norm_weight, _EPSILON)
         return torch.cat([kernel.multiply(layer, rounded, bias), total], dim=-1)
 
     def unfused() -> torch.Tensor:
         total = x + residual.clone()
-        normed = torch.nn.functional.rms_norm(total, gain.shape, gain, _EPSILON)
+        normed = torch.nn.functional.rms_norm(total, norm_weight.shape, norm_weight, _EPSILON)
         return torch.cat([kernel.linear(layer, normed, bias), total], dim=-1)
 
     operations = {config.mode: lambda: kernel.linear(layer, x, bias), "unfused": unfused}

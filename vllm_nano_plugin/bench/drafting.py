@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..checkpoint import files
-from ..checkpoint.counts import COUNTS_FILE
-from ..checkpoint.draft import open_draft
-from ..checkpoint.reader import Checkpoint
-from ..checkpoint.schema import QUANT_METHOD
+from ..checkpoint.format.schema import QUANT_METHOD
+from ..checkpoint.io import files
+from ..checkpoint.read.counts import COUNTS_FILE
+from ..checkpoint.read.draft_head import open_draft
+from ..checkpoint.read.reader import Checkpoint
 from ..corpus.samples import TextFile
 from ..corpus.tokens import load_tokenizer, read_prompts
+from ..draft_planner.planner import GATED_LENGTH
 from ..progress import Progress
-from ..serving.engine import lookup_config
-from ..speculation.planner import GATED_LENGTH
+from ..serving.offline.engine import lookup_config
 from .process import EngineProcess
 from .rounds import Rate
 from .turns import MAX_ANSWER_TOKENS, Run, answer_in_turns, record_small_steps

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
-from ..checkpoint.schema import QUANT_METHOD
-from ..serving.engine import kernel_names, sampling
+from ..checkpoint.format.schema import QUANT_METHOD
+from ..serving.offline.engine import kernel_names, sampling
 from .doctor import Check
 from .process import EngineProcess
 

@@ -74,15 +74,15 @@ def _inputs(tokens: int, config: LayerConfig, device: torch.device) -> list[torc
 
 
 def _fused(
-    backend: Backend, kernel: Kernel, layer: Layer, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor
+    backend: Backend, kernel: Kernel, layer: Layer, x: torch.Tensor, residual: torch.Tensor, norm_weight: torch.Tensor
 ) -> torch.Tensor:
-    return kernel.multiply(layer, kernel.norm_quantize(layer, x, residual, gain, _EPSILON)[0], None)
+    return kernel.multiply(layer, kernel.norm_quantize(layer, x, residual, norm_weight, _EPSILON)[0], None)
 
 
 def _unfused(
-    backend: Backend, kernel: Kernel, layer: Layer, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor
+    backend: Backend, kernel: Kernel, layer: Layer, x: torch.Tensor, residual: torch.Tensor, norm_weight: torch.Tensor
 ) -> torch.Tensor:
-    return kernel.linear(layer, backend.add_norm(x, residual, gain, _EPSILON), None)
+    return kernel.linear(layer, backend.add_norm(x, residual, norm_weight, _EPSILON), None)
 
 
 def _microseconds(step: Callable[[], torch.Tensor]) -> float:

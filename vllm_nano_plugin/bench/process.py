@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..serving import engine_process
-from ..serving.engine import kernel_names, served_model
+from ..serving.offline import engine_process
+from ..serving.offline.engine import kernel_names, served_model
 from .workloads import Decode
 
 

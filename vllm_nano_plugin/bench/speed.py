@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint import files
-from ..checkpoint.manifest import float_config
-from ..checkpoint.reader import Checkpoint
-from ..checkpoint.schema import QUANT_METHOD
-from ..checkpoint.staging import writing_to_temporary_folder
-from ..checkpoint.writer import write_json
+from ..checkpoint.format.manifest import float_config
+from ..checkpoint.format.schema import QUANT_METHOD
+from ..checkpoint.io import files
+from ..checkpoint.io.files import writing_to_temporary_folder
+from ..checkpoint.read.reader import Checkpoint
+from ..checkpoint.write.writer import write_json
 from ..progress import Progress
 from .process import EngineProcess, Footprint
 from .rounds import Rate, take_turns

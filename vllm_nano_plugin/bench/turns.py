@@ -8,9 +8,9 @@ from uuid import uuid4
 
 import torch
 
-from ..serving.engine import sampling
-from ..serving.replay.step import MAX_TOKENS, MAX_TOKENS_A_REQUEST
-from ..speculation.planner import is_usual_size
+from ..draft_planner.planner import is_usual_size
+from ..serving.cpu.replay.step import MAX_TOKENS, MAX_TOKENS_A_REQUEST
+from ..serving.offline.engine import sampling
 from .process import EngineProcess
 
 MAX_ANSWER_TOKENS = 128

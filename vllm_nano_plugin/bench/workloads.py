@@ -8,7 +8,7 @@ from typing import Any
 from uuid import uuid4
 
 from ..errors import NanoError
-from ..serving.engine import sampling
+from ..serving.offline.engine import sampling
 
 DECODE_PROMPT_TOKENS = 4
 

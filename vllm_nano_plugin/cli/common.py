@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from ..errors import OptionError
+from ..numerics.schemes import Preset
 
 Out = Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the model in OUT. Your own files there stay.")]
@@ -17,10 +18,7 @@ Copy = Annotated[
     list[str] | None,
     typer.Option(metavar="PATTERN", help="Also copy these files or folders of the source, as in '*.png'; repeatable."),
 ]
-Activations = Annotated[
-    Literal["auto", "weight_only", "fused", "dynamic", "static", "rotated", "fused_rotated"] | None,
-    typer.Option(case_sensitive=False, help="The serving option of this name."),
-]
+Activations = Annotated[Preset | None, typer.Option(case_sensitive=False, help="The serving option of this name.")]
 Policy = Annotated[
     Literal["all", "full", "state_safe"] | None,
     typer.Option(case_sensitive=False, help="Every module; the MLPs and the head; or the last MLP and the head."),

@@ -33,9 +33,9 @@ def train(
     overwrite: Overwrite = False,
 ) -> None:
     """Distil an MTP draft head from a model. Run the same command again to resume."""
-    from ..draft.train import train_draft
+    from ..draft_planner.planner import GATED_LENGTH
+    from ..draft_training.train import train_draft
     from ..numerics.devices import best_device
-    from ..speculation.planner import GATED_LENGTH
 
     result = train_draft(
         model,

@@ -36,7 +36,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Show what quantizing cost: perplexity, KL divergence, agreement and size."""
-    from ..checkpoint.staging import staged_file
+    from ..checkpoint.write.staging import staged_file
     from ..evaluate.job import evaluate_checkpoint
     from ..evaluate.report import render_page, summary_rows
 
@@ -74,7 +74,7 @@ def evaluate(
 
 
 def _engine_starter(options: dict[str, Any], dtype: str | None) -> Callable[[str, int], Any]:
-    from ..checkpoint.schema import QUANT_METHOD
-    from ..serving.engine import EngineScorer
+    from ..checkpoint.format.schema import QUANT_METHOD
+    from ..serving.offline.engine import EngineScorer
 
     return partial(EngineScorer, dtype=dtype, quantization=QUANT_METHOD, hf_overrides={"nano": options})

@@ -7,7 +7,7 @@ import typer
 from .common import AsJson, Revision, print_json, print_table
 
 if TYPE_CHECKING:
-    from ..checkpoint.summary import CheckpointSummary
+    from ..checkpoint.read.summary import CheckpointSummary
 
 
 def inspect(
@@ -16,7 +16,7 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Validate a Nano checkpoint and show what it holds."""
-    from ..checkpoint.summary import inspect_checkpoint
+    from ..checkpoint.read.summary import inspect_checkpoint
 
     (print_json if as_json else print_summary)(inspect_checkpoint(folder, revision=revision))
 

@@ -48,7 +48,7 @@ def quantize(
     """Make a Nano checkpoint from a float model."""
     from rich.filesize import decimal
 
-    from ..checkpoint.publish import describe_left_out
+    from ..checkpoint.write.publish import describe_left_out
     from ..quantize.job import quantize_checkpoint
 
     result = quantize_checkpoint(

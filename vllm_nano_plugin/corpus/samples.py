@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..checkpoint.files import PathLike, user_path
+from ..checkpoint.io.files import PathLike, user_path
 from ..errors import TextError
 from .json_values import JsonReader, naming_the_line
 from .records import FORMS, Sample, holds_records, samples_in

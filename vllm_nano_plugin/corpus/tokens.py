@@ -12,7 +12,7 @@ import torch
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
-from ..checkpoint.reader import Checkpoint
+from ..checkpoint.read.reader import Checkpoint
 from ..errors import CheckpointError, TextError
 from .records import Chat, Sample
 from .samples import TextFile

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from ..checkpoint import hub
-from ..checkpoint.files import PathLike, user_path
-from ..checkpoint.origin import read_record
-from ..checkpoint.overwrite import protect_inputs
-from ..checkpoint.reader import Checkpoint
+from ..checkpoint.format.origin import read_record
+from ..checkpoint.io import hub
+from ..checkpoint.io.files import PathLike, user_path
+from ..checkpoint.read.reader import Checkpoint
+from ..checkpoint.write.overwrite import protect_inputs
 from ..corpus.samples import TextFile
 from ..corpus.tokens import WINDOW_TOKENS, load_tokenizer, model_windows
 from ..errors import CheckpointError
@@ -94,7 +94,7 @@ def evaluate_checkpoint(
     for output in outputs:
         protect_inputs(output, [text, *source.input_files, *other.input_files])
     for checkpoint in (source, other):
-        checkpoint.manifest.architecture.require_head(checkpoint.folder, "comparing predictions")
+        checkpoint.manifest.architecture.require_lm_head(checkpoint.folder, "comparing predictions")
     sizes = [checkpoint.manifest.architecture.vocabulary_size for checkpoint in (source, other)]
     if sizes[0] != sizes[1]:
         raise CheckpointError(

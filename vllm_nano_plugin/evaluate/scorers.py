@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import torch
 
-from ..checkpoint.inventory import decoder_layers
-from ..checkpoint.reader import Checkpoint
+from ..checkpoint.model.inventory import decoder_layers
+from ..checkpoint.read.reader import Checkpoint
 from ..reference.loader import build_model
 from .agreement import greedy_token_trace
 

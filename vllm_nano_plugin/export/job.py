@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ..checkpoint.files import CONFIG, PathLike
-from ..checkpoint.manifest import SMOOTHED_KEY, float_config
-from ..checkpoint.origin import Step
-from ..checkpoint.overwrite import check_target
-from ..checkpoint.publish import describe_left_out, publishing
-from ..checkpoint.reader import Checkpoint
-from ..checkpoint.stored import StoredModule
-from ..checkpoint.writer import write_json, write_weights
+from ..checkpoint.format.manifest import SMOOTHED_KEY, float_config
+from ..checkpoint.format.origin import Step
+from ..checkpoint.format.stored import StoredModule
+from ..checkpoint.io.files import CONFIG, PathLike
+from ..checkpoint.read.reader import Checkpoint
+from ..checkpoint.write.overwrite import check_target
+from ..checkpoint.write.publish import describe_left_out, publishing
+from ..checkpoint.write.writer import write_json, write_weights
 from ..errors import CheckpointError, OptionError
 from ..progress import Progress
 from .layouts import LAYOUTS, Layout
@@ -46,13 +46,13 @@ def export_checkpoint(
         config[SMOOTHED_KEY] = True
     with publishing(out, overwrite, source, copy) as output:
         write_weights(
-            output.folder, _tensors(source, layout, reporter), stem=layout.weights_stem, spelling=layout.spelling
+            output.folder, _tensors(source, layout, reporter), stem=layout.weights_stem, name_map=layout.name_map
         )
         layout.write_description(output.folder)
         write_json(output.folder / CONFIG, config)
         usage = f"## Serving\n\nWith this model's name or folder as `MODEL`:\n\n    {layout.serve_command}\n"
-        output.describe(Step("export", {"format": format}), None, usage)
-    for line in describe_left_out(output.companions.left_out):
+        output.describe(Step("export", {"format": format}), usage)
+    for line in describe_left_out(output.side_files.left_out):
         reporter.say(line)
     return losses
 

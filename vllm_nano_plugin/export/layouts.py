@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from ..checkpoint.architecture import fused_name
-from ..checkpoint.experts import DOWN, split_module
-from ..checkpoint.files import MODELSLIM_DESCRIPTION, MODELSLIM_STEM
-from ..checkpoint.reader import Checkpoint
-from ..checkpoint.schema import ExpertsLayout, TrueQuantSpec
-from ..checkpoint.stored import StoredModule
-from ..checkpoint.weight_files import NOT_FOR_TRANSFORMERS
-from ..checkpoint.writer import write_json
+from ..checkpoint.format.schema import ExpertsLayout, TrueQuantSpec
+from ..checkpoint.format.stored import StoredModule
+from ..checkpoint.io.files import MODELSLIM_DESCRIPTION, MODELSLIM_STEM
+from ..checkpoint.model.architecture import fused_name
+from ..checkpoint.model.experts import DOWN, split_module
+from ..checkpoint.read.config import NOT_FOR_TRANSFORMERS
+from ..checkpoint.read.reader import Checkpoint
+from ..checkpoint.write.writer import write_json
 from ..numerics.activations import StaticScale
 from ..numerics.rotation import rotate
 from ..numerics.rows import Rows, row_blocks
@@ -34,7 +34,7 @@ class Layout:
     serve_command = "vllm serve MODEL"
 
     def __init__(self, source: Checkpoint) -> None:
-        self.source, self.manifest, self.spelling = source, source.manifest, source.spelling
+        self.source, self.manifest, self.name_map = source, source.manifest, source.name_map
         self.int8: set[str] = set()  # the modules that stay int8
         self.float_dtype = torch.float32
 
@@ -101,7 +101,7 @@ class _W8A8Layout(Layout):
                 self.int8 -= set(architecture.experts[name].modules())
             else:
                 layouts[name] = _int8_layout(self.manifest.expert_layouts[name])
-        self.spelling = source.spelling.with_layouts(layouts)
+        self.name_map = source.name_map.with_layouts(layouts)
 
     def _can_be_int8(self, module: str) -> bool:
         """Outside the layers, vLLM builds many families' heads and projections in float, whatever the files say."""
@@ -116,13 +116,13 @@ class _W8A8Layout(Layout):
 
     def losses(self) -> Iterator[str]:
         yield from super().losses()
-        modules, head = self.manifest.modules, self.manifest.architecture.head
+        modules, lm_head = self.manifest.modules, self.manifest.architecture.lm_head
         dtype = str(self.float_dtype).removeprefix("torch.")
         if self.tables & modules.keys():
             yield f"the int8 embedding{' and its tied head' * self.manifest.tied} will be written as {dtype}."
-        if head in modules:
+        if lm_head in modules:
             yield f"the int8 head will be written as {dtype}."
-        widened = set(modules) - self.int8 - self.tables - {head}
+        widened = set(modules) - self.int8 - self.tables - {lm_head}
         if experts := {name for name in widened if self.manifest.architecture.is_expert(name)}:
             yield f"the experts will be written as {dtype}, since int8 ones have no biases in this format."
         if others := sorted(widened - experts):
@@ -217,7 +217,7 @@ class CompressedTensorsLayout(_W8A8Layout):
             if architecture.is_expert(module):
                 names.add(_experts_pattern(architecture.experts[split_module(module)[0]].layer))
             else:
-                names |= {module, self.spelling.of_module(module)}
+                names |= {module, self.name_map.of_module(module)}
         return sorted(names)
 
 
@@ -275,14 +275,14 @@ class AscendLayout(_W8A8Layout):
         floats += [f"{name}.weight" for name in architecture.matrices]
         floats += [f"{name}.bias" for name, matrix in architecture.matrices.items() if matrix.has_bias]
         schemes = dict.fromkeys(floats, "FLOAT") | self._written
-        spelled = {self.spelling.of_tensor(name): scheme for name, scheme in schemes.items()}
+        spelled = {self.name_map.of_tensor(name): scheme for name, scheme in schemes.items()}
         # vllm-ascend looks a fused layer up by its own name, unless it knows that family's parts.
         for group in architecture.fused_groups():
-            parent, _, leaf = self.spelling.of_module(group[0]).rpartition(".")
+            parent, _, leaf = self.name_map.of_module(group[0]).rpartition(".")
             spelled.setdefault(f"{parent}.{fused_name(leaf)}.weight", schemes[f"{group[0]}.weight"])
         for name in architecture.experts:
             module = f"{name}.0.{DOWN}"
-            spelled[f"{self.spelling.layouts[name].stem}.weight"] = schemes[f"{module}.weight"]
+            spelled[f"{self.name_map.layouts[name].stem}.weight"] = schemes[f"{module}.weight"]
         header = {"version": "1.0.0", "model_quant_type": "W8A8" if self.manifest.has_static_scales else "W8A8_DYNAMIC"}
         write_json(folder / MODELSLIM_DESCRIPTION, header | spelled)
 

@@ -12,16 +12,16 @@ from pydantic import BaseModel, Field
 from safetensors.torch import load_file, save_file
 
 from .. import nunchaku
-from ..checkpoint import files
-from ..checkpoint.architecture import MAX_LAYERS, Size
-from ..checkpoint.ledger import FLOAT_DTYPES
-from ..checkpoint.overwrite import check_target, output_path
-from ..checkpoint.snapshot import Snapshot
-from ..checkpoint.staging import staged_file, staged_folder
-from ..checkpoint.tensor_files import TensorFiles
-from ..checkpoint.validation import parse
-from ..checkpoint.weight_files import weight_files
-from ..checkpoint.writer import write_json
+from ..checkpoint.format.tensor_checker import FLOAT_DTYPES
+from ..checkpoint.io import files
+from ..checkpoint.io.snapshot import Snapshot
+from ..checkpoint.io.tensor_files import TensorFiles
+from ..checkpoint.io.validation import parse
+from ..checkpoint.io.weight_files import weight_files
+from ..checkpoint.model.architecture import MAX_LAYERS, Size
+from ..checkpoint.write.overwrite import check_target, output_path
+from ..checkpoint.write.staging import staged_file, staged_folder
+from ..checkpoint.write.writer import write_json
 from ..errors import CheckpointError, NanoError, OptionError, OutputError
 from ..numerics.devices import check_device
 from ..progress import Progress

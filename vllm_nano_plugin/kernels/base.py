@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import nn
@@ -10,13 +10,7 @@ from torch import nn
 from ..numerics.activations import StaticScale
 from ..numerics.rotation import hadamard, rotate
 from ..numerics.rows import Rows, with_half_scales
-
-# How a layer's input reaches the matmul:
-#   weight_only  unrounded, or as two int8 terms, which is as good
-#   outliers     int8 with one scale a token, its few largest values keeping a second term
-#   dynamic      int8 with one scale a token
-#   static       int8 with a calibrated scale and offset
-Activations = Literal["weight_only", "outliers", "dynamic", "static"]
+from ..numerics.schemes import Rounding
 
 # Any module. Before `prepare` it has `qweight`, int8 [N, K], and `weight_scale`, float32 [N, 1].
 Layer = Any
@@ -28,7 +22,7 @@ class LayerConfig:
     columns: int
     dtype: torch.dtype
     device_type: str
-    activations: Activations
+    activations: Rounding
     is_table: bool = False  # an embedding, whose rows are looked up, and perhaps the head as well
     static: StaticScale | None = None  # given exactly when `activations` is static
     may_narrow: bool = True  # whether rows whose values fit in fewer bits may be kept in fewer
@@ -111,7 +105,7 @@ class Kernel(ABC):
         return "the linear is weight-only" if self.config.activations == "weight_only" else None
 
     def norm_quantize(
-        self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float
+        self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, norm_weight: torch.Tensor, epsilon: float
     ) -> tuple[Quantized, torch.Tensor]:
         """RMSNorm of `x + residual`, rounded for `multiply`, and that sum. `residual` may be overwritten."""
         raise NotImplementedError

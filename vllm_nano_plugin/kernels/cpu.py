@@ -75,9 +75,9 @@ class NativeKernel(Kernel):
         return native.cpu_linear(x.gate_up, layer.qweight, bias, self.config.rows, True)
 
     def norm_quantize(
-        self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float
+        self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, norm_weight: torch.Tensor, epsilon: float
     ) -> tuple[Quantized, torch.Tensor]:
-        tokens, residual = native.cpu_norm_encode(x, residual, gain, epsilon, layer.qweight, self._token_bytes)
+        tokens, residual = native.cpu_norm_encode(x, residual, norm_weight, epsilon, layer.qweight, self._token_bytes)
         return Quantized(tokens), residual
 
     def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:

@@ -12,8 +12,9 @@ from torch.nn import functional
 from ..numerics.activations import quantize_per_token
 from ..numerics.rotation import rotate
 from ..numerics.rows import Rows, multiply_rows
+from ..numerics.schemes import Rounding
 from . import native
-from .base import Activations, Layer, LayerConfig, set_tensors
+from .base import Layer, LayerConfig, set_tensors
 from .cpu import NativeKernel
 from .ops import opaque
 
@@ -34,7 +35,7 @@ class ExpertsConfig:
     intermediate_size: int  # on this rank
     dtype: torch.dtype
     device_type: str
-    activations: Activations
+    activations: Rounding
     function: str = "silu"  # one of EXPERT_ACTIVATIONS
     may_narrow: bool = False
     rotated: bool = False

@@ -167,20 +167,25 @@ def cpu_linear(
 
 
 @opaque(
-    lambda x, residual, gain, epsilon, matrix, token_bytes: (
+    lambda x, residual, norm_weight, epsilon, matrix, token_bytes: (
         x.new_empty((x.shape[0], token_bytes), dtype=torch.int8),
         x.new_empty(x.shape),
     )
 )
 def cpu_norm_encode(
-    x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float, matrix: torch.Tensor, token_bytes: int
+    x: torch.Tensor,
+    residual: torch.Tensor,
+    norm_weight: torch.Tensor,
+    epsilon: float,
+    matrix: torch.Tensor,
+    token_bytes: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row of the first result is a token as csrc/nano.h lays it out."""
     x, residual = x.contiguous(), residual.contiguous()
     (count, width), dtype = x.shape, x.dtype
     tokens, total = x.new_empty((count, token_bytes), dtype=torch.int8), torch.empty_like(x)
     source = (*_packed(matrix), _DTYPES[dtype], _address(x), count, width)
-    norm = (_vector_address(gain, width, dtype), epsilon, _vector_address(residual, count * width, dtype))
+    norm = (_vector_address(norm_weight, width, dtype), epsilon, _vector_address(residual, count * width, dtype))
     _run("nano_norm_encode", *source, *norm, total.data_ptr(), tokens.data_ptr(), token_bytes)
     return tokens, total
 
@@ -224,9 +229,14 @@ def cpu_experts(
     return out
 
 
-@opaque(lambda x, residual, gain, epsilon, isa: (x.new_empty(x.shape), x.new_empty(0 if residual is None else x.shape)))
+@opaque(
+    lambda x, residual, norm_weight, epsilon, isa: (
+        x.new_empty(x.shape),
+        x.new_empty(0 if residual is None else x.shape),
+    )
+)
 def cpu_norm(
-    x: torch.Tensor, residual: torch.Tensor | None, gain: torch.Tensor, epsilon: float, isa: int
+    x: torch.Tensor, residual: torch.Tensor | None, norm_weight: torch.Tensor, epsilon: float, isa: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """RMSNorm of `x + residual` over the last dimension, and that sum if there is a residual."""
     out, total = x.new_empty(x.shape), x.new_empty(0 if residual is None else x.shape)
@@ -237,6 +247,6 @@ def cpu_norm(
     heads = x if is_in_place else x.contiguous().view(-1, 1, width)
     _require(heads.is_cpu)
     source = _DTYPES[dtype], heads.data_ptr(), len(heads), heads.stride(0), heads.shape[1], width
-    norm = _vector_address(gain, width, dtype), epsilon, _vector_address(residual, x.numel(), dtype)
+    norm = _vector_address(norm_weight, width, dtype), epsilon, _vector_address(residual, x.numel(), dtype)
     _run("nano_norm", isa, *source, *norm, total.data_ptr(), out.data_ptr())
     return out, total

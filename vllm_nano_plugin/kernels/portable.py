@@ -39,9 +39,9 @@ class PortableKernel(Kernel):
         return self.config.activations in ("weight_only", "outliers")
 
     def norm_quantize(
-        self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float
+        self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, norm_weight: torch.Tensor, epsilon: float
     ) -> tuple[Quantized, torch.Tensor]:
-        normed, residual = add_rms_norm(x, residual, gain, epsilon)
+        normed, residual = add_rms_norm(x, residual, norm_weight, epsilon)
         return self._quantize(normed), residual
 
     def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:

@@ -3,6 +3,7 @@
 A row's scale is free to be a little coarser than it must, and some choice puts those few weights nearly on the grid.
 """
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ class HeavyColumns(NamedTuple):
     importance: torch.Tensor
 
     @classmethod
-    def after_norm(cls, parts: list[torch.Tensor]) -> "HeavyColumns | None":
+    def after_norm(cls, parts: Collection[torch.Tensor]) -> "HeavyColumns | None":
         """From the gain and any bias of the norm that makes the head's input, so it needs no text."""
         if not parts:
             return None

@@ -7,25 +7,25 @@ from pathlib import Path
 
 import torch
 
-from ..checkpoint import files
-from ..checkpoint.foreign import is_modelslim
-from ..checkpoint.fp8 import is_fp8
-from ..checkpoint.manifest import Manifest
-from ..checkpoint.origin import Step, used_options
-from ..checkpoint.overlay import Overlay, open_overlay
-from ..checkpoint.overwrite import check_target, protect_inputs
-from ..checkpoint.policy import plan
-from ..checkpoint.publish import Source, describe_left_out, nano_usage, publishing
-from ..checkpoint.reader import Checkpoint
-from ..checkpoint.schema import with_static
-from ..checkpoint.snapshot import Snapshot
-from ..checkpoint.stream import assemble, quantize_entries, without_tied_head
-from ..checkpoint.summary import CheckpointSummary, inspect_checkpoint
-from ..checkpoint.writer import write_checkpoint
+from ..checkpoint.format.fp8 import is_fp8
+from ..checkpoint.format.manifest import Manifest
+from ..checkpoint.format.origin import Step, used_options
+from ..checkpoint.format.policy import plan
+from ..checkpoint.format.schema import with_static
+from ..checkpoint.format.stream import assemble, quantize_entries, without_tied_lm_head
+from ..checkpoint.io import files
+from ..checkpoint.io.snapshot import Snapshot
+from ..checkpoint.read.foreign import is_modelslim
+from ..checkpoint.read.foreign_checkpoint import ForeignCheckpoint
+from ..checkpoint.read.overlay import Overlay, open_overlay
+from ..checkpoint.read.reader import Checkpoint, read_final_norm
+from ..checkpoint.read.summary import CheckpointSummary, inspect_checkpoint
+from ..checkpoint.write.overwrite import check_target, protect_inputs
+from ..checkpoint.write.publish import SourceModel, describe_left_out, publishing
+from ..checkpoint.write.writer import write_checkpoint
 from ..errors import CheckpointError, OptionError
 from ..numerics.heavy_columns import HeavyColumns
 from ..progress import Progress
-from .adopt import ForeignCheckpoint
 from .job import open_float_model
 
 
@@ -51,19 +51,19 @@ def convert_checkpoint(
     overlay_files = Snapshot([path] if path.is_file() else [path / files.OVERLAY_SPEC, path / files.OVERLAY_WEIGHTS])
 
     def write(
-        held: Manifest, tensors: Iterable[tuple[str, torch.Tensor]], model: Source, where: str
+        held: Manifest, tensors: Iterable[tuple[str, torch.Tensor]], model: SourceModel, where: str
     ) -> CheckpointSummary:
         target = _sharing_static_scales(plan(held)) if quantize_rest else held
-        norm = [model.tensors.read(name) for name in held.architecture.final_norm if name in model.tensors.headers]
-        entries = without_tied_head(held, assemble(held, tensors, where), where)
-        entries = quantize_entries(target, entries, HeavyColumns.after_norm(norm))
+        norm = read_final_norm(held, model.tensors) if quantize_rest else {}
+        entries = without_tied_lm_head(held, assemble(held, tensors, where), where)
+        entries = quantize_entries(target, entries, HeavyColumns.after_norm(norm.values()))
         protect_inputs(out, [path, *overlay_files.paths])
         with publishing(out, overwrite, model, copy) as output:
-            write_checkpoint(output.folder, entries, target, model.config, model.spelling)
-            output.describe(Step("convert", used_options(quantize_rest=quantize_rest)), None, nano_usage(target))
+            write_checkpoint(output.folder, entries, target, model.config, model.name_map)
+            output.describe_nano(Step("convert", used_options(quantize_rest=quantize_rest)), target)
             summary = inspect_checkpoint(output.folder)
             overlay_files.require_unchanged()
-        for line in describe_left_out(output.companions.left_out):
+        for line in describe_left_out(output.side_files.left_out):
             reporter.say(line)
         return replace(summary, path=str(out))
 

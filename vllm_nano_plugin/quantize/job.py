@@ -9,28 +9,28 @@ from typing import Literal
 import torch
 from rich.filesize import decimal
 
-from ..checkpoint.files import PathLike, user_path
-from ..checkpoint.manifest import Manifest
-from ..checkpoint.origin import Step, digest, used_options
-from ..checkpoint.overwrite import check_target
-from ..checkpoint.policy import Selection, plan
-from ..checkpoint.publish import nano_usage, publishing
-from ..checkpoint.reader import Checkpoint
-from ..checkpoint.stored import Entry
-from ..checkpoint.summary import CheckpointSummary, inspect_checkpoint
-from ..checkpoint.writer import DEFAULT_SHARD_BYTES, write_checkpoint
+from ..checkpoint.format.manifest import Manifest
+from ..checkpoint.format.origin import Step, digest, used_options
+from ..checkpoint.format.policy import Selection, plan
+from ..checkpoint.format.stored import Entry
+from ..checkpoint.io.files import PathLike, user_path
+from ..checkpoint.read.reader import Checkpoint
+from ..checkpoint.read.summary import CheckpointSummary, inspect_checkpoint
+from ..checkpoint.write.overwrite import check_target
+from ..checkpoint.write.publish import publishing
+from ..checkpoint.write.writer import DEFAULT_SHARD_BYTES, write_checkpoint
 from ..corpus.samples import TextFile
 from ..errors import CheckpointError, OptionError
 from ..numerics.rotation import BLOCK
 from ..progress import Progress
-from .budget import WIDTHS, Budget
-from .calibrated import Calibration
-from .held_out import split_text
-from .needs import calibration_memory, output_sizes, require_disk
-from .own_text import passage_lengths, write_passages
+from .calibration.budget import WIDTHS, Budget
+from .calibration.own_text import passage_lengths, write_passages
+from .calibration.rounding import Calibration
+from .calibration.sensitivity import measure_costs
+from .calibration.text import split_text
 from .quality import DEFAULT_MAX_KL, QualityCheck
+from .resource_estimate import calibration_memory, output_sizes, require_disk
 from .rounding import names_to_write, round_entries
-from .sensitivity import measure_costs
 
 _ENOUGH_TOKENS = 2048
 
@@ -83,7 +83,7 @@ def quantize_checkpoint(
     smoothing = None if activations == "rotated" else activations
     fits_a_size = bits is not None or size is not None
     if fits_a_size:
-        target.architecture.require_head(source.folder, "fitting a size")
+        target.architecture.require_lm_head(source.folder, "fitting a size")
     if activations == "rotated" or (fits_a_size and not smoothing):
         target = target.rotated(with_head=fits_a_size)
     if activations == "rotated" and not target.has_rotated_rows:
@@ -123,9 +123,9 @@ def quantize_checkpoint(
             size=size,
             widths=widths and ",".join(map(str, sorted(widths))),
         )
-        output.describe(Step("quantize", options), score, nano_usage(target))
+        output.describe_nano(Step("quantize", options), target, score)
         summary = inspect_checkpoint(output.folder)  # before it replaces anything
-    return QuantizeResult(source.tensors.nbytes, replace(summary, path=str(out)), output.companions.left_out)
+    return QuantizeResult(source.tensors.nbytes, replace(summary, path=str(out)), output.side_files.left_out)
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ class _Job:
         return text.held_out
 
     def _write(self, entries: Iterable[Entry]) -> None:
-        write_checkpoint(self.folder, entries, self.target, self.source.config, self.source.spelling, self.shard_bytes)
+        write_checkpoint(self.folder, entries, self.target, self.source.config, self.source.name_map, self.shard_bytes)
 
 
 def _check_options(

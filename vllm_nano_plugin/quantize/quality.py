@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import torch
 
-from ..checkpoint.origin import HeldOutScore
-from ..checkpoint.reader import Checkpoint
+from ..checkpoint.format.origin import HeldOutScore
+from ..checkpoint.read.reader import Checkpoint
 from ..errors import CheckpointError, OptionError
 from ..numerics.devices import best_device
 from ..progress import Progress
 from ..reference.streamed import streamed_model
-from .held_out import built_in_windows
+from .calibration.text import built_in_windows
 
 DEFAULT_MAX_KL = 0.015  # at 8 bits. Sound models have 0.002 to 0.007
 _WINDOW_TOKENS = 256  # bounds the memory of two models' logits
@@ -30,13 +30,13 @@ class QualityCheck:
     def check_in_advance(self) -> None:
         """What would stop a required check is found before the work."""
         if self.is_required:
-            self.source.manifest.architecture.require_head(self.source.folder, "--max-kl")
+            self.source.manifest.architecture.require_lm_head(self.source.folder, "--max-kl")
             built_in_windows(self.source, _WINDOW_TOKENS)
             streamed_model(self.source)
 
     def judge(self, output: Checkpoint, held_out: list[torch.Tensor] | None) -> HeldOutScore | None:
         """On `held_out`, or on the built-in text if nothing was calibrated. Raises if the KL is above the limit."""
-        if self.source.manifest.architecture.head is None:
+        if self.source.manifest.architecture.lm_head is None:
             self.progress.warn("the model has no output head, so there is no KL to report. Judge it on your own task.")
             return None
         score = self._score(output, held_out) if held_out else self._score_built_in_text(output)

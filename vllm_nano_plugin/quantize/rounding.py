@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from ..checkpoint.manifest import Manifest
-from ..checkpoint.reader import Checkpoint
-from ..checkpoint.schema import int8_spec
-from ..checkpoint.stored import Entry, StoredModule
+from ..checkpoint.format.manifest import Manifest
+from ..checkpoint.format.schema import int8_spec
+from ..checkpoint.format.stored import Entry, StoredModule
+from ..checkpoint.read.reader import Checkpoint, read_final_norm
 from ..numerics.heavy_columns import HeavyColumns
 from ..numerics.rows import Rows, narrowest, quantize_rows
 
@@ -15,7 +15,7 @@ from ..numerics.rows import Rows, narrowest, quantize_rows
 def names_to_write(source: Checkpoint, target: Manifest) -> list[str]:
     """The source's float tensors, and a head if `target` unties it."""
     gains_head = source.manifest.tied and not target.tied
-    return [*source.names, f"{target.architecture.head}.weight"] if gains_head else source.names
+    return [*source.names, f"{target.architecture.lm_head}.weight"] if gains_head else source.names
 
 
 def round_entries(source: Checkpoint, target: Manifest, names: Iterable[str]) -> Iterator[Entry]:
@@ -25,7 +25,8 @@ def round_entries(source: Checkpoint, target: Manifest, names: Iterable[str]) ->
         if module is None or module not in target.modules:
             yield name, source.read_float(name)
         elif name.endswith(".weight"):
-            heavy = HeavyColumns.after_norm([*source.final_norm().values()]) if module == target.head_table else None
+            norm = read_final_norm(source.manifest, source.tensors) if module == target.lm_head_table else {}
+            heavy = HeavyColumns.after_norm(norm.values())
             yield module, _round_module(source, module, bool(target.modules[module].rotation), heavy)
 
 

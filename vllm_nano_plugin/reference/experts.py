@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..checkpoint.experts import Experts
+from ..checkpoint.model.experts import Experts
 from ..errors import CheckpointError
 
 

@@ -9,7 +9,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..errors import OptionError
 
-_METHOD = "nano_int8"  # as in checkpoint/schema.py, which would be slow to import for every model
+_METHOD = "nano_int8"  # as in checkpoint/format/schema.py, which would be slow to import for every model
 
 
 class NanoQuantizationConfig(QuantizationConfigMixin):
@@ -26,8 +26,8 @@ class NanoQuantizer(HfQuantizer):
         return True
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
-        from ..checkpoint.reader import Checkpoint
-        from ..checkpoint.stored import StoredModule
+        from ..checkpoint.format.stored import StoredModule
+        from ..checkpoint.read.reader import Checkpoint
         from .swap import swap_modules
 
         if not checkpoint_files:
@@ -36,7 +36,7 @@ class NanoQuantizer(HfQuantizer):
         self._checkpoint = Checkpoint(Path(checkpoint_files[0]).parent)
         self._modules = {name: value for name, value in self._checkpoint.entries() if isinstance(value, StoredModule)}
         if model.get_output_embeddings() is not None and not self._checkpoint.manifest.tied:
-            self._checkpoint.manifest.architecture.require_head(self._checkpoint.folder, type(model).__name__)
+            self._checkpoint.manifest.architecture.require_lm_head(self._checkpoint.folder, type(model).__name__)
         swap_modules(model, self._checkpoint, self._modules, model.config.dtype)
         self._dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
         # Every tensor is accounted for, and the guard would be reported. transformers 5.5 wants a list, and 5.19 a set.

@@ -10,12 +10,12 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import GenerationConfig, PreTrainedModel
 
-from ..checkpoint.files import CONFIG, PathLike
-from ..checkpoint.manifest import SMOOTHED_KEY, Manifest, float_config
-from ..checkpoint.model_class import blaming_config, model_class_and_config
-from ..checkpoint.reader import Checkpoint
-from ..checkpoint.spelling import stacked_layout
-from ..checkpoint.stored import StoredModule
+from ..checkpoint.format.manifest import SMOOTHED_KEY, Manifest, float_config
+from ..checkpoint.format.name_map import stacked_layout
+from ..checkpoint.format.stored import StoredModule
+from ..checkpoint.io.files import CONFIG, PathLike
+from ..checkpoint.model.model_class import blaming_config, model_class_and_config
+from ..checkpoint.read.reader import Checkpoint
 from .swap import keep_guard, saved_settings, swap_modules
 
 
@@ -41,7 +41,7 @@ def build_model(
     architecture = manifest.architecture
     stacked = {name: stacked_layout(experts) for name, experts in architecture.experts.items()}
     decoder = ((name, tensor) for name, tensor in floats.items() if not architecture.is_in_draft_head(name))
-    state = dict(checkpoint.spelling.with_layouts(stacked).stored_tensors(decoder))
+    state = dict(checkpoint.name_map.with_layouts(stacked).stored_tensors(decoder))
     model_class, config = _class_and_config(checkpoint)
     if manifest.info.headless:
         model_class = transformers.MODEL_MAPPING[type(config)]

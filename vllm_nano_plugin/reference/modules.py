@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..checkpoint.schema import TrueQuantSpec, is_embedding
-from ..checkpoint.stored import StoredModule
+from ..checkpoint.format.schema import TrueQuantSpec, is_embedding
+from ..checkpoint.format.stored import StoredModule
 from ..errors import CheckpointError
 from ..numerics.rotation import rotate
 from ..numerics.rows import Rows, multiply_rows

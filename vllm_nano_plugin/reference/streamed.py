@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..checkpoint.reader import Checkpoint
+from ..checkpoint.read.reader import Checkpoint
 from ..errors import CheckpointError
 from ..numerics.activations import quantize_static
 from ..numerics.devices import best_device

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ..checkpoint.experts import Experts, split_module
-from ..checkpoint.guard import guard_tensor, guarded_module
-from ..checkpoint.reader import Checkpoint
-from ..checkpoint.spelling import stacked_layout
-from ..checkpoint.stored import StoredModule
+from ..checkpoint.format.guard import guard_tensor, guarded_module
+from ..checkpoint.format.name_map import stacked_layout
+from ..checkpoint.format.stored import StoredModule
+from ..checkpoint.model.experts import Experts, split_module
+from ..checkpoint.read.reader import Checkpoint
 from ..errors import CheckpointError
 from .experts import split_experts
 from .modules import NanoEmbedding, NanoTiedLMHead, build_linear, build_module
@@ -31,8 +31,8 @@ def name_in(network: Any, name: str) -> str | None:
 
 def swap_modules(network: Any, checkpoint: Checkpoint, modules: Mapping[str, StoredModule], dtype: torch.dtype) -> None:
     manifest = checkpoint.manifest
-    head = name_in(network, manifest.architecture.head) if manifest.architecture.head else None
-    head_bias = network.get_submodule(head).bias if head else None
+    lm_head = name_in(network, manifest.architecture.lm_head) if manifest.architecture.lm_head else None
+    head_bias = network.get_submodule(lm_head).bias if lm_head else None
     for experts in manifest.without_draft_head().int8_experts:
         _swap_experts(network, manifest.architecture.experts[experts], modules, dtype)
     for module, stored in modules.items():
@@ -40,22 +40,22 @@ def swap_modules(network: Any, checkpoint: Checkpoint, modules: Mapping[str, Sto
             continue
         if name := name_in(network, module):
             network.set_submodule(name, build_module(stored, network.get_submodule(name), dtype))
-        elif module != manifest.architecture.head:
+        elif module != manifest.architecture.lm_head:
             raise CheckpointError(
                 f"{checkpoint.folder}: {type(network).__name__} has no place for {module}. "
                 "Open it with the class that config.json names, or with vllm_nano_plugin.load_model."
             )
-    if head is None or manifest.head_table not in modules:
+    if lm_head is None or manifest.lm_head_table not in modules:
         return
     if manifest.tied:
         embedding = network.get_input_embeddings()
         assert isinstance(embedding, NanoEmbedding)
-        network.set_submodule(head, NanoTiedLMHead(embedding))
-    network.get_submodule(head).bias = None if head_bias is None else head_bias.data
+        network.set_submodule(lm_head, NanoTiedLMHead(embedding))
+    network.get_submodule(lm_head).bias = None if head_bias is None else head_bias.data
     # transformers would tie the two tables' weights, which neither has any longer.
     for attribute in ("_tied_weights_keys", "all_tied_weights_keys"):
         ties = getattr(network, attribute) or {}
-        setattr(network, attribute, {copy: source for copy, source in ties.items() if copy != f"{head}.weight"})
+        setattr(network, attribute, {copy: source for copy, source in ties.items() if copy != f"{lm_head}.weight"})
 
 
 def _swap_experts(network: Any, experts: Experts, modules: Mapping[str, StoredModule], dtype: torch.dtype) -> None:

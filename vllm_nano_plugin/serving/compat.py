@@ -172,7 +172,7 @@ def ascend_float_experts_method() -> Any:
 
 
 def ascend_moves_experts(settings: Any) -> bool:
-    """vllm-ascend's own load balancing went with the V1 runner. vLLM's is checked in experts.py."""
+    """vllm-ascend's own load balancing went with the V1 runner. vLLM's is checked in layers/experts.py."""
     balancing = settings.eplb_config
     is_balanced = vllm_is(WITH_V1_RUNNER) and (balancing.dynamic_eplb or balancing.expert_map_path)
     return bool(is_balanced or ascend_option(settings, "mix_placement"))

@@ -1,19 +1,20 @@
 """Serving options: `--hf-overrides '{"nano": {...}}'`."""
 
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import field_validator
 
-from ..checkpoint.policy import Mode, Policy, normalize_mode
-from ..checkpoint.validation import Strict, parse
+from ..checkpoint.format.policy import Mode, Policy, normalize_mode
+from ..checkpoint.io.validation import Strict, parse
 from ..errors import OptionError
+from ..numerics.schemes import Preset
 
 OPTIONS_KEY = "nano"
 DRAFTING_OPTIONS = {"gate_drafts", "lookup_counts", "lookup_across_requests"}  # a float model can use these too
 
 
 class Options(Strict):
-    activations: Literal["auto", "weight_only", "fused", "dynamic", "static", "rotated", "fused_rotated"] = "auto"
+    activations: Preset = "auto"
     fuse_norms: bool = True
     replay: bool = True
     kernel: str = "auto"

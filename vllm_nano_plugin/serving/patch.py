@@ -9,8 +9,8 @@ from importlib import import_module
 from typing import Any, Literal
 
 import vllm
+from wrapt import register_post_import_hook
 
-from ..after_import import after_import
 from ..errors import NanoError
 from . import compat
 
@@ -67,7 +67,7 @@ class Patch:
         """For the whole process. A missing target stops only Nano models, through `require_installed`."""
         if self.is_needed:
             _INSTALLED[self] = wrap
-            after_import(self._module, restore_installed)
+            register_post_import_hook(lambda _: restore_installed(), self._module)
 
     def _restore(self) -> None:
         owner, name = self.find()

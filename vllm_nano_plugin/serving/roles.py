@@ -2,19 +2,20 @@
 
 from typing import Any
 
-from ..checkpoint.draft import DRAFT_ARCHITECTURE
-from ..checkpoint.schema import QUANT_METHOD
+from ..checkpoint.format.schema import QUANT_METHOD
+from ..checkpoint.read.draft_head import DRAFT_ARCHITECTURE
 from . import compat
 
 LOOKUP_METHOD = "nano_lookup"
 LOOKUP_CLASS_METHOD, LOOKUP_CLASS = "custom_class", "vllm_nano_plugin.LookupProposer"  # its other spelling
+WORKER_PREFIX = "NanoWorker:"
 
 
 def is_nano(model_config: Any) -> bool:
     return model_config.quantization == QUANT_METHOD
 
 
-def is_our_head(model_config: Any) -> bool:
+def is_our_draft_head(model_config: Any) -> bool:
     """One that `vllm-nano draft train` made."""
     return model_config.architectures == [DRAFT_ARCHITECTURE]
 
@@ -32,14 +33,14 @@ def drafts_by_lookup(vllm_config: Any) -> bool:
     return is_registered or drafting.model == LOOKUP_CLASS
 
 
-def drafts_with_our_head(vllm_config: Any) -> bool:
+def uses_our_draft_head(vllm_config: Any) -> bool:
     draft_config = _draft_config(vllm_config)
-    return draft_config is not None and is_our_head(draft_config)
+    return draft_config is not None and is_our_draft_head(draft_config)
 
 
 def loads_our_weights(vllm_config: Any) -> bool:
     configs = filter(None, (vllm_config.model_config, _draft_config(vllm_config)))
-    return any(is_nano(config) or is_our_head(config) for config in configs)
+    return any(is_nano(config) or is_our_draft_head(config) for config in configs)
 
 
 def is_nano_engine(vllm_config: Any) -> bool:
@@ -54,3 +55,12 @@ def has_several_ranks(vllm_config: Any) -> bool:
 
 def has_recurrent_layers(model_config: Any) -> bool:
     return model_config.is_hybrid or model_config.is_attention_free
+
+
+def our_worker_over(base: str) -> str:
+    """The name of our subclass of a worker class. The worker package makes it when vLLM asks for it."""
+    return f"{__package__}.worker.{WORKER_PREFIX}{base.replace('.', '/')}"
+
+
+def has_our_worker(vllm_config: Any) -> bool:
+    return str(vllm_config.parallel_config.worker_cls).startswith(our_worker_over(""))

@@ -25,11 +25,11 @@ from ...kernels.int4 import RowSplit
 from ...numerics.devices import ASCEND_SLICE_ROWS
 from ...numerics.rotation import hadamard, rotate
 from ...numerics.rows import Rows
+from ...numerics.schemes import PRESETS
 from .. import compat
-from ..experts import activation_of
-from ..settings import MethodSettings
-from .base import Backend
-from .schemes import SCHEMES, ChosenScheme, ModelTraits, automatic
+from ..layers.experts import activation_of
+from ..layers.settings import MethodSettings
+from .base import Backend, ChosenScheme, ModelTraits, automatic
 
 MAX_MATMUL_SIZE = 65535
 _ROTATING_CHIPS, _ROTATE_QUANT_COLUMNS = ("A2", "A3"), range(128, 16001)  # the limits of `npu_rotate_quant`
@@ -171,18 +171,18 @@ class AscendKernel(Kernel):
         return super().why_not_fused()
 
     def norm_quantize(
-        self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float
+        self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, norm_weight: torch.Tensor, epsilon: float
     ) -> tuple[Quantized, torch.Tensor]:
         if not x.numel():
             return Quantized(x.to(torch.int8)), residual
         if self.config.static:
             codes, _, residual = torch_npu.npu_add_rms_norm_quant(
-                x, residual, gain, layer.input_scale, layer.input_offset, epsilon=epsilon
+                x, residual, norm_weight, layer.input_scale, layer.input_offset, epsilon=epsilon
             )
             return Quantized(codes), residual
         # The A5 fails without the mask, and its default differs between releases of torch_npu.
         codes, _, residual, scales, _ = torch_npu.npu_add_rms_norm_dynamic_quant(
-            x, residual, gain, epsilon=epsilon, output_mask=[True, False]
+            x, residual, norm_weight, epsilon=epsilon, output_mask=[True, False]
         )
         return Quantized(codes, scales), residual
 
@@ -226,9 +226,10 @@ class AscendBackend(Backend):
             return ChosenScheme(scheme, why)
         if activations not in ("auto", "weight_only", "static"):
             raise OptionError(f"nano: activations: the 310P cannot run {activations}. Use weight_only or static.")
-        without_token_scales = SCHEMES["weight_only"]._replace(uses_stored_scales=scheme.uses_stored_scales)
+        without_token_scales = PRESETS["weight_only"]._replace(uses_stored_scales=scheme.uses_stored_scales)
         name = "static after the norms" if scheme.uses_stored_scales else "weight_only"
-        return automatic(name, "per-token scales are missing or inaccurate on the 310P", without_token_scales)
+        reason = "per-token scales are missing or inaccurate on the 310P"
+        return ChosenScheme(without_token_scales, f"activations are {name}, since {reason}")
 
     def default_scheme(self, model: ModelTraits) -> ChosenScheme:
         if _chip() not in _ROTATING_CHIPS and not model.has_rotated_rows:
@@ -237,13 +238,15 @@ class AscendBackend(Backend):
             return automatic("fused", f"the {_chip()} has no operator that rotates to int8")
         has_int4 = _chip() in _INT4_CHIPS
         if model.has_static_scales or (model.is_smoothed and not model.has_rotated_rows):
-            scheme = SCHEMES["fused_rotated"]._replace(uses_stored_scales=True, keeps_int4=has_int4)
-            return automatic("fused_rotated", "the checkpoint is prepared for the vendor's fused norm", scheme)
-        scheme = SCHEMES["rotated"]._replace(keeps_int4=has_int4)
-        return automatic("rotated", "the model is not smoothed, so the fused norm would cost accuracy", scheme)
+            reason = "the checkpoint is prepared for the vendor's fused norm"
+            return automatic("fused_rotated", reason, uses_stored_scales=True, keeps_int4=has_int4)
+        reason = "the model is not smoothed, so the fused norm would cost accuracy"
+        return automatic("rotated", reason, keeps_int4=has_int4)
 
-    def add_norm(self, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float) -> torch.Tensor:
-        return torch_npu.npu_add_rms_norm(x, residual, gain, epsilon)[0]
+    def add_norm(
+        self, x: torch.Tensor, residual: torch.Tensor, norm_weight: torch.Tensor, epsilon: float
+    ) -> torch.Tensor:
+        return torch_npu.npu_add_rms_norm(x, residual, norm_weight, epsilon)[0]
 
     def float_linear_method(self) -> Any:
         from vllm_ascend.ops.linear import AscendUnquantizedLinearMethod  # applies the user's NZ policy

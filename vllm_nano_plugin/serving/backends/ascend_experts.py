@@ -8,8 +8,8 @@ from vllm_ascend.quantization.method_adapters import AscendFusedMoEMethod
 
 from ...kernels.base import Layer, set_tensors
 from ...kernels.experts import ExpertsKernel
-from ..experts import Int8Experts
-from ..settings import MethodSettings
+from ..layers.experts import Int8Experts
+from ..layers.settings import MethodSettings
 
 _FRACTAL_NZ = 29
 
@@ -30,12 +30,12 @@ class AscendExpertsMethod(Int8Experts, AscendFusedMoEMethod):
 
     def create_weights(self, layer: Layer, *args: Any, **kwargs: Any) -> None:
         super().create_weights(layer, *args, **kwargs)
-        self.watch_arrivals(layer)
+        self.track_loaded_rows(layer)
 
     def process_weights_after_loading(self, layer: Layer) -> None:
         if self.is_repacked(layer):
             return
-        self.require_arrivals(layer)
+        self.require_loaded_rows(layer)
         for offset in (layer.w13_weight_offset, layer.w2_weight_offset):  # nothing loads them
             offset.data.zero_()
         first_copy = getattr(layer, "w13_weight_scale_fp32", None)

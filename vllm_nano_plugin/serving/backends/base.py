@@ -1,23 +1,46 @@
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.platforms import current_platform
 
+from ...checkpoint.format.manifest import Manifest
 from ...errors import OptionError
-from ...kernels.base import Activations, Kernel, LayerConfig
+from ...kernels.base import Kernel, LayerConfig
 from ...kernels.experts import ExpertsConfig, ExpertsKernel
 from ...kernels.selection import CPU_KERNELS, choose_experts_kernel
-from ..experts import NanoExpertsMethod
-from ..settings import MethodSettings
-from .schemes import SCHEMES, ChosenScheme, ModelTraits, Scheme, automatic
+from ...numerics.schemes import PRESETS, Rounding, Scheme
+from ..layers.experts import NanoExpertsMethod
+from ..layers.settings import MethodSettings
+
+
+class ChosenScheme(NamedTuple):
+    scheme: Scheme
+    why: str  # for the log
+
+
+class ModelTraits(NamedTuple):
+    """What `auto` depends on, besides the device."""
+
+    has_static_scales: bool = False
+    is_smoothed: bool = False
+    has_rotated_rows: bool = False
+    is_fitted: bool = False
+
+    @classmethod
+    def of(cls, stored: Manifest) -> "ModelTraits":
+        return cls(stored.has_static_scales, stored.info.smoothed, stored.has_rotated_rows, stored.has_row_groups)
+
+
+def automatic(preset: str, reason: str, **changes: Any) -> ChosenScheme:
+    return ChosenScheme(PRESETS[preset]._replace(**changes), f"activations are {preset}, since {reason}")
 
 
 class Backend:
     """Any device, through the portable kernel."""
 
     kernels: tuple[type[Kernel], ...] = ()
-    accurate_activations: Activations = "weight_only"  # for a layer that cannot be rotated
+    accurate_activations: Rounding = "weight_only"  # for a layer that cannot be rotated
     rotates_experts = True
 
     def __init__(self) -> None:
@@ -31,17 +54,20 @@ class Backend:
                 "nano: activations: static needs calibrated scales, which this model lacks. "
                 "Make them with `vllm-nano quantize --activations static`, or use dynamic."
             )
-        return ChosenScheme(SCHEMES[activations], f"activations are {activations}, as asked")
+        if activations == "outliers" and self.accurate_activations != "outliers":
+            raise OptionError("nano: activations: only the CPU kernels have outliers. Use weight_only here.")
+        return ChosenScheme(PRESETS[activations], f"activations are {activations}, as asked")
 
     def default_scheme(self, model: ModelTraits) -> ChosenScheme:
         if model.has_static_scales:
-            scheme = SCHEMES["static"]._replace(keeps_int4=self.device_type == "cuda")
-            return automatic("static", "the checkpoint has scales for them", scheme)
+            return automatic("static", "the checkpoint has scales for them", keeps_int4=self.device_type == "cuda")
         return automatic("weight_only", "no other mode has been timed on this kind of device")
 
-    def add_norm(self, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float) -> torch.Tensor:
+    def add_norm(
+        self, x: torch.Tensor, residual: torch.Tensor, norm_weight: torch.Tensor, epsilon: float
+    ) -> torch.Tensor:
         """As stock vLLM computes it on this device, for `doctor` to time. It may overwrite `x` and `residual`."""
-        return torch.nn.functional.rms_norm(x + residual, gain.shape, gain, epsilon)
+        return torch.nn.functional.rms_norm(x + residual, norm_weight.shape, norm_weight, epsilon)
 
     def float_linear_method(self) -> Any:
         return UnquantizedLinearMethod()
@@ -50,7 +76,7 @@ class Backend:
         return None  # vLLM then picks its own
 
     def why_no_int8_experts(self, layer: Any) -> str | None:
-        """What this device adds to the limits in experts.py."""
+        """What this device adds to the limits in layers/experts.py."""
         return None
 
     def experts_method(self, layer: Any, settings: MethodSettings, **vendor_arguments: Any) -> Any:
@@ -84,12 +110,11 @@ class CpuBackend(Backend):
     def default_scheme(self, model: ModelTraits) -> ChosenScheme:
         if model.has_static_scales:
             return super().default_scheme(model)
-        outliers = Scheme("outliers", "outliers", "outliers")
         if model.is_fitted:
-            return automatic("outliers", "a model that was fitted to a size has no accuracy to spare", outliers)
+            return automatic("outliers", "a model that was fitted to a size has no accuracy to spare")
         if model.has_rotated_rows:
-            return automatic("rotated", "the rows are stored so", SCHEMES["rotated"]._replace(head="outliers"))
-        return automatic("outliers", "the rows are not rotated", outliers)
+            return automatic("rotated", "the rows are stored so", lm_head=PRESETS["outliers"].lm_head)
+        return automatic("outliers", "the rows are not rotated")
 
     def describe(self) -> str:
         return f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')}, {torch.get_num_threads()} threads"

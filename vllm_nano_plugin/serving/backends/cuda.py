@@ -28,7 +28,7 @@ from ...kernels.experts import CLAMPED_GATE, ExpertsConfig, ExpertsKernel, Porta
 from ...kernels.int4 import RowSplit
 from ...numerics.rows import Rows
 from .. import compat
-from ..experts import activation_of
+from ..layers.experts import activation_of
 from .base import Backend
 from .rotate_quantize import rotate_quantize
 
@@ -180,13 +180,15 @@ class CutlassKernel(_CudaKernel):
         return "vLLM's fused norm reads four columns at a time" if self.config.columns % 4 else super().why_not_fused()
 
     def norm_quantize(
-        self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float
+        self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, norm_weight: torch.Tensor, epsilon: float
     ) -> tuple[Quantized, torch.Tensor]:
         if self.config.rotated:
-            codes, scales, total = rotate_quantize(x, residual, gain, epsilon, layer.rotation)
+            codes, scales, total = rotate_quantize(x, residual, norm_weight, epsilon, layer.rotation)
             return Quantized(codes, scales), total
         residual = residual.contiguous()  # the operator writes the sum here
-        codes, scales = ops.rms_norm_dynamic_per_token_quant(x.contiguous(), gain, epsilon, torch.int8, None, residual)
+        codes, scales = ops.rms_norm_dynamic_per_token_quant(
+            x.contiguous(), norm_weight, epsilon, torch.int8, None, residual
+        )
         return Quantized(codes, scales), residual
 
     def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
@@ -240,8 +242,10 @@ class CudaBackend(Backend):
     kernels = (MacheteKernel, MarlinKernel, CutlassKernel, TritonKernel)
     rotates_experts = False  # vLLM's kernel has no step between the two matmuls
 
-    def add_norm(self, x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, epsilon: float) -> torch.Tensor:
-        ops.fused_add_rms_norm(x, residual, gain, epsilon)
+    def add_norm(
+        self, x: torch.Tensor, residual: torch.Tensor, norm_weight: torch.Tensor, epsilon: float
+    ) -> torch.Tensor:
+        ops.fused_add_rms_norm(x, residual, norm_weight, epsilon)
         return x
 
     def why_no_int8_experts(self, layer: Layer) -> str | None:

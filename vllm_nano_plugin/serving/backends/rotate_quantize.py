@@ -10,20 +10,20 @@ BLOCKS_A_STEP = 16  # the fewest rows that `tl.dot` takes
 
 
 @triton.jit
-def _load_step(x, residual, gain, start, places, columns, NORM: tl.constexpr):  # type: ignore[no-untyped-def]
+def _load_step(x, residual, norm_weight, start, places, columns, NORM: tl.constexpr):  # type: ignore[no-untyped-def]
     """The sum with the residual, and what is to be rotated."""
     is_inside = places < columns
     total = tl.load(x + start + places, mask=is_inside, other=0).to(tl.float32)
     values = total
     if NORM:
         total += tl.load(residual + start + places, mask=is_inside, other=0).to(tl.float32)
-        values = total * tl.load(gain + places, mask=is_inside, other=0).to(tl.float32)
+        values = total * tl.load(norm_weight + places, mask=is_inside, other=0).to(tl.float32)
     return total, values
 
 
 @triton.jit
 def rotate_quantize_kernel(  # type: ignore[no-untyped-def]
-    x, residual, gain, rotation, codes, scales, totals, epsilon,
+    x, residual, norm_weight, rotation, codes, scales, totals, epsilon,
     COLUMNS: tl.constexpr, NORM: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
     """A program takes a token, in two passes. The norm's factor changes only the scale, so no third is needed."""
@@ -35,7 +35,7 @@ def rotate_quantize_kernel(  # type: ignore[no-untyped-def]
     peaks = tl.zeros((BLOCKS, BLOCK), tl.float32)
     for first in range(0, COLUMNS, BLOCKS * BLOCK):
         places = first + offsets
-        total, values = _load_step(x, residual, gain, start, places, COLUMNS, NORM)
+        total, values = _load_step(x, residual, norm_weight, start, places, COLUMNS, NORM)
         squares += total * total
         peaks = tl.maximum(peaks, tl.abs(tl.dot(values, matrix)))
         if NORM:
@@ -43,7 +43,7 @@ def rotate_quantize_kernel(  # type: ignore[no-untyped-def]
     step = tl.maximum(tl.max(peaks) / 127, 1e-30)
     for first in range(0, COLUMNS, BLOCKS * BLOCK):
         places = first + offsets
-        _, values = _load_step(x, residual, gain, start, places, COLUMNS, NORM)
+        _, values = _load_step(x, residual, norm_weight, start, places, COLUMNS, NORM)
         rounded = tl.floor(tl.dot(values, matrix) / step + 0.5)
         tl.store(codes + start + places, rounded.to(tl.int8), mask=places < COLUMNS)
     if NORM:
@@ -58,11 +58,15 @@ def _results(x: torch.Tensor, residual: torch.Tensor | None, *_: object) -> tupl
 
 @opaque(_results)
 def rotate_quantize(
-    x: torch.Tensor, residual: torch.Tensor | None, gain: torch.Tensor | None, epsilon: float, rotation: torch.Tensor
+    x: torch.Tensor,
+    residual: torch.Tensor | None,
+    norm_weight: torch.Tensor | None,
+    epsilon: float,
+    rotation: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The codes and scales of rotated `x`, or of the rotated norm of `x + residual`, and that sum."""
     codes, scales, totals = _results(x, residual)
     addend = None if residual is None else residual.contiguous()
-    tensors = x.contiguous(), addend, gain, rotation, codes, scales, totals
+    tensors = x.contiguous(), addend, norm_weight, rotation, codes, scales, totals
     rotate_quantize_kernel[(len(x),)](*tensors, epsilon, x.shape[1], residual is not None, BLOCK, BLOCKS_A_STEP)
     return codes, scales, totals

@@ -1,1 +1,1 @@
-"""Our own vLLM models: the draft head, and the public names of Qwen3's classes."""
+"""Building a Nano model, and our own classes: the draft head, and the public names of Qwen3's."""

@@ -1,4 +1,4 @@
-"""The draft head of `vllm-nano draft train` as a vLLM model. draft/module.py is its reference."""
+"""The draft head of `vllm-nano draft train` as a vLLM model. draft_training/module.py is its reference."""
 
 import copy
 import hashlib
@@ -16,21 +16,21 @@ from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 from vllm.model_executor.models.llama import LlamaDecoderLayer
 from vllm.model_executor.models.qwen3 import Qwen3DecoderLayer
 
-from ...checkpoint.architecture import FUSED_PARTS
-from ...checkpoint.draft import DRAFT_HEAD, DraftManifest, llama_block_config
-from ...checkpoint.spelling import Spelling
-from ...checkpoint.stored import StoredModule
+from ...checkpoint.format.name_map import NameMap
+from ...checkpoint.format.stored import StoredModule
+from ...checkpoint.model.architecture import FUSED_PARTS
+from ...checkpoint.read.draft_head import DRAFT_HEAD, DraftManifest, llama_block_config
 from ...errors import OptionError
-from ...numerics.streams import HyperConnections
+from ...numerics.hyper_connections import HyperConnections
 from .. import compat
 from ..backends import current_backend
-from ..config import NanoConfig
-from ..drafting import likeliest
 from ..fusion import fuse_layer
-from ..methods import parameters_of
+from ..layers.linear import parameters_of
 from ..options import Options
-from ..placement import Placement
-from ..plan import Plan, open_target
+from ..quantization.config import NanoConfig
+from ..quantization.placement import Placement
+from ..quantization.plan import Plan, open_target
+from .draft_tables import likeliest
 
 # Each of the checkpoint's projections that vLLM fuses: the fused layer, and its place there.
 _SHARDS: dict[str, tuple[str, str | int]] = {
@@ -57,7 +57,7 @@ def _quant_config(vllm_config: VllmConfig, draft: DraftManifest) -> NanoConfig:
     nano = NanoConfig()
     options: Options = getattr(vllm_config.quant_config, "options", None) or Options()
     nano.options = options.model_copy(update={"activations": "auto"}) if options.activations == "static" else options
-    plan = Plan(draft.where, nano.options, draft.manifest, draft.manifest, Spelling(draft.manifest.architecture))
+    plan = Plan(draft.where, nano.options, draft.manifest, draft.manifest, NameMap(draft.manifest.architecture))
     nano.placement = Placement(plan, has_random_weights=vllm_config.load_config.load_format == "dummy")
     return nano
 

@@ -5,8 +5,8 @@ from typing import Any
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.models.qwen3 import Qwen3DecoderLayer, Qwen3ForCausalLM, Qwen3Model
 
-from ..build import begin_model, finish_model, is_being_built
 from ..fusion import fuse_layer, fuse_layers
+from .build import begin_model, finish_model, is_being_built
 
 
 class CustomQwen3DecoderLayer(Qwen3DecoderLayer):

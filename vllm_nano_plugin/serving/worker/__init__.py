@@ -7,22 +7,14 @@ from typing import Any
 
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-_PREFIX = "NanoWorker:"
-
-
-def name_of_subclass(base: str) -> str:
-    return f"{__name__}.{_PREFIX}{base.replace('.', '/')}"
-
-
-def is_ours(worker_cls: Any) -> bool:
-    return isinstance(worker_cls, str) and worker_cls.startswith(name_of_subclass(""))
+from ..roles import WORKER_PREFIX
 
 
 def __getattr__(name: str) -> Any:
-    if not name.startswith(_PREFIX):
+    if not name.startswith(WORKER_PREFIX):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     # The base comes first, since a platform's worker prepares vLLM's modules as it is imported.
-    base = resolve_obj_by_qualname(name.removeprefix(_PREFIX).replace("/", "."))
+    base = resolve_obj_by_qualname(name.removeprefix(WORKER_PREFIX).replace("/", "."))
     from .nano import NanoWorker
 
     return type(f"Nano{base.__name__}", (NanoWorker, base), {"__module__": __name__})

@@ -6,10 +6,10 @@ import torch
 
 from ...errors import OptionError
 from .. import compat, roles
-from ..model_loader import loading_through_us
 from ..patch import require_installed
-from ..reloading import reloading_from
-from ..states import StateRecorder
+from ..weights.reloading import reloading_from
+from .model_loader import loading_through_us
+from .states import StateRecorder
 from .tuning import start_overrides, step_overrides, tune_runner
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class NanoWorker(PlatformWorker):
         self._step_overrides = step_overrides(self.vllm_config)
         with loading_through_us(self.vllm_config) as self._models:
             super().load_model(*args, **kwargs)
-        self._has_our_head = roles.drafts_with_our_head(self.vllm_config)
+        self._has_our_draft_head = roles.uses_our_draft_head(self.vllm_config)
         self._trim_drafts = tune_runner(self.model_runner, self._models)
         if self.rank == 0:
             compat.warn_if_untested()
@@ -51,7 +51,7 @@ class NanoWorker(PlatformWorker):
         return output
 
     def sample_tokens(self, grammar_output: Any) -> Any:
-        if self._has_our_head:  # both runners draft right after they sample
+        if self._has_our_draft_head:  # both runners draft right after they sample
             self._models.draft_head.begin_round()
         with self._step_overrides:
             return super().sample_tokens(grammar_output)
@@ -65,7 +65,7 @@ class NanoWorker(PlatformWorker):
     ) -> None:
         if weights_iterator is not None or not roles.is_nano(self.model_config):
             return super().reload_weights(weights_iterator, weights_path, *args, **kwargs)
-        with reloading_from(weights_path, self._models, self.vllm_config):
+        with reloading_from(weights_path, self._models.target, self._models.draft_head, self.vllm_config):
             return super().reload_weights(None, weights_path, *args, **kwargs)
 
     def take_weights_changed(self) -> bool:

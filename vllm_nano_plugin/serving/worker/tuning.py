@@ -7,22 +7,21 @@ from typing import Any
 from vllm.platforms import current_platform
 
 from .. import compat, patches, roles
-from ..attention import keeping_short_contexts_whole
-from ..model_loader import EngineModels
+from ..cpu.attention import keeping_short_contexts_whole
+from ..cpu.replay.replayer import Replayer
+from ..cpu.replay.rule import why_no_replay
+from ..cpu.sampling import sparing_generators, use_quick_sampling
 from ..patch import Overrides, Patch, Wrap
-from ..quick_sampling import use_quick_sampling
-from ..replay.replayer import Replayer
-from ..replay.rule import why_no_replay
-from ..seeds import sparing_generators
-from ..speculation.delta_nets import padding_drafts
-from ..speculation.gating import why_not_gated
-from ..speculation.refusals import require_context_for_drafts
+from ..spec_decode.delta_nets import padding_drafts
+from ..spec_decode.gating import why_not_gated
+from ..spec_decode.refusals import require_context_for_drafts
+from .model_loader import EngineModels
 
 
 def start_overrides(vllm_config: Any) -> Overrides:
     if not (roles.drafts_by_lookup(vllm_config) and patches.ASCEND_PROPOSER.is_needed):
         return Overrides([])
-    from ..speculation.v1.ascend import AscendLookupProposer
+    from ..spec_decode.v1.ascend import AscendLookupProposer
 
     return Overrides([(patches.ASCEND_PROPOSER, lambda _: AscendLookupProposer)])
 
@@ -32,7 +31,7 @@ def step_overrides(vllm_config: Any) -> Overrides:
     if vllm_config.speculative_config and roles.has_recurrent_layers(vllm_config.model_config):
         chosen.append((patches.SHORT_DRAFTS_IN_DELTA_NETS, padding_drafts))
     if vllm_config.speculative_config and compat.runner_kind(vllm_config) == "V1":
-        from ..speculation.v1.sampler import SAMPLER_MENDS
+        from ..spec_decode.v1.sampler import SAMPLER_MENDS
 
         chosen += SAMPLER_MENDS
     return Overrides(chosen)
@@ -51,20 +50,22 @@ def tune_runner(runner: Any, models: EngineModels) -> Callable[[Any], Any] | Non
     if config.speculative_config.method == "mtp" and models.draft_head is not None:
         _tune_head(models.draft_head, config)
     if is_v1:
-        from ..speculation.v1.tuning import tune_v1_drafting
+        from ..spec_decode.v1.tuning import tune_v1_drafting
 
         tune_v1_drafting(runner)
         return None
     if not compat.vllm_is(compat.WITH_V2_ON_CPUS):
         return None
-    from ..speculation.v2.tuning import tune_v2_drafting
+    from ..spec_decode.v2.tuning import tune_v2_drafting
 
     return tune_v2_drafting(runner)
 
 
-def _tune_head(head: Any, vllm_config: Any) -> None:
+def _tune_head(draft_head: Any, vllm_config: Any) -> None:
     if not why_no_replay(vllm_config):
-        replayed = head.model if roles.drafts_with_our_head(vllm_config) else head  # ours counts its steps around that
+        replayed = (
+            draft_head.model if roles.uses_our_draft_head(vllm_config) else draft_head
+        )  # ours counts its steps around that
         replayed.forward = Replayer(replayed, "the head's steps")
     if reason := why_not_gated(vllm_config):
         compat.logger.info("nano_int8: the head drafts a fixed length, without the lookup, since %s", reason)

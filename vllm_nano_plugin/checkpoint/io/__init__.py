@@ -1,0 +1,1 @@
+"""Folders, the hub and safetensors files, whatever model they hold."""

@@ -1,0 +1,226 @@
+"""The tensors that a model's config implies. Checkpoints are checked against this, never against themselves.
+
+Names here are canonical: those of the transformers model. Files may spell them otherwise (format/name_map.py).
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field
+
+from ...errors import CheckpointError
+from .experts import Experts, ExpertTensor
+
+MAX_LAYERS = 1024
+MAX_DIMENSION = 1 << 22
+
+Size = Annotated[int, Field(strict=True, gt=0, le=MAX_DIMENSION)]
+Role = Literal["embedding", "head", "linear", "expert"]
+
+# The linears that runtimes multiply as one, by convention. A vLLM class may declare more.
+FUSED_PARTS = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
+
+_NATIVE_DRAFT_HEAD = re.compile(r"(?:\w+\.)?mtp\w*(?=\.)")
+_LAYER = re.compile(r".*?\.(\d+)(?=\.)")
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A module that can be quantized. Its rows are its outputs."""
+
+    role: Role
+    rows: int
+    columns: int
+    has_bias: bool = False  # a head's bias is one of the other tensors, since a tied head has nothing else
+    transposed: bool = False  # its float weight is stored with a row for each input, as GPT-2's are
+
+    @property
+    def float_shape(self) -> tuple[int, int]:
+        return (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
+
+
+def expert_matrices(experts: Experts) -> dict[str, Matrix]:
+    by_projection = {
+        projection: Matrix("expert", *experts.shape(projection), experts.has_bias) for projection in experts.projections
+    }
+    return {module: by_projection[module.rpartition(".")[2]] for module in experts.modules()}
+
+
+def fused_name(leaf: str) -> str:
+    """Of the linear that this one is multiplied in, which may be itself."""
+    return next((fused for fused, parts in FUSED_PARTS.items() if leaf in parts), leaf)
+
+
+def layer_holding(name: str) -> str | None:
+    """The name up to its first number."""
+    found = _LAYER.match(name)
+    return found[0] if found else None
+
+
+class AttentionSizes(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+@dataclass
+class Architecture:
+    model_type: str
+    layers: int
+    layer_list: str = "model.layers"
+    embedding: str = "model.embed_tokens"
+    lm_head: str | None = None  # a classifier has none, and an embedding model need not
+    matrices: dict[str, Matrix] = field(default_factory=dict)
+    other_tensors: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    experts: dict[str, Experts] = field(default_factory=dict)  # each of their projections is among the matrices
+    # Carried modules are copied as they are, in whatever layout they have: routers, towers and unusual experts.
+    # With each is the number of values that it must hold, or 0 if it may be absent.
+    carried: dict[str, int] = field(default_factory=dict)
+
+    # Those of the matrices that are in the model's own draft head, which only its files reveal (native_head.py).
+    draft_matrices: frozenset[str] = frozenset()
+    ties_lm_head: bool = field(default=False, compare=False)  # as the config says; `Manifest.tied` decides
+    can_untie: bool = field(default=True, compare=False)  # vLLM builds no head for families that always tie
+    buffers: frozenset[str] = field(default=frozenset(), compare=False)  # other tensors that are not weights
+    optional: frozenset[str] = field(default=frozenset(), compare=False)  # other tensors that a file may lack
+    ignored: tuple[str, ...] = field(default=(), compare=False)  # patterns of names that transformers skips
+    positions: int | None = field(default=None, compare=False)
+    attention: AttentionSizes | None = field(default=None, compare=False)
+    rename: Callable[[str], str] = field(default=str, compare=False, repr=False)  # from a stored name
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.matrices[self.lm_head or self.embedding].rows
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether no decoder layer holds experts or a carried module."""
+        return not self.experts and not any(self.layer_of(module) in range(self.layers) for module in self.carried)
+
+    @cached_property
+    def final_norm(self) -> list[str]:
+        """The gain and any bias of the last norm outside the layers, which makes the head's input."""
+        width = self.matrices[self.lm_head].columns if self.lm_head else None
+        vectors = [name for name, shape in self.other_tensors.items() if shape == (width,)]
+        outside = [name for name in vectors if not layer_holding(name) and not self.is_in_draft_head(name)]
+        gains = [name for name in outside if name.endswith(".weight")]
+        return [name for name in outside if gains and name.rpartition(".")[0] == gains[-1].rpartition(".")[0]]
+
+    def layer_prefix(self, layer: int) -> str:
+        return f"{self.layer_list}.{layer}."
+
+    def layer_of(self, name: str) -> int | None:
+        number = name.removeprefix(f"{self.layer_list}.").partition(".")[0]
+        return int(number) if number.isdecimal() else None
+
+    def fused_groups(self) -> Iterator[list[str]]:
+        """Each linear, alone or with those that it is fused with."""
+        groups: dict[str, list[str]] = {}
+        for name, matrix in self.matrices.items():
+            parent, _, leaf = name.rpartition(".")
+            if matrix.role == "linear":
+                groups.setdefault(f"{parent}.{fused_name(leaf)}", []).append(name)
+        yield from groups.values()
+
+    @cached_property
+    def _experts_by_number(self) -> dict[str, list[Experts]]:
+        found = defaultdict(list)
+        for experts in self.experts.values():
+            found[experts.layer.rpartition(".")[2]].append(experts)
+        return dict(found)
+
+    def experts_beside(self, stored: str) -> Experts | None:
+        """Those of the layer that a stored name lies in. Only the layer is spelled alike by every transformers."""
+        layer = layer_holding(stored) or ""
+        for experts in self._experts_by_number.get(layer.rpartition(".")[2], ()):
+            if layer == experts.layer or self.rename(experts.moved_to(layer).stacks[0]) == experts.stacks[0]:
+                return experts
+        return None
+
+    def is_expert(self, module: str | None) -> bool:
+        return module in self.matrices and self.matrices[module].role == "expert"
+
+    def describes(self, name: str) -> bool:
+        return name in self.other_tensors or name.rpartition(".")[0] in self.matrices
+
+    def canonical(self, stored: str) -> str:
+        """A carried or unknown tensor keeps its name."""
+        if self.describes(stored):
+            return stored
+        if tensor := ExpertTensor.parse(stored):
+            experts = self.experts_beside(stored)
+            name = f"{experts.name}.{tensor.number}.{tensor.projection}.{tensor.part}" if experts else stored
+            return name if self.describes(name) else stored
+        if (renamed := self.rename(stored)) in self.other_tensors:
+            return renamed
+        module, _, part = stored.rpartition(".")
+        matrix = self.rename(f"{module}.weight").removesuffix(".weight")
+        return f"{matrix}.{part}" if matrix in self.matrices else stored
+
+    def carrier_of(self, tensor: str) -> str | None:
+        """The carried module, or the model's own draft head, that holds this tensor."""
+        if self.describes(tensor):
+            return None
+        for name in (self.rename(tensor), tensor):
+            parts = name.split(".")
+            owners = (".".join(parts[:end]) for end in range(1, len(parts) + 1))
+            if carrier := next((owner for owner in owners if owner in self.carried), None):
+                return carrier
+        if found := _NATIVE_DRAFT_HEAD.match(tensor):
+            return found[0]
+        return None
+
+    def is_in_draft_head(self, tensor: str) -> bool:
+        """Whether it is in the model's own, which is named for that or stored as one more layer."""
+        layer = self.layer_of(tensor) if tensor.startswith(f"{self.layer_list}.") else None
+        is_extra_layer = layer is not None and f"{self.layer_list}.{layer}" in self.carried
+        return is_extra_layer or bool(_NATIVE_DRAFT_HEAD.match(tensor))
+
+    def holds_weights(self, tensor: str) -> bool:
+        """If not, it may be a mask or a bound, where infinity is meant. A head's bias can ban a token."""
+        if self.describes(tensor):
+            return tensor not in self.buffers and tensor != f"{self.lm_head}.bias"
+        return tensor.endswith(("weight", "_proj"))
+
+    def module_of(self, tensor: str) -> str | None:
+        """The matrix that this tensor is a part of."""
+        module = tensor.rpartition(".")[0]
+        return module if module in self.matrices and tensor not in self.other_tensors else None
+
+    def without_lm_head(self) -> "Architecture":
+        if self.lm_head is None:
+            return self
+        matrices = {name: matrix for name, matrix in self.matrices.items() if name != self.lm_head}
+        others = {name: shape for name, shape in self.other_tensors.items() if name != f"{self.lm_head}.bias"}
+        return replace(
+            self, lm_head=None, matrices=matrices, other_tensors=others, carried=self.carried | {self.lm_head: 0}
+        )
+
+    def without_draft_head(self) -> "Architecture":
+        matrices = {name: matrix for name, matrix in self.matrices.items() if name not in self.draft_matrices}
+        experts = {name: experts for name, experts in self.experts.items() if not self.is_in_draft_head(name)}
+        return replace(self, matrices=matrices, experts=experts, draft_matrices=frozenset())
+
+    def require_dense(self, where: object, purpose: str) -> None:
+        if not self.is_dense:
+            raise CheckpointError(
+                f"{where}: {purpose} is not available for a model with experts, or with weights that transformers "
+                "rearranges as it loads them."
+            )
+
+    def require_lm_head(self, where: object, purpose: str) -> str:
+        if self.lm_head is None:
+            raise CheckpointError(
+                f"{where}: {purpose} needs an output head, and this model is saved without one. "
+                "Use it for embedding or classifying, or get the language model that it was made from."
+            )
+        return self.lm_head

@@ -1,0 +1,199 @@
+"""Lists a model's tensors by building it in transformers on the meta device, where they take no memory."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...errors import CheckpointError
+from .architecture import MAX_DIMENSION, Architecture, AttentionSizes, Matrix, expert_matrices
+from .experts import conversion_rules, find_experts
+from .model_class import RESTORE, blaming_config, model_class_and_config
+
+_TOWER = re.compile(r"vision|visual|audio|image")
+_ROUTER = re.compile(r"router|^gate$|_gate$")
+# vLLM reads the weight of latent attention's `kv_b_proj` directly, and casts its input to that dtype.
+_STAYS_FLOAT = ("kv_b_proj", "router")
+_PLAIN_LINEAR = frozenset(vars(nn.Linear(1, 1, device="meta")))
+
+
+MAX_CONFIG_CHARACTERS = 4 << 20  # transformers copies a config many times over
+
+
+def read_architecture(config: Mapping[str, Any], where: str) -> Architecture:
+    """`config` is that of a float model. The result is shared, so do not change it."""
+    try:
+        text = json.dumps(config, default=str)
+        if len(text) > MAX_CONFIG_CHARACTERS:
+            raise CheckpointError(f"{where}: its settings take over {MAX_CONFIG_CHARACTERS >> 20} MiB. {RESTORE}")
+        return _cached_architecture(text)
+    except CheckpointError as error:
+        raise CheckpointError(f"{where}{error}") from error.__cause__
+
+
+@lru_cache(maxsize=16)
+def _cached_architecture(config_text: str) -> Architecture:
+    """Its errors begin where the file's name goes, which is no part of the key."""
+    model_class, config = model_class_and_config(json.loads(config_text), "")
+    with blaming_config(""):
+        with torch.device("meta"):
+            model = model_class._from_config(config)
+        architecture = _describe(model)
+    sizes = [size for matrix in architecture.matrices.values() for size in (matrix.rows, 2 * matrix.columns)]
+    if not all(0 < size <= MAX_DIMENSION for size in sizes):
+        raise CheckpointError(f": hidden_size, intermediate_size or the heads' sizes are absurd. {RESTORE}")
+    return architecture
+
+
+def _describe(model: Any) -> Architecture:
+    names = {module: name for name, module in model.named_modules()}
+    config, text_config, decoder = model.config, model.config.get_text_config(), model.get_decoder()
+    layers, rules = decoder_layers(decoder), conversion_rules(model)
+    experts = {found.name: found for found in find_experts({names[layer]: layer for layer in layers}, rules)}
+    stacks = {stack for found in experts.values() for stack in found.parameter_shapes()}
+    carried = {name: count for name, count in _carried_modules(model, names[decoder], "") if name not in experts}
+    for number in range(len(layers), len(layers) + (getattr(text_config, "num_nextn_predict_layers", 0) or 0)):
+        carried[f"{names[layers]}.{number}"] = 0  # a draft head that is stored as one more layer
+
+    carried = dict.fromkeys(_rearranged_modules(model, carried, rules), 0) | carried
+
+    inside_carried = tuple(f"{module}." for module in carried)
+
+    def is_carried(name: str) -> bool:
+        return name.startswith(inside_carried)
+
+    embedding, lm_head = model.get_input_embeddings(), model.get_output_embeddings()
+    ties = {
+        copy: source for copy, source in model.all_tied_weights_keys.items() if copy != f"{names.get(lm_head)}.weight"
+    }
+    shared = {*ties, *ties.values()}
+    matrices = {}
+    for module, name in names.items():
+        matrix = None if is_carried(f"{name}.") or f"{name}.weight" in shared else _matrix(module, name, text_config)
+        if matrix and module is lm_head:
+            matrices[name] = Matrix("head", matrix.rows, matrix.columns)
+        elif matrix and f"{name}.".startswith(f"{names[decoder]}.".lstrip(".")):
+            matrices[name] = matrix
+    if names[embedding] not in matrices:
+        raise CheckpointError(f": its embedding, a {type(embedding).__name__}, is not a table. Serve it in float.")
+
+    parts = {f"{name}.weight" for name in matrices} | {f"{name}.bias" for name in matrices if matrices[name].has_bias}
+    parts |= stacks
+    for found in experts.values():
+        matrices |= expert_matrices(found)
+    others = {name: t.shape for name, t in model.state_dict().items() if name not in parts and not is_carried(name)}
+    may_be_missing = model._keys_to_ignore_on_load_missing or ()
+    optional = {name for name in others if name in ties or any(re.search(key, name) for key in may_be_missing)}
+    positions = getattr(text_config, "max_position_embeddings", None)
+    return Architecture(
+        model_type=config.model_type,
+        layers=len(layers),
+        layer_list=names[layers],
+        embedding=names[embedding],
+        lm_head=names[lm_head] if names.get(lm_head) in matrices else None,
+        matrices=matrices,
+        other_tensors={name: tuple(shape) for name, shape in others.items()},
+        experts=experts,
+        carried=carried,
+        ties_lm_head=any(getattr(part, "tie_word_embeddings", False) for part in (config, text_config)),
+        can_untie=not getattr(type(text_config), "tie_word_embeddings", False),
+        buffers=frozenset(name for name, _ in model.named_buffers() if name in others),
+        optional=frozenset(optional),
+        ignored=tuple(sorted(model._keys_to_ignore_on_load_unexpected or ())),
+        positions=positions if isinstance(positions, int) and positions >= 8 else None,
+        attention=attention_sizes(text_config),
+        rename=_renamer(model, rules),
+    )
+
+
+def decoder_layers(decoder: nn.Module) -> nn.ModuleList:
+    """The list of modules that holds the most weights."""
+    lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
+    return max(lists, key=_count_values)
+
+
+def _count_values(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _carried_modules(parent: nn.Module, decoder: str, prefix: str) -> Iterator[tuple[str, int]]:
+    """Towers, which may be absent; and experts and their routers, with the number of their values."""
+    is_mixture = any(leaf in ("experts", "router") for leaf, _ in parent.named_children())
+    for leaf, module in parent.named_children():
+        name = prefix + leaf
+        leads_to_decoder = f"{decoder}.".startswith(f"{name}.")
+        is_inside = not decoder or name.startswith(f"{decoder}.")
+        is_output_layer = not prefix and isinstance(module, nn.Linear)
+        if not _count_values(module):
+            continue
+        if not (leads_to_decoder or is_output_layer) and (not is_inside or _TOWER.search(leaf)):
+            yield name, 0
+        elif is_mixture and ((leaf == "experts") or _ROUTER.search(leaf)):
+            yield name, _count_values(module)
+        else:
+            yield from _carried_modules(module, decoder, f"{name}.")
+
+
+def _rearranged_modules(model: Any, carried: Mapping[str, int], rules: list[Any]) -> Iterator[str]:
+    """Those that transformers splits from, or joins out of, the tensors that are stored."""
+    from transformers.core_model_loading import WeightConverter
+
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    patterns = [pattern for rule in converters for pattern in rule.target_patterns]
+    inside_carried = tuple(f"{module}." for module in carried)
+    for name, module in model.named_modules() if patterns else ():
+        is_converted = any(re.search(pattern, f"{name}.weight") for pattern in patterns)
+        if "weight" in module._parameters and is_converted and not f"{name}.".startswith(inside_carried):
+            yield name
+
+
+def _matrix(module: Any, name: str, text_config: Any) -> Matrix | None:
+    from transformers.pytorch_utils import Conv1D
+
+    if name.endswith(_STAYS_FLOAT) or next(module.children(), None) is not None:
+        return None
+    if isinstance(module, nn.Embedding):
+        vocabularies = [size for key, size in vars(text_config).items() if "vocab_size" in key]
+        is_positional = "pos" in name.rpartition(".")[2] or name.endswith("wpe")
+        is_vocabulary = module.num_embeddings in vocabularies and not is_positional
+        return Matrix("embedding", module.num_embeddings, module.embedding_dim) if is_vocabulary else None
+    if type(module) is Conv1D:
+        return Matrix("linear", module.weight.shape[1], module.weight.shape[0], has_bias=True, transposed=True)
+    # A subclass with settings of its own does more than multiply.
+    settings = {key for key in vars(module) if not key.startswith("_")} - _PLAIN_LINEAR
+    if type(module) is nn.Linear or (isinstance(module, nn.Linear) and not settings):
+        return Matrix("linear", module.out_features, module.in_features, module.bias is not None)
+    return None
+
+
+def attention_sizes(config: Any) -> AttentionSizes | None:
+    try:
+        heads = config.num_attention_heads
+        kv_heads = 1 if getattr(config, "multi_query", False) else getattr(config, "num_key_value_heads", None)
+        if getattr(config, "new_decoder_architecture", False):  # Falcon's
+            kv_heads = config.num_kv_heads
+        return AttentionSizes(
+            heads, kv_heads or heads, getattr(config, "head_dim", None) or config.hidden_size // heads
+        )
+    except (AttributeError, RuntimeError):  # it has no attention, or sizes that differ from layer to layer
+        return None
+
+
+def _renamer(model: Any, rules: list[Any]) -> Callable[[str], str]:
+    """transformers' own way from a stored name to the model's. The way back has several answers."""
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    prefix = model.base_model_prefix
+    known = dict.fromkeys(model.state_dict(), True)
+
+    @lru_cache(maxsize=4096)  # every expert of a layer asks the same question
+    def rename(stored: str) -> str:
+        return rename_source_key(stored, renamings, converters, prefix, known)[0]
+
+    return rename

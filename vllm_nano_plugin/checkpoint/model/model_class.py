@@ -1,0 +1,98 @@
+"""Which transformers class a config.json means. No code that comes with a model is ever run."""
+
+import copy
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from ...errors import CheckpointError, NanoError
+from .architecture import MAX_DIMENSION, MAX_LAYERS
+
+RESTORE = "Restore the model's own config.json."
+
+# A config is checked before anything is built from it, since building loops over some of its numbers.
+_LIMITS = (
+    (re.compile(r"(^|_)(layers?|depth|blocks)$"), MAX_LAYERS),
+    (re.compile(r"(experts|labels)$"), 1 << 16),
+    (re.compile(r"(^|_)(size|dim|heads?|embd|model)$"), MAX_DIMENSION),
+)
+_CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification")
+# These can name code on the hub, or a kernel that this device lacks.
+_RUNTIME_CHOICES = re.compile(r"(attn|experts)_implementation|^auto_map$")
+
+
+@contextmanager
+def blaming_config(where: object) -> Iterator[None]:
+    try:
+        yield
+    except NanoError:
+        raise
+    except ImportError as error:
+        raise CheckpointError(f"{where}: transformers needs another package for it. {error!s:.300}") from error
+    except Exception as error:  # transformers raises whatever an odd setting leads to
+        raise CheckpointError(f"{where}: transformers cannot use this config ({error!r:.300}). {RESTORE}") from error
+
+
+def model_class_and_config(fields: Mapping[str, Any], where: str) -> tuple[Any, Any]:
+    import transformers
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+    model_type = fields.get("model_type")
+    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING_NAMES:
+        raise CheckpointError(
+            f"{where}: model_type {model_type!r:.80} is not supported, as transformers {transformers.__version__} "
+            "does not know it. Upgrade transformers; code that comes with a model is never run."
+        )
+    _check_sizes(fields, where)
+    with blaming_config(where):
+        # Not through AutoConfig, where vLLM registers classes of its own.
+        config_class = getattr(transformers, CONFIG_MAPPING_NAMES[model_type])
+        model_class = _model_class(fields, config_class, where)
+        config = config_class.from_dict(config_class._decode_special_floats(_without_runtime_choices(fields)))
+        if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+            config._attn_implementation = "eager"  # sdpa would ignore the cap
+    return model_class, config
+
+
+def _model_class(fields: Mapping[str, Any], config_class: type, where: str) -> Any:
+    import transformers
+    from transformers.models.auto import modeling_auto as auto
+
+    model_type = fields["model_type"]
+    with_towers = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if fields.get("vision_config") else {}
+    name = with_towers.get(model_type) or auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+    if name is None or model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or fields.get("is_encoder_decoder"):
+        raise CheckpointError(f"{where}: model_type {model_type!r} is not supported. Use a decoder-only model.")
+    labels = fields.get("architectures")
+    label = labels[0].removeprefix("Custom") if isinstance(labels, list) and labels else name
+    labelled = getattr(transformers, label, None)
+    if label == name or not hasattr(labelled, "config_class"):
+        return getattr(transformers, name)
+    if _family(labelled) != _family(config_class):
+        raise CheckpointError(
+            f"{where}: architectures says {label}, but model_type says {model_type}, so vLLM and transformers would "
+            f"build different models. Correct whichever is wrong; {model_type} goes with {name}."
+        )
+    return labelled if label.endswith(_CLASSIFIERS) else getattr(transformers, name)
+
+
+def _family(cls: Any) -> str:
+    return cls.__module__.rpartition(".")[0]
+
+
+def _check_sizes(fields: Mapping[str, Any], where: str) -> None:
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            _check_sizes(value, where)
+        limit = next((limit for pattern, limit in _LIMITS if pattern.search(str(key))), None)
+        if limit and isinstance(value, int) and value > limit:
+            raise CheckpointError(f"{where}: {key} is {value}, above the limit of {limit:,}. {RESTORE}")
+
+
+def _without_runtime_choices(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_runtime_choices(value) if isinstance(value, dict) else copy.deepcopy(value)
+        for key, value in fields.items()
+        if not _RUNTIME_CHOICES.search(str(key))
+    }

@@ -1,0 +1,1 @@
+"""Opens a checkpoint, a draft head, an overlay or another tool's model."""

@@ -1,0 +1,152 @@
+"""Opens a float or Nano model folder, checked from its headers, and reads tensors on demand."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from ..format.manifest import Manifest
+from ..format.name_map import NameMap
+from ..format.stored import Entry, StoredModule
+from ..format.stream import assemble, require_finite, weight_headers, with_tied_table
+from ..format.tensor_checker import TensorChecker
+from ..io import files, hub
+from ..io.snapshot import Snapshot
+from ..io.tensor_files import TensorFiles
+from ..io.weight_files import weight_files
+from ..model.native_head import with_native_head
+from .config import read_config, read_manifest
+from .foreign import already_quantized, check_modelslim, is_modelslim
+
+
+def headless_if_absent(manifest: Manifest, tensors: TensorFiles) -> Manifest:
+    """A float model with neither a stored LM head nor a tie has none."""
+    has_lm_head = manifest.tied or manifest.modules or _lm_head_parts(manifest, tensors)
+    return manifest if has_lm_head else manifest.headless()
+
+
+def untied_if_different(manifest: Manifest, tensors: TensorFiles) -> Manifest:
+    """A stored LM head that differs from the embedding is used, whatever the config says."""
+    lm_head, embedding = manifest.architecture.lm_head, manifest.architecture.embedding
+    parts = _lm_head_parts(manifest, tensors) if manifest.tied else ()
+    is_copy = all(tensors.equal(f"{lm_head}.{part}", f"{embedding}.{part}") for part in parts)
+    return manifest if is_copy else manifest.untied()
+
+
+def _lm_head_parts(manifest: Manifest, tensors: TensorFiles) -> list[str]:
+    return [part for part in ("weight", "q", "scale") if f"{manifest.architecture.lm_head}.{part}" in tensors.headers]
+
+
+def read_final_norm(manifest: Manifest, tensors: TensorFiles) -> dict[str, torch.Tensor]:
+    return {name: tensors.read(name) for name in manifest.architecture.final_norm if name in tensors.headers}
+
+
+def _locate(model: files.PathLike, revision: str | None) -> Path:
+    """The folder of a model that can be read. What its config rules out is refused before any weight is downloaded."""
+    if not files.user_path(model).exists():
+        folder, where = files.locate(model, revision, [files.CONFIG, files.ADAPTER_CONFIG]), f"{model}/{files.CONFIG}"
+        if (folder / files.CONFIG).is_file() or (folder / files.ADAPTER_CONFIG).is_file():
+            read_manifest(read_config(folder, where), where)
+        elif files.holds_only_an_overlay(hub.list_files(str(model), revision)):
+            raise files.overlay_error(model)
+    folder = files.locate(model, revision)
+    if files.is_overlay(folder):
+        raise files.overlay_error(model)
+    if is_modelslim(folder):
+        raise already_quantized(model, "msModelSlim", lambda: check_modelslim(folder))
+    return folder
+
+
+class Checkpoint:
+    def __init__(self, model: files.PathLike, revision: str | None = None) -> None:
+        self.folder = _locate(model, revision)
+        config_path = self.folder / files.CONFIG
+        self.snapshot = Snapshot([config_path, self.folder / files.INDEX])
+        self.config = read_config(self.folder, str(config_path))
+        self.manifest = read_manifest(self.config, str(config_path))
+        self.tensors = TensorFiles(weight_files(self.folder), self.snapshot)
+        self._give_canonical_names()
+        self.manifest = headless_if_absent(self.manifest, self.tensors)
+        self._check_headers()
+        self.manifest = untied_if_different(self.manifest, self.tensors)  # now that the tables' shapes are known
+
+    def _give_canonical_names(self) -> None:
+        stored = list(weight_headers(self.manifest, self.tensors.headers.values(), str(self.folder)))
+        if not self.manifest.modules:
+            shapes = {header.stored_name: header.shape for header in stored}
+            self.manifest = replace(self.manifest, architecture=with_native_head(self.manifest.architecture, shapes))
+        self.name_map = NameMap(self.manifest.architecture, self.manifest.expert_layouts)
+        canonical = self.name_map.canonical_headers(stored, str(self.folder))
+        self.tensors.replace_headers(with_tied_table(self.manifest, canonical))
+
+    def _check_headers(self) -> None:
+        checker, headers = TensorChecker(self.manifest, str(self.folder)), self.tensors.headers.items()
+        self._names = [name for name, header in headers if checker.admit(name, header.dtype, header.shape)]
+        checker.close()
+        self.carried = checker.carried
+        expected, held = self.manifest.info.carried_tensors, self.count_carried(self.manifest)
+        # Whether float experts were counted depended on the writer's transformers. Those have just been checked.
+        if expected not in (0, held, len(self.carried)):
+            raise checker.fault("carried_tensors", f"the config counts {expected}, the files hold {held}")
+
+    def count_carried(self, target: Manifest) -> int:
+        """The `carried_tensors` of this model as `target`: those carried here, and its float experts and draft head."""
+        architecture = self.manifest.architecture
+        stored_names = set(self.carried)
+        for name in self._names:
+            module = architecture.module_of(name)
+            if module not in target.modules and (
+                architecture.is_expert(module) or module in architecture.draft_matrices
+            ):
+                stored_names.add(self.tensors.headers[name].stored_name)
+        return len(stored_names)
+
+    @property
+    def input_files(self) -> list[Path]:
+        """The files at the top of the folder, which no output may replace."""
+        return [path for path in self.folder.iterdir() if path.is_file()]
+
+    @property
+    def float_dtype(self) -> torch.dtype:
+        """The dtype of the model's own float tensors."""
+        weights = [name for name in self.names if name.endswith(".weight")]
+        return self.tensors.headers[weights[0]].dtype if weights else torch.float32
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The tensors to load, those of a module together, and a tied head left out."""
+        architecture = self.manifest.architecture
+        left_out = architecture.lm_head if self.manifest.tied else ""
+        return sorted(name for name in self._names if architecture.module_of(name) != left_out)
+
+    def stored_name(self, name: str) -> str:
+        """Where a float tensor is: a tied head's weight is the embedding's."""
+        architecture = self.manifest.architecture
+        is_tied_head = self.manifest.tied and name == f"{architecture.lm_head}.weight"
+        return f"{architecture.embedding}.weight" if is_tied_head else name
+
+    def weight_blocks(self, module: str) -> Iterator[tuple[slice, torch.Tensor]]:
+        """A float matrix, by blocks of its outputs."""
+        transposed = self.manifest.architecture.matrices[module].transposed
+        return self.tensors.read_blocks(self.stored_name(f"{module}.weight"), transposed)
+
+    def read_float(self, name: str) -> torch.Tensor:
+        """A float tensor, with its values checked."""
+        tensor = self.tensors.read(self.stored_name(name))
+        require_finite(self.manifest, name, tensor, str(self.folder))
+        return tensor
+
+    def entry(self, module: str) -> StoredModule:
+        """A module that the manifest lists."""
+        spec = self.manifest.modules[module]
+        parts = [
+            part for part in spec.tensors() | spec.tensors(packed=True) if f"{module}.{part}" in self.tensors.headers
+        ]
+        return StoredModule(spec, {part: self.tensors.read(f"{module}.{part}") for part in parts})
+
+    def entries(self) -> Iterator[Entry]:
+        """Every float tensor and quantized module, with the values checked."""
+        yield from assemble(self.manifest, ((name, self.tensors.read(name)) for name in self.names), str(self.folder))
+        self.snapshot.require_unchanged()

@@ -1,0 +1,104 @@
+"""Validates a Nano checkpoint and says what it holds."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ...errors import CheckpointError
+from ...numerics.devices import ASCEND_SLICE_ROWS
+from ...numerics.packing import packed_width
+from ..format.origin import Origin, read_record
+from ..format.schema import TrueQuantSpec
+from ..format.stored import StoredModule
+from ..io.files import PathLike
+from ..model.experts import split_module
+from .reader import Checkpoint
+
+
+@dataclass(frozen=True)
+class KindSummary:
+    modules: int
+    weights: int
+    bytes: int
+    bits_per_weight: float
+
+
+@dataclass(frozen=True)
+class CheckpointSummary:
+    path: str
+    model_type: str
+    format_version: int
+    tied_head: bool
+    weights: int
+    file_bytes: int
+    bf16_bytes: int
+    bits_per_weight: float
+    kinds: dict[str, KindSummary]
+    float_modules: list[str]
+    has_head: bool = True
+    origin: Origin | None = None  # None for a checkpoint that has no record of it
+    memory_bytes: dict[str, int] = field(default_factory=dict)  # of the weights, on each kind of device
+
+
+def inspect_checkpoint(model: PathLike, *, revision: str | None = None) -> CheckpointSummary:
+    """Check a Nano checkpoint as the server would, and summarise it. Raises `CheckpointError` if it is bad."""
+    checkpoint = Checkpoint(model, revision)
+    manifest, architecture = checkpoint.manifest, checkpoint.manifest.architecture
+    if not manifest.modules:
+        raise CheckpointError(
+            f"{model} is a float model: config.json has no nanollm_modules. "
+            f"Make a Nano checkpoint with: vllm-nano quantize {model} OUT"
+        )
+    modules: Counter[str] = Counter()
+    weights: Counter[str] = Counter()
+    sizes: Counter[str] = Counter()
+    float_modules: dict[str, None] = {}
+    widening = dict.fromkeys(("cpu", "cuda", "ascend"), 0)
+    for name, value in checkpoint.entries():
+        if isinstance(value, StoredModule):
+            kind: str = "expert_linear" if architecture.is_expert(name) else value.spec.kind
+            rows, columns = value.spec.shape
+            weights[kind] += rows * (columns + value.spec.has_bias)
+            sizes[kind] += sum(tensor.nbytes for tensor in value.tensors.values())
+            for device in widening:
+                widening[device] += _widening(value, architecture.matrices[name].role, device)
+        else:
+            kind = "float"
+            weights[kind] += value.numel()
+            sizes[kind] += value.nbytes
+            module, carrier = name.removesuffix(".weight"), architecture.carrier_of(name)
+            if architecture.is_expert(module):
+                float_modules[split_module(module)[0]] = None
+            elif carrier and not (architecture.draft_matrices and architecture.is_in_draft_head(name)):
+                float_modules[carrier] = None
+            elif value.ndim == 2:
+                float_modules[module] = None
+        modules[kind] += not name.endswith(".bias")
+    record = read_record(checkpoint.folder)
+    return CheckpointSummary(
+        path=str(checkpoint.folder),
+        model_type=manifest.architecture.model_type,
+        format_version=manifest.info.format_version,
+        tied_head=manifest.tied,
+        weights=weights.total(),
+        file_bytes=checkpoint.tensors.nbytes,
+        bf16_bytes=2 * weights.total(),
+        bits_per_weight=8 * sizes.total() / weights.total(),
+        kinds={
+            kind: KindSummary(modules[kind], weights[kind], sizes[kind], 8 * sizes[kind] / weights[kind])
+            for kind in sorted(modules)
+        },
+        float_modules=list(float_modules),
+        has_head=manifest.architecture.lm_head is not None,
+        origin=record.origin if record else None,
+        memory_bytes={device: sizes.total() + extra for device, extra in widening.items()},
+    )
+
+
+def _widening(module: StoredModule, role: str, device: str) -> int:
+    """The bytes that packed rows grow by in memory. On an accelerator they become int4 or int8."""
+    spec, packed = module.spec, module.tensors.get("deg_q_packed")
+    if device == "cpu" or packed is None or not isinstance(spec, TrueQuantSpec):
+        return 0
+    is_too_tall = device == "ascend" and spec.out_features > ASCEND_SLICE_ROWS
+    stays_int4 = spec.int4_rows and role not in ("expert", "embedding") and not is_too_tall
+    return spec.deg_rows * packed_width(spec.in_features, 4 if stays_int4 else 8) - packed.nbytes

@@ -1,0 +1,1 @@
+"""Writes a folder that is ready to share, whole or not at all."""

@@ -1,0 +1,104 @@
+"""Output that appears whole or not at all."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from ...errors import OutputError
+from ..io.files import PathLike
+from .overwrite import check_target, files_to_keep, narrow_mode, output_path, protect_inputs, work_folder_of
+
+
+@contextmanager
+def staged_folder(out: PathLike, overwrite: bool, inputs: Iterable[PathLike] = ()) -> Iterator[Path]:
+    """Yield a folder beside `out` that takes its place if the block succeeds. The user's own files stay."""
+    target = check_target(out, overwrite, inputs)
+    with _work_folder(target) as new:
+        check_target(out, overwrite)  # a killed run's predecessor may have come back
+        yield new
+        check_target(out, overwrite)
+        for name in files_to_keep(target, new):
+            _link_or_copy(target / name, new / name)
+        for path in [new, *new.rglob("*")]:
+            if not path.is_symlink():
+                narrow_mode(path, [target / path.relative_to(new)])
+        _flush(new)
+        if target.exists():
+            target.rename(new.with_name("old"))
+        new.rename(target)
+
+
+def _link_or_copy(path: Path, copy: Path) -> None:
+    """Never a move, so that a kill finds the earlier output whole."""
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(path, copy, follow_symlinks=False)
+    except OSError:  # not every file system has hard links
+        shutil.copy2(path, copy, follow_symlinks=False)
+
+
+@contextmanager
+def staged_file(out: PathLike, inputs: Iterable[PathLike] = ()) -> Iterator[Path]:
+    """Yield a path that replaces `out` if the block succeeds. Its folder may be used for scratch files."""
+    protect_inputs(out, inputs)
+    target = output_path(out)
+    with _work_folder(target) as new:
+        yield new / target.name
+        narrow_mode(new / target.name, [target])
+        _flush(new)
+        (new / target.name).replace(target)
+
+
+@contextmanager
+def _work_folder(target: Path) -> Iterator[Path]:
+    work = work_folder_of(target)
+    new, old = work / "new", work / "old"
+    try:
+        with locked_folder(work):
+            try:
+                _restore(old, target)
+                for leftover in (new, old):
+                    shutil.rmtree(leftover, ignore_errors=True)
+                new.mkdir()
+                yield new
+            finally:
+                _restore(old, target)
+                shutil.rmtree(work, ignore_errors=True)
+    except (OSError, SafetensorError) as error:
+        raise OutputError(f"{target} could not be written: {error}. Check the free space and permissions.") from error
+
+
+def _restore(old: Path, target: Path) -> None:
+    if old.exists() and not target.exists():
+        old.rename(target)
+
+
+@contextmanager
+def locked_folder(folder: Path) -> Iterator[Path]:
+    folder.mkdir(0o700, parents=True, exist_ok=True)  # what is in it has yet to get its own modes
+    handle = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OutputError(f"{folder}: another run is writing this output. Wait for it to end.") from None
+        yield folder
+    finally:
+        os.close(handle)
+
+
+def _flush(folder: Path) -> None:
+    """A rename can reach the disk before the data does."""
+    for path in folder.rglob("*"):
+        if path.is_symlink() or not (path.is_file() or path.is_dir()):
+            continue
+        handle = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)

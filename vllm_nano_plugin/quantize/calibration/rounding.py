@@ -1,0 +1,127 @@
+"""Quantizing with calibration text, a decoder layer at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from ...checkpoint.format.manifest import Manifest
+from ...checkpoint.format.schema import int8_spec, with_static
+from ...checkpoint.format.stored import Entry, StoredModule
+from ...checkpoint.io.tensor_files import READ_BLOCK_VALUES
+from ...checkpoint.read.reader import Checkpoint
+from ...numerics.activations import StaticScale
+from ...numerics.gptq import Gptq
+from ...numerics.rows import Rows, quantize_rows, row_blocks
+from ...progress import Progress
+from ..rounding import names_to_write, round_entries
+from .folds import FoldFinder, Group, NormFold
+from .layerwise import LayerwiseModel
+from .observe import MIN_EXPERT_TOKENS, ObservedLayer, observe_layer, observe_lm_head
+from .smoothing import smooth_group, static_scale
+
+
+@dataclass(frozen=True)
+class Calibration:
+    source: Checkpoint
+    target: Manifest
+    text: list[torch.Tensor]
+    activations: str | None  # what to smooth for, if anything
+    uses_gptq: bool
+    widths: dict[str, torch.Tensor] = field(default_factory=dict)  # of each row, where a size was fitted
+
+    def entries(self, progress: Progress) -> Iterator[Entry]:
+        model, layers = LayerwiseModel(self.source, self.text), self.target.architecture.layers
+        finder = FoldFinder() if self.activations else None
+        done: set[str] = set()
+        unreached: set[str] = set()
+        for number in progress.track(range(layers), "Calibrating", layers):
+            layer = observe_layer(model, number, self.uses_gptq, finder)
+            done.update(layer.prefix + name for name in layer.tensors if self._describes(layer.prefix + name))
+            unreached |= self._unreached_experts(layer)
+            yield from self._layer_entries(layer)
+            del layer  # before the next one is loaded
+        if unreached and self.uses_gptq:
+            progress.warn(
+                f"fewer than {MIN_EXPERT_TOKENS} tokens reached {len(unreached)} experts, such as {min(unreached)}, so "
+                "they are rounded plainly to 8 bits. More text, or more varied text, would calibrate them."
+            )
+        lm_head = self.target.lm_head_table
+        if self.uses_gptq and lm_head and lm_head in self.target.modules:
+            done.add(f"{lm_head}.weight")
+            yield lm_head, self._round_lm_head(lm_head, model, progress)
+        rest = [name for name in names_to_write(self.source, self.target) if name not in done]
+        yield from round_entries(self.source, self.target, rest)
+
+    def _unreached_experts(self, layer: ObservedLayer) -> set[str]:
+        reached = {name for group in layer.inputs for name in group}
+        names = (name.removesuffix(".weight") for name in layer.tensors)
+        modules = [layer.prefix + name for name in names if name not in reached]
+        quantized = [module for module in modules if module in self.target.modules]
+        return {module.rpartition(".")[0] for module in quantized if self.target.architecture.is_expert(module)}
+
+    def _layer_entries(self, layer: ObservedLayer) -> Iterator[Entry]:
+        is_static = self.activations == "static"
+        smoothed = [group for group in layer.folds if self._can_smooth(layer, group)]
+        for group in smoothed:
+            smooth_group(layer, group, is_static, self.source.float_dtype)
+        for group, seen in layer.inputs.items():
+            names = [name for name in group if layer.prefix + name in self.target.modules]
+            gptq = (
+                Gptq(seen.take_hessian(), self._rotates(layer.prefix + names[0])) if self.uses_gptq and names else None
+            )
+            # Inputs that no norm makes vary too much from token to token for one scale.
+            follows_norm = group in smoothed and isinstance(layer.folds[group], NormFold)
+            rule = static_scale(seen) if is_static and follows_norm else None
+            for name in names:
+                yield self._round_linear(layer, name, gptq, rule)
+        for name in [name.removesuffix(".weight") for name in layer.tensors]:
+            if layer.prefix + name in self.target.modules:  # calibration saw no input of it
+                yield self._round_linear(layer, name, None, None)
+        for name, tensor in layer.tensors.items():
+            if self._describes(layer.prefix + name):
+                yield layer.prefix + name, self._as_stored(layer.prefix + name, tensor)
+
+    def _describes(self, tensor: str) -> bool:
+        """If not, it is a router's, and is copied under its stored name."""
+        return self.target.architecture.describes(tensor)
+
+    def _can_smooth(self, layer: ObservedLayer, group: Group) -> bool:
+        """A float linear would have its scaled weights rounded to 16 bits again."""
+        fold = layer.folds[group]
+        if isinstance(fold, NormFold) and not self._describes(f"{layer.prefix}{fold.module}.weight"):
+            return False
+        scaled = group if isinstance(fold, NormFold) else (*group, fold.module)
+        return all(layer.prefix + name in self.target.modules for name in scaled)
+
+    def _round_linear(self, layer: ObservedLayer, name: str, gptq: Gptq | None, rule: StaticScale | None) -> Entry:
+        module = layer.prefix + name
+        weight, bias = layer.tensors.pop(f"{name}.weight"), layer.tensors.pop(f"{name}.bias", None)
+        if gptq is None:
+            return module, self._stored(module, quantize_rows(weight.cpu(), rotates=self._rotates(module)), bias, rule)
+        return module, self._stored(module, gptq.round(weight, self._bits(module)), bias, rule)
+
+    def _as_stored(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        matrix = self.target.architecture.matrices.get(name.removesuffix(".weight"))
+        tensor = tensor.T if matrix and matrix.transposed else tensor
+        return tensor.to("cpu", self.source.tensors.headers[name].dtype)
+
+    def _round_lm_head(self, module: str, model: LayerwiseModel, progress: Progress) -> StoredModule:
+        gptq, bits = Gptq(observe_lm_head(model).take_hessian(), self._rotates(module)), self._bits(module)
+        table = self.target.architecture.matrices[module]
+        count = len(list(row_blocks(table.rows, table.columns, READ_BLOCK_VALUES)))
+        blocks = progress.track(self.source.weight_blocks(module), "Rounding the head", count)
+        parts = [gptq.round(weight.to(model.device, torch.float32), bits[block]) for block, weight in blocks]
+        return self._stored(module, Rows(*map(torch.cat, zip(*parts, strict=True))), None, None)
+
+    def _rotates(self, module: str) -> bool:
+        return bool(self.target.modules[module].rotation)
+
+    def _bits(self, module: str) -> torch.Tensor:
+        rows = self.target.architecture.matrices[module].rows
+        return self.widths[module] if module in self.widths else torch.full((rows,), 8)
+
+    def _stored(self, module: str, rows: Rows, bias: torch.Tensor | None, rule: StaticScale | None) -> StoredModule:
+        spec = with_static(int8_spec(self.target.architecture.matrices[module], self._rotates(module)), rule)
+        stored = StoredModule.from_rows(module, spec, rows, None if bias is None else bias.cpu())
+        return stored.narrowed(self._bits(module))

@@ -1,0 +1,66 @@
+"""The text that calibrates a checkpoint, and the text, unseen by calibration, that it is judged on."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from ...checkpoint.read.reader import Checkpoint
+from ...corpus.records import Sample
+from ...corpus.samples import TextFile, read_samples
+from ...corpus.tokens import load_tokenizer, model_windows
+from ...errors import TextError
+
+HELD_OUT_TOKENS = 2048
+_LEAST_SHARE = 8  # a file with nothing to spare gives up one part in this many
+_SPREAD = 16  # times more text is read than is used: many subjects calibrate better than a few
+
+
+class CalibrationText(NamedTuple):
+    windows: list[torch.Tensor]
+    held_out: list[torch.Tensor]
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.windows))
+
+
+def split_text(source: Checkpoint, file: TextFile | None, max_tokens: int) -> CalibrationText:
+    """`max_tokens` tokens from across `file`, and some that follow them. With no file, two built-in texts."""
+    tokenizer = load_tokenizer(source.folder)
+    if file is None:
+        windows = list(model_windows(source, tokenizer, _built_in_samples(), max_tokens))
+        unseen = read_samples(Path(__file__).with_name("held_out.txt"))
+        return CalibrationText(windows, list(model_windows(source, tokenizer, unseen, HELD_OUT_TOKENS)))
+    windows = list(model_windows(source, tokenizer, file.samples(), _SPREAD * max_tokens + HELD_OUT_TOKENS))
+    windows = _evenly_spaced(windows, -(-(max_tokens + HELD_OUT_TOKENS) // len(windows[0])))
+    total = sum(map(len, windows))
+    if total < 4:
+        raise TextError(f"{file.path} has only {total} tokens, and some must be held out. Give a few pages.")
+    least_held_out = min(max(2, total // _LEAST_SHARE), HELD_OUT_TOKENS)
+    room, text = min(max_tokens, total - least_held_out), CalibrationText([], [])
+    for window in windows:
+        seen, unseen_part = window[: max(0, room)], window[max(0, room) :]
+        room -= len(window)
+        for part, kept in ((seen, text.windows), (unseen_part, text.held_out)):
+            if len(part) > 1:
+                kept.append(part)
+    return text
+
+
+def _evenly_spaced(windows: list[torch.Tensor], count: int) -> list[torch.Tensor]:
+    count = min(count, len(windows))
+    return [windows[number * len(windows) // count] for number in range(count)]
+
+
+def _built_in_samples() -> list[Sample]:
+    first, *rest = read_samples(Path(__file__).with_name("calibration.txt"))
+    # The chat template's own tokens have activations unlike any text's.
+    return [[{"role": "user", "content": "Go on."}, {"role": "assistant", "content": str(first)}], *rest]
+
+
+def built_in_windows(source: Checkpoint, length: int) -> list[torch.Tensor]:
+    """All of the built-in text, for a model that was not calibrated."""
+    samples = [*read_samples(Path(__file__).with_name("held_out.txt")), *_built_in_samples()]
+    windows = model_windows(source, load_tokenizer(source.folder), samples, None, length)
+    return list(windows)

@@ -1,0 +1,1 @@
+"""What makes a step on a CPU short and repeatable."""

@@ -1,0 +1,149 @@
+"""Decides, for each forward pass, between running it, recording it, checking its recording and replaying it."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+from vllm.forward_context import get_forward_context, is_forward_context_available
+
+from ....kernels.recording import Recorder
+from ...compat import logger
+from .step import Step, UnknownStep
+from .watch import ModelWatch
+
+MAX_RECORDINGS, MAX_BYTES = 64, 512 << 20  # for all of a model's together; one may take half
+_SIGHTINGS = 4  # before a shape is recorded, which costs several steps
+_SIGHTINGS_AFTER_EVICTION = 256  # so that more shapes than fit do not take turns at being recorded
+_MAX_COUNTED_SHAPES = 4096
+
+
+class RecordedStep:
+    def __init__(self, forward: Callable[..., Any], step: Step) -> None:
+        self._copied = [tensor.clone() for tensor in step.copied]
+        self._handed_over = [tensor.detach() for tensor in step.handed_over]
+        recorder = Recorder(self._copied, self._handed_over, MAX_BYTES // 2)
+        with step.with_tensors(self._copied, self._handed_over) as arguments:
+            self._output = recorder.record(lambda: forward(**arguments))
+        self.recording, self.is_trusted = recorder.recording, False
+
+    def replay(self, step: Step) -> Any:
+        torch._foreach_copy_(self._copied, step.copied)
+        for own, given in zip(self._handed_over, step.handed_over, strict=True):
+            own.data = given
+        self.recording.replay()
+        output = self._output  # the next replay overwrites it
+        return output.clone() if isinstance(output, torch.Tensor) else tree_map_only(torch.Tensor, torch.clone, output)
+
+
+class Replayer:
+    """Takes the place of a model's `forward`. A recording's result is used only once it has passed its check."""
+
+    def __init__(self, model: nn.Module, steps: str = "small steps") -> None:
+        """`steps` is what the log calls them."""
+        self._model, self.__wrapped__, self._steps = model, model.forward, steps
+        self._watch: ModelWatch | None = None
+        self.recorded: OrderedDict[Any, RecordedStep] = OrderedDict()  # the least recently used first
+        self._sightings: Counter[Any] = Counter()
+        self._refused: set[Any] = set()
+        self._logged: set[str] = set()
+        self.replayed_steps = 0
+
+    def forget(self) -> None:
+        self._watch = None
+        self.recorded.clear()
+        self._sightings.clear()
+        self._refused.clear()
+
+    def __call__(self, *positional: Any, **arguments: Any) -> Any:
+        step = None if positional else self._replayable_step(arguments)
+        if step is None:
+            return self.__wrapped__(*positional, **arguments)
+        recorded = self.recorded.get(step.key)
+        if recorded and recorded.is_trusted:
+            self.recorded.move_to_end(step.key)
+            self.replayed_steps += 1
+            return recorded.replay(step)
+        # These write the step's slots of the KV cache too. Eager mode goes last, so its values are what stays.
+        replayed = None
+        try:
+            if recorded:
+                replayed = self._replay_for_checking(recorded, step)
+            elif self._is_frequent(step):
+                self._record(step)
+        except Exception as error:  # whatever it is, eager mode will either work or raise it too
+            self._refuse(step, f"{type(error).__name__}: {error}")
+        output = self.__wrapped__(**arguments)
+        if recorded and replayed is not None:
+            self._judge(recorded, step, replayed, output)
+        return output
+
+    def _replayable_step(self, arguments: dict[str, Any]) -> Step | None:
+        context = get_forward_context() if is_forward_context_available() else None
+        if context is None or not isinstance(context.attn_metadata, dict) or not context.attn_metadata:
+            return None
+        try:
+            step = Step(context, arguments)
+        except UnknownStep as unknown:
+            self._log_once(
+                f"steps are not replayed, since {unknown}. --optimization-level 3 compiles the model instead"
+            )
+            return None
+        if not step.is_small or step.key in self._refused:
+            return None
+        if self._watch is None or self._watch.has_changed:
+            self.forget()
+            self._watch = ModelWatch(self._model)
+        return None if self._watch.has_hooks else step
+
+    def _is_frequent(self, step: Step) -> bool:
+        if len(self._sightings) > _MAX_COUNTED_SHAPES:
+            self._sightings.clear()
+        self._sightings[step.key] += 1
+        return self._sightings[step.key] >= _SIGHTINGS
+
+    def _record(self, step: Step) -> None:
+        recorded = RecordedStep(self.__wrapped__, step)
+        if recorded.recording.refusal:
+            return self._refuse(step, recorded.recording.refusal)
+        self.recorded[step.key] = recorded
+        while len(self.recorded) > MAX_RECORDINGS or self.nbytes > MAX_BYTES:
+            evicted, _ = self.recorded.popitem(last=False)
+            self._sightings[evicted] = -_SIGHTINGS_AFTER_EVICTION
+
+    @property
+    def nbytes(self) -> int:
+        return sum(recorded.recording.nbytes for recorded in self.recorded.values())
+
+    def _replay_for_checking(self, recorded: RecordedStep, step: Step) -> Any:
+        """On a later step than the recorded one, so that whatever was frozen by mistake differs."""
+        if RecordedStep(self.__wrapped__, step).recording.signature != recorded.recording.signature:
+            return self._refuse(step, "two steps of one shape ran different operators, or read different tensors")
+        recorded.recording.poison()
+        return recorded.replay(step)
+
+    def _judge(self, recorded: RecordedStep, step: Step, replayed: Any, eager: Any) -> None:
+        pairs = zip(tree_leaves(replayed), tree_leaves(eager), strict=True)
+        if not all(_have_the_same_bits(*pair) for pair in pairs):
+            return self._refuse(step, "its replay differed from eager mode")
+        recorded.is_trusted = True
+        recorded.recording.signature.clear()
+        self._log_once(f"{self._steps} are replayed, each shape once it has matched eager mode bit for bit")
+
+    def _refuse(self, step: Step, reason: str) -> None:
+        self.recorded.pop(step.key, None)
+        self._refused.add(step.key)
+        self._log_once(f"a step stays eager, since {reason}")
+
+    def _log_once(self, message: str) -> None:
+        if message not in self._logged:
+            self._logged.add(message)
+            logger.info("nano_int8: %s", message)
+
+
+def _have_the_same_bits(first: Any, second: Any) -> bool:
+    if not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)):
+        return first is second
+    return torch.equal(first.flatten().view(torch.uint8), second.flatten().view(torch.uint8))

@@ -1,0 +1,25 @@
+"""Whether an engine's steps can be replayed. Its config alone decides, so that compiling can be left on if not."""
+
+from typing import Any
+
+from ... import compat, roles
+from ...options import read_options
+
+
+def why_no_replay(vllm_config: Any, model_config: Any = None) -> str | None:
+    """`model_config` is a draft model's, and otherwise the target's."""
+    from vllm.platforms import current_platform
+
+    model_config, mode = model_config or vllm_config.model_config, vllm_config.compilation_config.mode
+    reasons = {
+        "only a Nano model on a CPU is": not (current_platform.is_cpu() and roles.is_nano(model_config)),
+        "replay is off": not read_options(model_config.hf_config).replay,
+        "it is a pooling model": model_config.runner_type == "pooling",
+        "it has recurrent layers": roles.has_recurrent_layers(model_config),
+        "it has latent attention": model_config.use_mla,
+        "LoRA adapters change from step to step": vllm_config.lora_config,
+        "the engine has several ranks": roles.has_several_ranks(vllm_config),
+        "a KV connector is called between the layers": vllm_config.kv_transfer_config,
+        "the model is compiled": not compat.is_unset(mode) and bool(mode),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)

@@ -1,0 +1,1 @@
+"""vLLM's methods for int8 linears, tables and experts."""

@@ -1,0 +1,39 @@
+"""What a draft head shares with its target: the embedding and the LM head."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from ..quantization.plan import open_target
+from ..quantization.tables import find_table
+
+
+def likeliest(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's likeliest token, and its probability."""
+    probabilities, tokens = logits.softmax(-1, dtype=torch.float32).max(-1)
+    return tokens, probabilities
+
+
+def offer_tables(target: Any, vllm_config: Any) -> None:
+    """Put a target's tables where proposers look for them. They are aliases, which no list of parameters shows."""
+    architecture = open_target(vllm_config).manifest.architecture
+    embedding = find_table(target, architecture.matrices[architecture.embedding], architecture.embedding)
+    head_name = architecture.require_lm_head(vllm_config.model_config.model, "drafting")
+    own_lm_head = find_table(target, architecture.matrices[head_name], head_name)
+    language_model = _language_model_of(target)
+    if not hasattr(language_model, "model"):
+        vars(language_model)["model"] = SimpleNamespace()
+    if not hasattr(language_model.model, "embed_tokens"):
+        vars(language_model.model)["embed_tokens"] = embedding
+    if not hasattr(language_model, "lm_head"):
+        vars(language_model)["lm_head"] = embedding if own_lm_head is None else own_lm_head
+
+
+def lm_head_of(target: Any) -> Any:
+    """After `offer_tables`."""
+    return _language_model_of(target).lm_head
+
+
+def _language_model_of(target: Any) -> Any:
+    return target.get_language_model() if hasattr(target, "get_language_model") else target

@@ -1,0 +1,1 @@
+"""Real engines for the commands that measure and train."""

@@ -1,0 +1,127 @@
+"""Runs a real vLLM engine in this process, for the commands that measure."""
+
+import math
+import os
+from typing import Any
+
+import torch
+
+from ...checkpoint.format.manifest import float_config
+from ...checkpoint.io import files
+from ...checkpoint.model.inventory import attention_sizes
+from ...checkpoint.model.model_class import model_class_and_config
+from ...errors import NanoError
+
+_BLOCK_TOKENS = 128
+# Read when vLLM is imported or starts. The user's own settings win.
+_ENVIRONMENT = {
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # binding would keep a core for a front end that is not there
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+def _platform_for_measuring() -> Any:
+    os.environ.update(_ENVIRONMENT | dict(os.environ) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+    from vllm.platforms import current_platform
+
+    return current_platform
+
+
+def start_engine(model: str, *, tokens: int, sequences: int = 1, full_sequences: bool = False, **arguments: Any) -> Any:
+    """An `LLM` for requests given as ids. It has room for `sequences` short or full ones, and for one of `tokens`."""
+    platform = _platform_for_measuring()
+    from vllm import LLM
+
+    where = files.locate(model, patterns=[files.CONFIG]) / files.CONFIG
+    fields = files.read_json(where)
+    _, config = model_class_and_config(float_config(fields), str(where))
+    room = (tokens + _BLOCK_TOKENS) * sequences if full_sequences else tokens
+    defaults: dict[str, Any] = {
+        "skip_tokenizer_init": True,
+        "use_tqdm_on_load": False,
+        "enable_prefix_caching": False,
+        "language_model_only": "vision_config" in fields,
+        "max_model_len": tokens,
+        "max_num_seqs": sequences,
+        "max_num_batched_tokens": max(tokens, sequences),
+        "kv_cache_memory_bytes": max(_cache_bytes(config.get_text_config(), room, sequences), 64 << 20),
+        # vLLM wants this share to be free even when the cache's size is given.
+        "gpu_memory_utilization": 0.01,
+    }
+    if platform.is_cpu():
+        defaults["distributed_executor_backend"] = "uni"
+    try:
+        return LLM(model, **defaults | arguments)
+    except (ValueError, RuntimeError) as error:  # vLLM's may hold objects that cannot cross to another process
+        raise NanoError(f"vLLM could not start {model}: {error}") from None
+
+
+def _cache_bytes(config: Any, tokens: int, sequences: int) -> int:
+    sizes = attention_sizes(config)
+    width = sizes.kv_heads * sizes.head_dim if sizes else config.hidden_size
+    # Keys and values in up to four bytes, and whole blocks.
+    attention = 8 * width * (max(tokens, _BLOCK_TOKENS * sequences) + 2 * _BLOCK_TOKENS)
+    # A hybrid keeps a recurrent state for each sequence, and vLLM pads every page to more than its size.
+    delta_net = [getattr(config, f"linear_{name}", 0) for name in ("num_value_heads", "key_head_dim", "value_head_dim")]
+    mamba = max(getattr(config, name, 0) for name in ("state_size", "ssm_state_size", "mamba_d_state"))
+    state = math.prod(delta_net) + 3 * config.hidden_size * mamba
+    return (attention + 6 * state * (sequences + 1)) * (config.num_hidden_layers + 1)  # one is a draft layer
+
+
+def sampling(max_tokens: int, **parameters: Any) -> Any:
+    from vllm import SamplingParams
+
+    return SamplingParams(**{"temperature": 0, "detokenize": False, "max_tokens": max_tokens} | parameters)
+
+
+def lookup_config(length: int) -> dict[str, Any]:
+    return {"method": "nano_lookup", "num_speculative_tokens": length}
+
+
+def served_model(llm: Any) -> Any:
+    return llm.apply_model(lambda model: model)[0]
+
+
+def kernel_names(llm: Any) -> list[str]:
+    from ..layers.experts import NanoExpertsMethod
+    from ..layers.linear import NanoLinearMethod
+
+    methods = (getattr(module, "quant_method", None) for module in served_model(llm).modules())
+    kernels = (method.kernel for method in methods if isinstance(method, NanoLinearMethod | NanoExpertsMethod))
+    return sorted(
+        {f"{kernel.name} ({kernel.config.activations}{', rotated' * kernel.config.rotated})" for kernel in kernels}
+    )
+
+
+class EngineScorer:
+    """A model in the real engine, for `evaluate`."""
+
+    def __init__(self, model: str, tokens: int, dtype: str | None = None, **arguments: Any) -> None:
+        dtype = dtype or ("float32" if _platform_for_measuring().is_cpu() else "auto")
+        self._llm = start_engine(model, tokens=tokens + 1, dtype=dtype, enforce_eager=True, **arguments)
+        self.network = served_model(self._llm)
+        from ..compat import keep_earlier_instances_working  # imports vLLM, whose environment is only now set
+
+        keep_earlier_instances_working(self.network)  # the reference is one
+        self.description = "vLLM, " + ", ".join(kernel_names(self._llm) or ["float"])
+
+    def logits(self, ids: torch.Tensor) -> torch.Tensor:
+        # `prompt_logprobs` would build a Python object for each logit, so the model's output is read instead.
+        states: list[torch.Tensor] = []
+        with self.network.register_forward_hook(lambda module, inputs, output: states.append(output.clone())):
+            self.greedy(ids, 1)
+        with torch.inference_mode():
+            return self.network.compute_logits(torch.cat(states)[: len(ids)])
+
+    def greedy(self, ids: torch.Tensor, steps: int) -> torch.Tensor:
+        (output,) = self._llm.generate(
+            {"prompt_token_ids": ids.tolist()}, sampling(steps, ignore_eos=True), use_tqdm=False
+        )
+        return torch.tensor(output.outputs[0].token_ids)
+
+    def close(self) -> None:
+        self._llm.llm_engine.engine_core.shutdown()

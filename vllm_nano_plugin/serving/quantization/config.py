@@ -1,0 +1,99 @@
+"""The quantization config, which vLLM asks for each layer's method."""
+
+from contextvars import ContextVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+
+from ...checkpoint.format.fp8 import is_fp8
+from ...checkpoint.format.schema import QUANT_METHOD
+from ...errors import CheckpointError, NanoError
+from .. import compat, patches, roles
+from ..options import Options, read_options
+from .plan import make_plan
+
+if TYPE_CHECKING:
+    from .placement import Placement
+
+# A draft head is built with its target's quantization config, or a copy of it, but its layers are not the target's.
+BUILDING_DRAFT_HEAD = ContextVar("building_draft_head", default=False)
+NATIVE_HEAD: ContextVar["Placement | None"] = ContextVar("native_head", default=None)  # if it is the model's own
+
+
+class NanoConfig(QuantizationConfig):
+    options: Options
+    placement: "Placement | None" = None  # made in the worker, as the model is built
+
+    # vllm-ascend reads these from every quantization config.
+    quant_description: ClassVar[dict[str, str]] = {}
+    enable_fa_quant = enable_c8_quant = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.name_mappers: list[Any] = []
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "NanoConfig":
+        return self  # some models copy the engine's config for their parts, whose layers we must still hear of
+
+    def get_name(self) -> str:
+        return QUANT_METHOD
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0  # each kernel has its own minimum, and the portable one has none
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "NanoConfig":
+        return cls()
+
+    @classmethod
+    def override_quantization_method(cls, hf_quant_cfg: Any, user_quant: str | None, **_: Any) -> str | None:
+        """An FP8 model is quantized as it loads, like a float one, but only when the user asks."""
+        return QUANT_METHOD if user_quant == QUANT_METHOD and is_fp8(hf_quant_cfg) else None
+
+    def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
+        """Fail before any worker starts or any weight is downloaded."""
+        self.options = read_options(hf_config)
+        if BUILDING_DRAFT_HEAD.get():
+            return
+        try:
+            make_plan(model_name, hf_config, Path(model_name), revision)
+        except CheckpointError as error:
+            if not compat.wanted_engine_config(error):  # the worker makes the same checks
+                raise
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        self.name_mappers.append(hf_to_vllm_mapper)
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str, **vendor_arguments: Any) -> Any:
+        """vllm-ascend passes more arguments for experts."""
+        # These import vLLM's layers, which registering must not.
+        from vllm.config import get_current_vllm_config
+
+        from .placement import Placement, float_method
+
+        placement = NATIVE_HEAD.get() or self.placement
+        if placement is None:
+            if BUILDING_DRAFT_HEAD.get():
+                return float_method(layer)
+            vllm_config = get_current_vllm_config()
+            _require_our_worker(vllm_config)
+            placement = self.placement = Placement.for_engine(vllm_config)  # a layer built on its own
+        return placement.method_for(layer, prefix, self.name_mappers, self.packed_modules_mapping, **vendor_arguments)
+
+
+def _require_our_worker(vllm_config: Any) -> None:
+    if not roles.has_our_worker(vllm_config):
+        raise NanoError(
+            f"This engine was configured without nano_int8's patch to {patches.ENGINE_CONFIG.target}, or its "
+            "worker_cls was changed afterwards. Name only the plugins that you need in VLLM_PLUGINS."
+        )

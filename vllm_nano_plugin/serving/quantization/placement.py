@@ -1,0 +1,215 @@
+"""Matches vLLM's layers with the checkpoint's modules, as the layers are built.
+
+A layer gets the int8 rows of the modules that it matches. A module that matches no layer is loaded in float.
+A wrong match leaves a layer without its scales, which it refuses, so a miss never gives a wrong answer.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.linear import LinearBase
+
+from ...checkpoint.format.schema import ModuleSpec, TrueQuantSpec
+from ...checkpoint.model.architecture import FUSED_PARTS, layer_holding
+from ...checkpoint.model.experts import Experts
+from ...errors import OptionError
+from ...kernels.int4 import INT4_TILE_ROWS
+from ...numerics.activations import StaticScale
+from ...numerics.schemes import UNROUNDED, InputRule
+from ..backends import current_backend
+from ..backends.base import ModelTraits
+from ..layers.experts import why_not_int8
+from ..layers.linear import NanoLinearMethod, NanoMixedLinearMethod
+from ..layers.settings import MethodSettings
+from .plan import Plan, make_plan, weights_folder
+
+_AFTER_NORM = ("qkv_proj", "gate_up_proj")
+
+
+class LayerMatch(NamedTuple):
+    layer: Any
+    modules: list[str]  # those that it holds as int8
+    float_modules: list[str]  # those that are fused with them, but float
+
+
+def float_method(layer: torch.nn.Module) -> Any:
+    if isinstance(layer, LinearBase):
+        return current_backend().float_linear_method()
+    return current_backend().float_experts_method(layer) if hasattr(layer, "moe_config") else None
+
+
+def _has_its_usual_loader(layer: Any) -> bool:
+    """Some models give a linear's weight a loader of their own, which a new weight would lose."""
+    return getattr(layer.weight.weight_loader, "__self__", None) is layer
+
+
+class Placement:
+    def __init__(
+        self, plan: Plan, prefix: str = "", has_random_weights: bool = False, is_draft_head: bool = False
+    ) -> None:
+        """`is_draft_head` is for the model's own head, which vLLM builds as a second model."""
+        self.plan, self.matches, self.is_draft_head = plan, list[LayerMatch](), is_draft_head
+        self.expert_layers: dict[str, Any] = {}  # vLLM's, by the name of the experts that each holds as int8
+        self.float_experts: dict[str, str] = {}  # why others are float, though the plan has them as int8
+        self.is_open = True  # layers that are built after the model are a drafter's
+        self.has_builder = False  # whether a whole model is being built, and not a layer on its own
+        self._prefix, self._has_random_weights = f"{prefix}." if prefix else "", has_random_weights
+        self._backend = current_backend()
+        self.scheme, self.why_scheme = self._backend.scheme(plan.options.activations, ModelTraits.of(plan.stored))
+        self._modules_by_name: dict[str, str] = {}
+        self._mappers_applied = -1
+
+    @classmethod
+    def for_engine(cls, vllm_config: Any, model_config: Any = None, prefix: str = "") -> "Placement":
+        model_config, load_config = model_config or vllm_config.model_config, vllm_config.load_config
+        is_random, folder = load_config.load_format == "dummy", None
+        if not is_random:
+            folder = weights_folder(model_config.model, model_config.revision, load_config.download_dir)
+        with set_current_vllm_config(vllm_config):
+            plan = make_plan(model_config.model, model_config.hf_config, folder, model_config.revision)
+        return cls(plan, prefix, is_random)
+
+    def for_draft_head(self) -> "Placement":
+        return Placement(self.plan, has_random_weights=self._has_random_weights, is_draft_head=True)
+
+    def holds(self, name: str) -> bool:
+        """Whether a module is of the model that is being built."""
+        return self.plan.served.architecture.is_in_draft_head(name) == self.is_draft_head
+
+    def settings(
+        self, rule: InputRule, specs: Collection[ModuleSpec], static: StaticScale | None = None
+    ) -> MethodSettings:
+        """For a layer that holds these modules."""
+        is_narrow = any(isinstance(spec, TrueQuantSpec) for spec in specs)
+        return MethodSettings(
+            self._backend,
+            self.plan.options.kernel,
+            rule.rounding,
+            static,
+            may_narrow=is_narrow and not self._has_random_weights,  # vLLM leaves random integers at zero
+            has_random_weights=self._has_random_weights,
+            rotated=rule.rotated or any(spec.rotation for spec in specs),
+        )
+
+    def _linear_settings(self, name: str, specs: Collection[ModuleSpec], static: StaticScale | None) -> MethodSettings:
+        has_int4 = any(isinstance(spec, TrueQuantSpec) and spec.int4_rows >= INT4_TILE_ROWS for spec in specs)
+        if has_int4 and self.scheme.keeps_int4:  # rotating would round the rows again, to 8 bits
+            return self.settings(UNROUNDED, specs)
+        if static and self.scheme.uses_stored_scales:
+            return self.settings(InputRule("static"), specs, static)
+        follows_norm = name.rpartition(".")[2] in _AFTER_NORM
+        return self.settings(self.scheme.after_norm if follows_norm else self.scheme.other, specs)
+
+    def rotated_modules(self) -> set[str]:
+        """Those whose layers take rotated rows, however they are stored."""
+        rotating = (match for match in self.matches if match.layer.quant_method.kernel.config.rotated)
+        return {module for match in rotating for module in match.modules}
+
+    def method_for(
+        self,
+        layer: torch.nn.Module,
+        prefix: str,
+        mappers: Sequence[Any],
+        packed: Mapping[str, Sequence[str]],
+        **vendor_arguments: Any,
+    ) -> Any:
+        """Tables are built in float, so that vLLM ties them its own way, and are converted later (tables.py)."""
+        if self.is_open and hasattr(layer, "moe_config"):
+            return self._experts_method(layer, prefix.removeprefix(self._prefix), vendor_arguments)
+        if not (self.is_open and isinstance(layer, LinearBase)):
+            return float_method(layer)
+        served = self.plan.served
+        parts = self._modules_of(layer, prefix.removeprefix(self._prefix), mappers, packed)
+        if self.plan.fp8_modules.intersection(parts):
+            return self._fp8_method(parts)
+        specs = {part: served.modules[part] for part in parts if part in served.modules}
+        rules = {spec.static for spec in specs.values()}
+        if len(rules) != 1:  # it has no int8 part, or parts that would round their one input differently
+            return float_method(layer)
+        settings = self._linear_settings(prefix, specs.values(), rules.pop())
+        float_parts = [part for part in parts if part not in specs]
+        self.matches.append(LayerMatch(layer, list(specs), float_parts))
+        if not float_parts:
+            return NanoLinearMethod(settings)
+        rows = [served.architecture.matrices[part].rows for part in parts]
+        return NanoMixedLinearMethod(settings, rows, [part in float_parts for part in parts])
+
+    def _experts_method(self, layer: Any, name: str, vendor_arguments: dict[str, Any]) -> Any:
+        experts, served = self._experts_of(name), self.plan.served
+        if experts is None:
+            return float_method(layer)
+        if reason := why_not_int8(layer, experts) or self._backend.why_no_int8_experts(layer):
+            self.float_experts[experts.name] = reason
+            return float_method(layer)
+        settings = self.settings(self.scheme.other, [served.modules[module] for module in experts.modules()])
+        if not self._backend.rotates_experts:
+            settings = settings.without_rotation()
+        self.expert_layers[experts.name] = layer
+        return self._backend.experts_method(layer, settings, **vendor_arguments)
+
+    def _experts_of(self, name: str) -> Experts | None:
+        """The int8 experts of the layer with this number, since a layer has one set at most."""
+        served, number = self.plan.served, (layer_holding(name) or "").rpartition(".")[2]
+        candidates = (served.architecture.experts[name] for name in served.int8_experts if self.holds(name))
+        return next((experts for experts in candidates if experts.layer.endswith(f".{number}")), None)
+
+    def _modules_of(
+        self, layer: Any, name: str, mappers: Sequence[Any], packed: Mapping[str, Sequence[str]]
+    ) -> list[str]:
+        """The checkpoint's modules that make up one of vLLM's linears, or none."""
+        if len(mappers) != self._mappers_applied:  # a wrapper's inner model brings its own
+            self._modules_by_name, self._mappers_applied = self._possible_names(mappers), len(mappers)
+        parent, dot, leaf = name.rpartition(".")
+        matrices = self.plan.served.architecture.matrices
+        for leaves in ([leaf], packed.get(leaf, ()), FUSED_PARTS.get(leaf, ())):
+            found = [self._modules_by_name.get(parent + dot + part) for part in leaves]
+            modules = [module for module in found if module and matrices[module].columns == layer.input_size]
+            if modules and len(modules) == len(leaves):
+                return modules
+        return []
+
+    def _possible_names(self, mappers: Sequence[Any]) -> dict[str, str]:
+        """What vLLM may call each linear. A name that could mean two is left out."""
+        meanings: dict[str, set[str]] = defaultdict(set)
+        for module, matrix in self.plan.served.architecture.matrices.items():
+            if matrix.role != "linear" or not self.holds(module):
+                continue
+            stored = self.plan.name_map.of_module(module)
+            names = {f"{name}.weight" for name in (module, stored, f"model.{stored}")}
+            for mapper in mappers:
+                names.update(mapper.apply_list(sorted(names)))
+            for name in names:
+                meanings[name.removesuffix(".weight")].add(module)
+        return {name: modules.pop() for name, modules in meanings.items() if len(modules) == 1}
+
+    def _fp8_method(self, parts: list[str]) -> Any:
+        from vllm.model_executor.layers.quantization.online.fp8 import Fp8PerTensorOnlineLinearMethod
+
+        if not self.plan.fp8_modules.issuperset(parts):
+            raise OptionError(f"nano: under fp8, {', '.join(parts)} share one scale. Select all of them or none.")
+        return Fp8PerTensorOnlineLinearMethod()
+
+    def match_by_path(self, model: torch.nn.Module, config: Any) -> None:
+        """A second chance for linears whose prefix was not their place in the model."""
+        matched = {match.layer for match in self.matches}
+        for path, layer in model.named_modules():
+            if not isinstance(layer, LinearBase) or layer.quant_config is not config or layer in matched:
+                continue
+            if layer.prefix.endswith(path) or self.plan.fp8_modules or not _has_its_usual_loader(layer):
+                continue
+            method = self.method_for(layer, path, config.name_mappers, config.packed_modules_mapping)
+            if isinstance(method, NanoLinearMethod):
+                layer.quant_method = method
+                sizes = layer.weight.shape[1], layer.output_partition_sizes, layer.input_size, layer.output_size
+                method.create_weights(layer, *sizes, layer.params_dtype, weight_loader=layer.weight_loader)
+                if getattr(layer, "custom_op", None):  # vllm-ascend's, which has noted the float method
+                    layer.custom_op.update_attrs()
+
+    def drop_unused_matches(self, model: torch.nn.Module) -> None:
+        """Those of layers that the model built and then discarded."""
+        present = set(model.modules())
+        self.matches = [match for match in self.matches if match.layer in present]
+        self.expert_layers = {name: layer for name, layer in self.expert_layers.items() if layer in present}

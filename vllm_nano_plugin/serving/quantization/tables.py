@@ -1,0 +1,73 @@
+"""Turns the embedding and the head of a model that vLLM has built in float into int8 tables."""
+
+from typing import Any
+
+from torch import nn
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+
+from ...checkpoint.model.architecture import Architecture, Matrix
+from ..layers.linear import NanoEmbeddingMethod, NanoLinearMethod, TiedTableMethod, leave_empty_weight
+from ..layers.settings import MethodSettings
+from .placement import LayerMatch, Placement
+
+
+def find_table(model: nn.Module, matrix: Matrix, name: str) -> Any:
+    """By its shape, since vLLM gives many tables no prefix; and by its last name if two have that shape."""
+    tables = {
+        path: module
+        for path, module in model.named_modules()
+        if isinstance(module, VocabParallelEmbedding)
+        and isinstance(module, ParallelLMHead) == (matrix.role == "head")
+        and (module.org_vocab_size, module.embedding_dim) == (matrix.rows, matrix.columns)
+    }
+    if len(tables) > 1:
+        tables = {path: table for path, table in tables.items() if path.split(".")[-1] == name.split(".")[-1]}
+    return next(iter(tables.values())) if len(tables) == 1 else None
+
+
+def find_own_lm_head(model: nn.Module, architecture: Architecture) -> Any:
+    """The head, if this rank has one whose weight is not an embedding's."""
+    lm_head = (
+        find_table(model, architecture.matrices[architecture.lm_head], architecture.lm_head)
+        if architecture.lm_head
+        else None
+    )
+    return lm_head if lm_head is not None and _holders(model, lm_head.weight) == [lm_head] else None
+
+
+def _holders(model: nn.Module, weight: nn.Parameter) -> list[Any]:
+    return [module for module in model.modules() if any(own is weight for own in module._parameters.values())]
+
+
+def convert_tables(model: nn.Module, placement: Placement, own_lm_head: Any, keep_embedding_float: bool) -> None:
+    served = placement.plan.served
+    architecture = served.architecture
+    for name in served.modules:
+        is_kept_float = keep_embedding_float and name == architecture.embedding
+        if architecture.matrices[name].role == "embedding" and not is_kept_float:
+            table = find_table(model, architecture.matrices[name], name)
+            if table is not None and _convert(model, table, NanoEmbeddingMethod(_settings(placement, name))):
+                placement.matches.append(LayerMatch(table, [name], []))
+    if architecture.lm_head and own_lm_head is not None and served.lm_head_table in served.modules:
+        _convert(model, own_lm_head, NanoLinearMethod(_settings(placement, served.lm_head_table)))
+        placement.matches.append(LayerMatch(own_lm_head, [architecture.lm_head], []))
+
+
+def _settings(placement: Placement, table: str) -> MethodSettings:
+    return placement.settings(placement.scheme.lm_head, [placement.plan.served.modules[table]])
+
+
+def _convert(model: nn.Module, table: Any, method: NanoLinearMethod) -> bool:
+    """Returns False if a module that is no table shares the weight, and so needs it in float."""
+    weight = table.weight
+    holders = _holders(model, weight)
+    if not all(isinstance(holder, VocabParallelEmbedding) for holder in holders):
+        return False
+    rows, columns = weight.shape
+    for holder in holders:
+        holder.use_fused_embedding = False  # CUDA's lookup for several ranks, which reads `weight`
+        holder.quant_method = method if holder is table else TiedTableMethod(table)
+        leave_empty_weight(holder, columns, weight.dtype, weight.device)
+    total_rows = table.num_embeddings_padded
+    method.create_weights(table, columns, [rows], columns, total_rows, weight.dtype, weight_loader=table.weight_loader)
+    return True

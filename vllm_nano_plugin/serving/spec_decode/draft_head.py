@@ -1,0 +1,26 @@
+"""One pass of a gated MTP head, on either runner: the lookup may overrule its token, and the planner end its round."""
+
+from typing import Any
+
+import torch
+
+from ...draft_planner.planner import Planner
+from ..models.draft_tables import likeliest
+
+
+class Enough(Exception):
+    """Leaves vLLM's loop over the head's passes, whose length is fixed before the first.
+
+    A pass that is skipped leaves a gap in the head's own cache. That can cost drafts, never an answer.
+    """
+
+
+def choose_tokens(planner: Planner, draft_head: Any, hidden_states: torch.Tensor) -> torch.Tensor:
+    if hasattr(draft_head, "likeliest_tokens"):
+        tokens, probabilities = draft_head.likeliest_tokens(hidden_states)
+    else:
+        tokens, probabilities = likeliest(draft_head.compute_logits(hidden_states))
+    chosen = planner.add_head_tokens(tokens.tolist(), probabilities.nan_to_num().tolist())
+    if not planner.wants_head():
+        raise Enough
+    return tokens.new_tensor(chosen)

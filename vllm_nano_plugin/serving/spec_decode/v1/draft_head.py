@@ -1,0 +1,47 @@
+"""Runs an MTP head only as far as it pays, and lets the lookup overrule and extend its tokens."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from ....draft_planner.planner import Planner
+from ... import compat, patches
+from ..draft_head import Enough, choose_tokens
+
+
+class GatedHead:
+    """Takes the place of a V1 runner's `propose_draft_token_ids`, and of its proposer's choice of a token."""
+
+    def __init__(self, runner: Any, planner: Planner) -> None:
+        self._runner, self._planner = runner, planner
+        patches.HEAD_ROUND.apply_to(runner, lambda run_head: partial(self._propose, run_head))
+        patches.HEAD_TOKEN.apply_to(runner.drafter, lambda _: partial(choose_tokens, planner, runner.drafter.model))
+
+    def _propose(
+        self, run_head: Callable[..., Any], scheduler_output: Any, sampled: Any, *args: Any, **kwargs: Any
+    ) -> list[list[int]]:
+        limit = compat.draft_limit(self._runner, scheduler_output)
+        self._planner.begin(*self._texts(sampled), limit)
+        if self._planner.wants_head():
+            with suppress(Enough):
+                run_head(scheduler_output, sampled, *args, **kwargs)
+        return self._planner.finish()
+
+    def _texts(self, sampled: torch.Tensor | list[list[int]]) -> tuple[list[np.ndarray], list[int]]:
+        """Each request's text, and how many of its tokens are new."""
+        batch = self._runner.input_batch
+        lengths = batch.num_tokens_no_spec[: batch.num_reqs].tolist()
+        if isinstance(sampled, torch.Tensor):  # the runner has yet to store these, and will write the same there
+            in_prompt = self._runner.discard_request_mask.np
+            sampled = [
+                [] if in_prompt[row] else [token for token in tokens if token >= 0]
+                for row, tokens in enumerate(sampled.tolist())
+            ]
+            for row, tokens in enumerate(sampled):
+                batch.token_ids_cpu[row, lengths[row] : lengths[row] + len(tokens)] = tokens
+                lengths[row] += len(tokens)
+        return [batch.token_ids_cpu[row, :length] for row, length in enumerate(lengths)], list(map(len, sampled))

@@ -1,0 +1,85 @@
+"""A Nano engine's defaults and refusals, settled once, as vLLM completes its config and before any worker starts."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...checkpoint.format.schema import QUANT_METHOD
+from ...errors import OptionError
+from .. import compat, roles
+from ..cpu.replay.rule import why_no_replay
+from ..options import DRAFTING_OPTIONS, OPTIONS_KEY, read_options
+from ..patch import require_installed
+from ..spec_decode.methods import choose_speculator
+from ..spec_decode.refusals import check_drafting
+from ..weights.load_formats import load_configs, require_supported_format
+
+_DEFAULT_OPTIMIZATION_LEVEL = 2
+
+
+def configuring_nano_engines(complete: Callable[[Any], None]) -> Callable[[Any], None]:
+    def complete_config(vllm_config: Any) -> None:
+        if not _is_new(vllm_config):
+            return complete(vllm_config)
+        _check_roles(vllm_config)
+        if not roles.is_nano_engine(vllm_config):
+            return complete(vllm_config)
+        require_installed()
+        if vllm_config.speculative_config:
+            check_drafting(vllm_config)
+        _set_defaults(vllm_config)
+        complete(vllm_config)
+        _check_loading(vllm_config)
+        if vllm_config.speculative_config:
+            choose_speculator(vllm_config)
+        parallel = vllm_config.parallel_config
+        parallel.worker_cls = roles.our_worker_over(parallel.worker_cls)  # the platform has just chosen its own
+
+    return complete_config
+
+
+def _is_new(vllm_config: Any) -> bool:
+    """vLLM also completes copies of an engine's config, for its drafter and for the parts of a model."""
+    model_config = vllm_config.model_config
+    is_for_a_target = model_config is not None and model_config.runner_type != "draft"
+    return is_for_a_target and not roles.has_our_worker(vllm_config)
+
+
+def _check_roles(vllm_config: Any) -> None:
+    model_config = vllm_config.model_config
+    if roles.is_our_draft_head(model_config):
+        raise OptionError(
+            f"{model_config.model} is a draft head. Serve its target, and name it in --speculative-config."
+        )
+    if roles.is_nano(model_config) or roles.uses_our_draft_head(vllm_config):
+        return
+    usable = DRAFTING_OPTIONS if roles.drafts_by_lookup(vllm_config) else set()
+    if read_options(model_config.hf_config).model_fields_set - usable:
+        raise OptionError(
+            f"The {OPTIONS_KEY!r} options have no effect on {model_config.model}, a float model, "
+            f"without --quantization {QUANT_METHOD}. Add that flag."
+        )
+
+
+def _set_defaults(vllm_config: Any) -> None:
+    from vllm.config import CompilationMode
+
+    # On a CPU, compiling takes minutes and replay none, so a model that can be replayed is compiled only on request.
+    if vllm_config.optimization_level <= _DEFAULT_OPTIMIZATION_LEVEL and not why_no_replay(vllm_config):
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+    # The asynchronous scheduler fixes the length of a draft before it is made.
+    if roles.drafts_by_lookup(vllm_config) and compat.is_unset(vllm_config.scheduler_config.async_scheduling):
+        vllm_config.scheduler_config.async_scheduling = False
+
+
+def _check_loading(vllm_config: Any) -> None:
+    if not roles.loads_our_weights(vllm_config):
+        return
+    for load_config in load_configs(vllm_config):
+        require_supported_format(load_config.load_format)
+    if compat.asks_for_direct_reload(vllm_config):
+        raise OptionError(
+            "nano_int8 repacks its weights, so vLLM cannot write updates straight into them. "
+            "Unset VLLM_RELOAD_MODE, and use a weight transfer other than sharded_rdt."
+        )
+    if vllm_config.parallel_config.enable_elastic_ep:
+        raise OptionError("nano_int8's repacked weights cannot be sent to a new rank. Leave --enable-elastic-ep out.")

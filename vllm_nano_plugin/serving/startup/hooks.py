@@ -1,0 +1,78 @@
+"""Where vLLM first meets the plugin. For a model that is not ours, none of this has any effect."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
+from vllm import ModelRegistry
+from vllm.model_executor.layers.quantization import register_quantization_config
+
+from ...checkpoint.format.schema import LEGACY_ALIAS, LEGACY_ARCHITECTURE, QUANT_METHOD
+from ...checkpoint.io import files, hub
+from ...checkpoint.read.draft_head import DRAFT_ARCHITECTURE, DRAFT_MODEL_TYPE, DraftManifest, check_draft_path
+from .. import patches
+from ..patch import restore_installed
+from ..quantization.config import NanoConfig
+from ..spec_decode.methods import register_speculative_methods
+from .engine_config import configuring_nano_engines
+from .stale_caches import dropping_stale_caches
+
+_MODELS = "vllm_nano_plugin.serving.models"
+
+
+class DraftConfig(PreTrainedConfig):
+    model_type = DRAFT_MODEL_TYPE
+
+    def __post_init__(self, **fields: Any) -> None:
+        super().__post_init__(**fields)
+        self.model_type = "mtp"  # vLLM keeps the method only for types that it lists, and transformers knows none
+
+
+def install() -> None:
+    register_quantization_config(QUANT_METHOD)(NanoConfig)
+    ModelRegistry.register_model("CustomQwen3ForCausalLM", f"{_MODELS}.qwen3:CustomQwen3ForCausalLM")
+    AutoConfig.register(DRAFT_MODEL_TYPE, DraftConfig, exist_ok=True)
+    ModelRegistry.register_model(DRAFT_ARCHITECTURE, f"{_MODELS}.mtp:{DRAFT_ARCHITECTURE}")
+    register_speculative_methods()
+    patches.FIRST_CONFIG_READER.install(_reading_nano_configs)
+    patches.CONFIG_READER.install(_reading_nano_configs)
+    patches.ENGINE_CONFIG.install(configuring_nano_engines)
+    patches.CALLS_TO_WORKERS.install(dropping_stale_caches)
+
+
+def _reading_nano_configs(read_config: Callable[..., Any]) -> Callable[..., Any]:
+    def read(model: str, *args: Any, **kwargs: Any) -> Any:
+        restore_installed()  # a platform's own patches come after ours, and before the first config is read
+        try:
+            config = read_config(model, *args, **kwargs)
+        except (OSError, ValueError) as error:
+            if _is_overlay(model, kwargs.get("revision")):  # it has no config.json, so vLLM gives up here
+                raise files.overlay_error(model) from error
+            raise
+        if isinstance(config, DraftConfig):
+            check_draft_path(model)
+            DraftManifest.read(config.to_dict(), model)
+        elif isinstance(config, PreTrainedConfig):
+            _modernize(config)
+        return config
+
+    return read
+
+
+def _is_overlay(model: str, revision: str | None) -> bool:
+    if Path(model).exists():
+        return files.is_overlay(Path(model))
+    if hub.is_cached(model, revision, files.CONFIG):  # so the fault lies within it
+        return False
+    return files.holds_only_an_overlay(hub.list_files(model, revision))
+
+
+def _modernize(config: Any) -> None:
+    """The original Nano checkpoints have no `quantization_config`, and name Qwen2 and their own code otherwise."""
+    is_legacy = config.architectures == [LEGACY_ARCHITECTURE]
+    if is_legacy:
+        config.architectures = [LEGACY_ALIAS]
+        vars(config).pop("auto_map", None)
+    if (is_legacy or vars(config).get("nanollm_modules")) and not vars(config).get("quantization_config"):
+        config.quantization_config = {"quant_method": QUANT_METHOD}

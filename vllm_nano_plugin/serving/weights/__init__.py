@@ -1,0 +1,1 @@
+"""Fills a built model from its files, or from an update."""

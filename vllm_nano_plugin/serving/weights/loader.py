@@ -1,0 +1,175 @@
+"""Stands between a model's files, or a trainer's updates, and vLLM's own `load_weights`."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from ...checkpoint.format.manifest import Manifest
+from ...checkpoint.format.name_map import NameMap, Tensors
+from ...checkpoint.format.schema import TrueQuantSpec
+from ...checkpoint.format.stored import Entry, StoredModule
+from ...checkpoint.format.stream import Assembler, assemble, canonical_tensors, with_tied_table, without_tied_lm_head
+from ...checkpoint.read.reader import read_final_norm
+from ...errors import CheckpointError, OptionError
+from .. import compat
+from ..cpu.replay.replayer import Replayer
+from ..layers.experts import Int8Experts
+from ..layers.linear import NanoLinearMethod
+from ..quantization.placement import Placement
+from .parameters import Parameters
+
+
+class WeightSource(NamedTuple):
+    """A checkpoint whose every tensor is about to come, as opposed to a part of an update."""
+
+    manifest: Manifest
+    where: str
+
+
+class WeightLoader:
+    """Takes the place of a model's `load_weights`. It accepts a module as int8 rows or in float."""
+
+    def __init__(self, model: Any, placement: Placement, vllm_config: Any, reads_lm_head: bool) -> None:
+        """`reads_head` is whether this rank wants a head beside the embedding."""
+        self.plan, self.vllm_config = placement.plan, vllm_config
+        self.is_loaded = vllm_config.load_config.load_format == "dummy"  # random weights do not come through here
+        self.source = None if self.is_loaded else WeightSource(self.plan.stored, self.plan.model_name)
+        # A float LM head is rounded for it. A folder's is read ahead, since its table comes first.
+        checkpoint = None if self.plan.stored.modules else self.plan.checkpoint
+        self.final_norm = read_final_norm(checkpoint.manifest, checkpoint.tensors) if checkpoint else {}
+        self.has_changed = False  # since the engine last asked
+        self.row_widths: dict[str, bytes] = {}  # of each module with narrow rows, which a reload must match
+        self._model, self._load = model, model.load_weights
+        self._placement, self._reads_lm_head = placement, reads_lm_head
+        self._int8_layers = [*(match.layer for match in placement.matches), *placement.expert_layers.values()]
+
+    @cached_property
+    def _updates(self) -> "_Updates":
+        """Made on first use, since most engines never get one."""
+        return _Updates(self.plan.served, f"The update of {self.plan.model_name}")
+
+    def __call__(self, weights: Tensors) -> set[str] | None:
+        is_repacked = any(is_repacked_layer(layer) for layer in self._int8_layers)
+        if is_repacked and not compat.is_reloading(self._model):
+            raise OptionError(
+                "nano_int8 repacks its weights, so they cannot be written in place. "
+                "Use the engine's reload_weights or its weight transfer."
+            )
+        if isinstance(self._model.forward, Replayer):  # a float linear's new weight is held outside torch
+            self._model.forward.forget()
+        self.has_changed = self.is_loaded
+        if self.source is None:
+            return self._update(weights)
+        manifest, where = self.source
+        name_map = NameMap(manifest.architecture, manifest.expert_layouts)
+        tensors = with_tied_table(manifest, canonical_tensors(manifest, name_map, weights, where))
+        entries = without_tied_lm_head(manifest, assemble(manifest, tensors, where), where)
+        loaded = self._load(self._as_parameters(entries, name_map, manifest.tied))
+        if not self.is_loaded:
+            require_loaded(self._model, loaded, lambda name: _no_tensor(where, name))
+        self.is_loaded, self.source = True, None
+        return loaded
+
+    def _update(self, weights: Tensors) -> set[str] | None:
+        served = self.plan.served
+        name_map = NameMap(served.architecture, self.plan.name_map.layouts)
+        tensors = canonical_tensors(served, name_map, weights, self._updates.where)
+        entries: Iterable[Entry] = self._updates.entries(tensors)
+        try:
+            if not isinstance(weights, Iterator):  # it is all in memory, so a fault is found before any change
+                entries = list(entries)
+        except CheckpointError:
+            compat.abandon_reload(self._model, self.vllm_config.model_config)
+            raise
+        return self._load(self._as_parameters(entries, name_map, self.plan.stored.tied))
+
+    def _as_parameters(self, entries: Iterable[Entry], name_map: NameMap, is_tied: bool) -> Tensors:
+        return Parameters(self._placement, self.final_norm).of(self._own_entries(entries, is_tied), name_map)
+
+    def _own_entries(self, entries: Iterable[Entry], is_tied: bool) -> Iterator[Entry]:
+        """Without the model's draft head, and with an output head exactly if this rank wants one."""
+        architecture = self.plan.served.architecture
+        for name, value in entries:
+            module = name.removesuffix(".weight")
+            if isinstance(value, StoredModule) and isinstance(value.spec, TrueQuantSpec) and not self.is_loaded:
+                self.row_widths[module] = row_widths(value)
+            if module != architecture.lm_head and self._placement.holds(name):
+                yield name, value
+            if self._reads_lm_head and module == (architecture.embedding if is_tied else architecture.lm_head):
+                yield f"{architecture.lm_head}.weight", value
+
+
+def is_repacked_layer(layer: Any) -> bool:
+    return (Int8Experts if hasattr(layer, "moe_config") else NanoLinearMethod).is_repacked(layer)
+
+
+class _Updates:
+    """Checks tensors that come a few at a time, and any number of times. A module may be split between two calls."""
+
+    def __init__(self, served: Manifest, where: str) -> None:
+        self._served, self.where = served, where
+        with_bias = {name: spec for name, spec in served.modules.items() if spec.has_bias}
+        without_bias = {name: spec.model_copy(update={"has_bias": False}) for name, spec in with_bias.items()}
+        self._rows = Assembler(replace(served, modules=served.modules | without_bias), where)
+        self._floats = Assembler(Manifest(served.architecture), where)
+
+    def entries(self, tensors: Tensors) -> Iterator[Entry]:
+        architecture = self._served.architecture
+        for name, tensor in tensors:
+            module = architecture.module_of(name)
+            if self._served.tied and module == architecture.lm_head:
+                continue
+            is_float = module is None or name.endswith((".weight", ".bias"))
+            if module in self._served.modules and name.endswith(".weight"):
+                require_plain_rows(self._served, self.where)
+            assembler = self._floats if is_float else self._rows
+            assembler.checker.forget(name)
+            if entry := assembler.add(name, tensor):
+                for part in entry[1].tensors if isinstance(entry[1], StoredModule) else ():
+                    assembler.checker.forget(f"{module}.{part}")
+                yield entry
+
+
+def require_plain_rows(served: Manifest, where: str, is_smoothed: bool = False) -> None:
+    """Float weights can be rounded into a running model only if that needs no calibration."""
+    if served.has_row_groups or served.has_static_scales or served.info.smoothed != is_smoothed:
+        raise CheckpointError(
+            f"{where} has float weights, but the running model is smoothed or fitted to a size. "
+            "Quantize them in the same way first, or restart the engine."
+        )
+
+
+def row_widths(stored: StoredModule) -> bytes:
+    """The fewest bits that hold each row, from which the size of the repacked layer follows."""
+    least, most = stored.rows().q.aminmax(dim=1)
+    reach = torch.maximum(most.int() - 1, -least.int())
+    return bytes(torch.bucketize(reach, torch.tensor([1, 3, 7, 15, 31, 63], device=reach.device)).tolist())
+
+
+def require_loaded(model: Any, loaded: set[str] | None, fault: Callable[[str], Exception | None]) -> None:
+    """vLLM looks for parameters that got no tensor only in float models."""
+    if loaded is None:  # this class does not say
+        return
+    # A parameter may have several names, and has its tensor if any of them got one.
+    filled = {parameter for name, parameter in model.named_parameters(remove_duplicate=False) if name in loaded}
+    for name, parameter in model.named_parameters():
+        owner = model.get_submodule(name.rpartition(".")[0])
+        method = getattr(owner, "quant_method", None)
+        # An int8 linear knows from its scales whether its rows came.
+        is_float_linear = isinstance(owner, LinearBase) and not isinstance(method, NanoLinearMethod)
+        is_matrix = name.endswith(".weight") and (is_float_linear or isinstance(owner, VocabParallelEmbedding))
+        is_checked = method is None or is_matrix
+        if is_checked and parameter.numel() and parameter not in filled and (error := fault(name)):
+            raise error
+
+
+def _no_tensor(where: str, name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{where}: no tensor was found for {name}, which vLLM's model has. Check that the checkpoint suits the task: "
+        "a classifier needs a score layer, and images need the vision tower."
+    )

@@ -1,0 +1,121 @@
+"""Turns a checkpoint's entries into what vLLM's layers load."""
+
+from collections.abc import Iterable
+from typing import cast
+
+import torch
+from vllm.distributed import get_pp_group
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from ...checkpoint.format.name_map import NameMap, Tensors
+from ...checkpoint.format.stored import Entry, StoredModule
+from ...checkpoint.model.experts import split_module
+from ...kernels.base import Layer
+from ...numerics.heavy_columns import HeavyColumns
+from ...numerics.rows import Rows, quantize_rows
+from ..layers.experts import is_on_this_rank, load_expert
+from ..layers.linear import parameters_of
+from ..quantization.placement import Placement
+
+Value = torch.Tensor | StoredModule
+
+
+class Parameters:
+    """Whole matrices are rounded before vLLM shards them, so the result is the offline checkpoint's."""
+
+    def __init__(self, placement: Placement, final_norm: dict[str, torch.Tensor]) -> None:
+        """`final_norm` is kept up to date with the entries."""
+        self._final_norm = final_norm
+        self._placement, self._architecture = placement, placement.plan.served.architecture
+        matches = placement.matches
+        self._int8 = {module: match.layer for match in matches for module in match.modules}
+        self._rotated = placement.rotated_modules()
+        self._float_parts = {module for match in matches for module in match.float_modules}
+        self._tables = {modules[0]: layer for layer, modules, _ in matches if isinstance(layer, VocabParallelEmbedding)}
+
+    def of(self, entries: Iterable[Entry], name_map: NameMap) -> Tensors:
+        """Under the names that they came with, which vLLM's loader knows how to place."""
+        return name_map.stored_tensors(self._canonical(self._lm_head_after_norm(entries)))
+
+    def _lm_head_after_norm(self, entries: Iterable[Entry]) -> Iterable[Entry]:
+        """A float head is rounded for the final norm, so it waits if that has not been read."""
+        waiting = []
+        for name, value in entries:
+            lacks_norm = len(self._final_norm) < len(self._architecture.final_norm)
+            if lacks_norm and isinstance(value, torch.Tensor) and self._is_lm_head(name.removesuffix(".weight")):
+                waiting.append((name, value.clone()))  # a loader may reuse its buffer
+            else:
+                yield name, value
+        yield from waiting
+
+    def _is_lm_head(self, module: str) -> bool:
+        return module in self._int8 and module in (
+            self._architecture.lm_head,
+            self._placement.plan.served.lm_head_table,
+        )
+
+    def _canonical(self, entries: Iterable[Entry]) -> Tensors:
+        for name, value in entries:
+            module = name.removesuffix(".weight")
+            if self._architecture.is_expert(module):
+                yield from self._expert(module, value)
+            elif self._architecture.is_expert(owner := name.removesuffix(".bias")):
+                yield from self._expert(owner, None, cast(torch.Tensor, value))
+            elif module not in self._architecture.matrices:
+                if name in self._architecture.final_norm:
+                    self._final_norm[name] = cast(torch.Tensor, value).to("cpu", copy=True)
+                yield name, cast(torch.Tensor, value)
+            else:
+                yield from self._matrix(module, value)
+
+    def _matrix(self, module: str, value: Value) -> Tensors:
+        transposed = self._architecture.matrices[module].transposed
+
+        def oriented(weight: torch.Tensor) -> torch.Tensor:
+            return weight.T if transposed else weight
+
+        if module in self._int8:
+            matrix = value if isinstance(value, StoredModule) else oriented(value)
+            heavy = HeavyColumns.after_norm(self._final_norm.values()) if self._is_lm_head(module) else None
+            rows = _as_rows(matrix, module in self._rotated, self._int8[module], heavy)
+            parts = parameters_of(Rows(oriented(rows.q), rows.scale))
+        else:
+            weight = oriented(value.weight()) if isinstance(value, StoredModule) else value
+            parts = {"float_weight" if module in self._float_parts else "weight": weight}
+        if isinstance(value, StoredModule) and value.bias is not None:
+            parts["bias"] = value.bias
+        for part, tensor in parts.items():
+            if part == "weight_scale" and module in self._tables:  # some loaders rename only a `weight`
+                scale = self._tables[module].weight_scale
+                scale.weight_loader(scale, tensor)
+            else:
+                yield f"{module}.{part}", tensor
+
+    def _expert(self, module: str, value: Value | None, bias: torch.Tensor | None = None) -> Tensors:
+        """An int8 expert is loaded here and now. A float one is left to the model's own loader."""
+        name, number, projection = split_module(module)
+        layer = self._placement.expert_layers.get(name)
+        bias = value.bias if isinstance(value, StoredModule) else bias
+        if layer is None and not self._is_on_another_stage(name):
+            if value is not None:
+                yield f"{module}.weight", value.weight() if isinstance(value, StoredModule) else value
+            if bias is not None:
+                yield f"{module}.bias", bias.float()
+        elif layer is not None and is_on_this_rank(layer, number):
+            rows = None if value is None else _as_rows(value, layer.quant_method.settings.rotated, layer)
+            load_expert(layer, self._architecture.experts[name], number, projection, rows, bias)
+
+    def _is_on_another_stage(self, experts: str) -> bool:
+        """Under pipeline parallel. Widening them only for vLLM to drop them would take minutes."""
+        placement = self._placement
+        has_no_layer = experts in placement.plan.served.int8_experts and experts not in placement.float_experts
+        return has_no_layer and bool(placement.expert_layers) and get_pp_group().world_size > 1
+
+
+def _as_rows(value: Value, rotated: bool, layer: Layer, heavy: HeavyColumns | None = None) -> Rows:
+    """The layer's device does the rounding: a worker may have only one of the host's threads."""
+    device = next(layer.parameters()).device
+    device = None if device.type == "meta" else device  # as it is during a reload
+    if isinstance(value, StoredModule):
+        return value.rows_for(rotated, device)
+    return quantize_rows(value, rotates=rotated, device=device, heavy=heavy)

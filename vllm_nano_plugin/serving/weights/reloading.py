@@ -1,0 +1,102 @@
+"""Checks a folder before `reload_weights` touches the running model, since vLLM cannot undo a reload."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from vllm.config import set_current_vllm_config
+from vllm.distributed import get_tensor_model_parallel_world_size
+
+from ...checkpoint.format.manifest import float_config
+from ...checkpoint.format.stored import StoredModule
+from ...checkpoint.io import files
+from ...checkpoint.model.model_class import model_class_and_config
+from ...checkpoint.read.reader import Checkpoint, read_final_norm
+from ...errors import CheckpointError
+from ..quantization.plan import Plan, weights_folder
+from .load_formats import checkpoint_format, using_format
+from .loader import WeightLoader, WeightSource, require_plain_rows, row_widths
+from .native_head_loader import NativeHeadLoader
+
+# Settings that do not change what the layers compute, or that are compared in another way.
+_HARMLESS = ("transformers_version", "dtype", "use_cache", "architectures", "tie_word_embeddings", "initializer_range")
+_HARMLESS_ENDINGS = ("_token_id", "dropout", "_name_or_path")
+
+
+@contextmanager
+def reloading_from(path: str | None, target: Any, draft_head: Any, vllm_config: Any) -> Iterator[None]:
+    """Around vLLM's reload from `path` or, without one, from where the running weights came."""
+    model_config, load_config = vllm_config.model_config, vllm_config.load_config
+    name, revision = (path, None) if path else (model_config.model, model_config.revision)
+    loader: WeightLoader = target.load_weights
+    with set_current_vllm_config(vllm_config):
+        new = _fitting_checkpoint(loader, weights_folder(name, revision, load_config.download_dir))
+    source, loader.final_norm = WeightSource(new.manifest, name), read_final_norm(new.manifest, new.tensors)
+    # From 0.36, vLLM also reloads an MTP head that is in the same files.
+    if draft_head is not None and isinstance(draft_head.load_weights, NativeHeadLoader):
+        draft_head.load_weights.source = source
+    loader.source = source
+    try:
+        with using_format(load_config, checkpoint_format(load_config.load_format)):
+            yield
+    finally:
+        loader.source = None
+
+
+def _fitting_checkpoint(loader: WeightLoader, folder: Path) -> Checkpoint:
+    new, plan = Checkpoint(folder), loader.plan
+    if difference := _difference(plan, new):
+        raise _misfit(folder, difference)
+    if not new.manifest.modules:
+        require_plain_rows(plan.served, str(folder), is_smoothed=new.manifest.info.smoothed)
+    for name, value in new.entries():  # which checks every value
+        old_widths = loader.row_widths.get(name)
+        if old_widths and isinstance(value, StoredModule) and not _take_the_same_room(old_widths, row_widths(value)):
+            raise _misfit(folder, f"the bits of the rows of {name}")
+    return new
+
+
+def _misfit(folder: Path, difference: str) -> CheckpointError:
+    return CheckpointError(
+        f"{folder} cannot replace the running model, which is unchanged: they differ in {difference}. "
+        "Restart the engine with it."
+    )
+
+
+def _take_the_same_room(old_widths: bytes, new_widths: bytes) -> bool:
+    is_sharded = get_tensor_model_parallel_world_size() > 1  # then it matters which rank has which row
+    return old_widths == new_widths if is_sharded else sorted(old_widths) == sorted(new_widths)
+
+
+def _difference(plan: Plan, new: Checkpoint) -> str | None:
+    served, manifest = plan.served.without_draft_head(), new.manifest.without_draft_head()  # any draft is safe
+    if plan.checkpoint:
+        old_settings, new_settings = _settings(plan.checkpoint), _settings(new)
+        if changed := [key for key in old_settings if old_settings[key] != new_settings.get(key, old_settings[key])]:
+            return f"{changed[0]} in {files.CONFIG}"
+    if manifest.architecture != served.architecture:
+        return "their tensors' names or shapes"
+    if served.tied and not manifest.tied:
+        return "whether the head is tied to the embedding"
+    if manifest.info.smoothed != served.info.smoothed:
+        return "whether they are smoothed"
+    if not manifest.modules:
+        return None
+    old_specs, new_specs = served.untied().modules, manifest.untied().modules
+    for name in served.architecture.matrices:
+        ours, theirs = old_specs.get(name), new_specs.get(name)
+        if (ours and (ours.kind, ours.static, ours.rotation)) != (
+            theirs and (theirs.kind, theirs.static, theirs.rotation)
+        ):
+            return f"how {name} is quantized"
+    return None
+
+
+def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """With transformers' defaults filled in, so that the same model saved again has the same settings."""
+    _, config = model_class_and_config(float_config(checkpoint.config), str(checkpoint.folder / files.CONFIG))
+    settings = config.get_text_config().to_dict()
+    return {
+        key: value for key, value in settings.items() if key not in _HARMLESS and not key.endswith(_HARMLESS_ENDINGS)
+    }

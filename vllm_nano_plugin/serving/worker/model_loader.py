@@ -1,0 +1,124 @@
+"""Our model loader. It stands in front of the user's, for each model that a Nano engine builds."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader import BaseModelLoader, get_model_loader, register_model_loader
+
+from .. import patches, roles
+from ..models.build import begin_model, finish_model
+from ..models.draft_tables import lm_head_of, offer_tables
+from ..patch import Overrides
+from ..quantization.config import BUILDING_DRAFT_HEAD, NATIVE_HEAD, NanoConfig
+from ..quantization.placement import Placement
+from ..weights.load_formats import checkpoint_format, load_configs, our_format, users_format, using_format
+from ..weights.native_head_loader import NativeHeadLoader
+
+
+@dataclass
+class EngineModels:
+    """What has been loaded for one engine. A whole draft model is neither of these."""
+
+    target: Any = None
+    draft_head: Any = None
+
+
+_MODELS: ContextVar[EngineModels] = ContextVar("engine_models")
+
+
+@contextmanager
+def loading_through_us(vllm_config: Any) -> Iterator[EngineModels]:
+    """Afterwards the config has the user's load format again, which vLLM reads in several places."""
+    models = EngineModels()
+    with ExitStack() as stack:
+        stack.callback(_MODELS.reset, _MODELS.set(models))
+        for load_config in load_configs(vllm_config) if roles.loads_our_weights(vllm_config) else ():
+            stack.enter_context(using_format(load_config, _registered(our_format(load_config.load_format))))
+        yield models
+
+
+@cache
+def _registered(load_format: str) -> str:
+    register_model_loader(load_format)(NanoModelLoader)
+    return load_format
+
+
+class NanoModelLoader(BaseModelLoader):
+    """vLLM's `load_model` builds the model, calls `load_weights` and repacks the layers. We prepare the first two."""
+
+    _placement: Placement | None = None
+
+    def download_model(self, model_config: Any) -> None:
+        with self._using_users_format(self.load_config):
+            get_model_loader(self.load_config).download_model(model_config)
+
+    def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        self._vllm_config, models = vllm_config, _MODELS.get()
+        is_drafter = model_config.runner_type == "draft"
+        with self._using_users_format(vllm_config.load_config), self._using_users_format(self.load_config):
+            if is_drafter and vllm_config.speculative_config.method != "draft_model":
+                model = models.draft_head = self._load_draft_head(model_config, prefix, models.target)
+            elif isinstance(vllm_config.quant_config, NanoConfig):
+                self._placement = begin_model(vllm_config, model_config, prefix)
+                model = self._load_ours(model_config, prefix)
+                _adopt_public_classes(model)
+            else:
+                model = self._load_others(model_config, prefix)
+        if not is_drafter:
+            models.target = model
+            if roles.uses_our_draft_head(vllm_config):
+                with set_current_vllm_config(vllm_config):
+                    offer_tables(model, vllm_config)
+        return model
+
+    def _load_draft_head(self, model_config: Any, prefix: str, target: Any) -> Any:
+        nano = self._vllm_config.quant_config
+        targets = nano.placement if isinstance(nano, NanoConfig) else None
+        if targets and model_config.model == targets.plan.model_name and not roles.is_our_draft_head(model_config):
+            self._placement = targets.for_draft_head()
+        with ExitStack() as stack:
+            stack.callback(BUILDING_DRAFT_HEAD.reset, BUILDING_DRAFT_HEAD.set(True))
+            stack.callback(NATIVE_HEAD.reset, NATIVE_HEAD.set(self._placement))
+            is_ours = self._placement or roles.is_our_draft_head(model_config)
+            draft_head = self._load_ours(model_config, prefix) if is_ours else self._load_others(model_config, prefix)
+        if roles.is_our_draft_head(model_config):
+            draft_head.lm_head = lm_head_of(target)  # vllm-ascend 0.23 hands it only to DeepSeek's drafters
+        return draft_head
+
+    def _load_ours(self, model_config: Any, prefix: str) -> Any:
+        with Overrides([(patches.RELOAD_MODE, lambda _: "layerwise")]):
+            return super().load_model(self._vllm_config, model_config, prefix)
+
+    def _load_others(self, model_config: Any, prefix: str) -> Any:
+        loader = get_model_loader(self.load_config)
+        return loader.load_model(vllm_config=self._vllm_config, model_config=model_config, prefix=prefix)
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        placement, load_format = self._placement, self.load_config.load_format
+        if placement and placement.is_draft_head:
+            placement.drop_unused_matches(model)
+            model.load_weights = NativeHeadLoader(model, placement)
+        elif placement:
+            with torch.device(self.load_config.device or self._vllm_config.device_config.device):
+                finish_model(model, self._vllm_config, model_config)
+        if placement and placement.plan.checkpoint:
+            load_format = checkpoint_format(load_format)
+        with using_format(self.load_config, load_format):
+            get_model_loader(self.load_config).load_weights(model, model_config)
+
+    @staticmethod
+    def _using_users_format(load_config: Any) -> Any:
+        return using_format(load_config, users_format(load_config.load_format))
+
+
+def _adopt_public_classes(model: Any) -> None:
+    if type(model).__qualname__ == "Qwen3ForCausalLM":  # other models need not wait for the import
+        from ..models.qwen3 import adopt_model
+
+        adopt_model(model)
