@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..checkpoint.read.counts import context_keys
-from .acceptance import Evidence, HitRates, Leaning, match_grade, share_grade
+from .acceptance import Evidence, HitRates, RequestOdds, match_grade, share_grade
 from .lookup import LONGEST_KEY, LONGEST_MATCH, Counts, TextIndex, commonest_follower
 
 
 class Guess(NamedTuple):
-    chance: float  # if the tokens before it are right
+    acceptance_rate: float  # if the tokens before it are right
     token: int
     evidence: Evidence
 
@@ -19,19 +19,19 @@ class Guess(NamedTuple):
 class Chain:
     def __init__(self, rates: HitRates, tables: Sequence[Counts]) -> None:
         self._rates, self._tables = rates, tables
-        self._index, self._leaning = TextIndex(), Leaning()
+        self._index, self._odds = TextIndex(), RequestOdds()
         self._clear()
 
     def _clear(self) -> None:
         self.tokens: list[int] = []
-        self.chances: list[float] = []  # that the chain is right up to each token
-        self.chances_without_head: list[float] = []
+        self.acceptance_rates: list[float] = []  # that the chain is right up to each token
+        self.lookup_rates: list[float] = []
         self._guesses: list[list[Guess]] = []  # for each token, its rivals too
         self._looked_up: dict[int, Evidence] | None = None
 
     @property
-    def chance(self) -> float:
-        return self.chances[-1] if self.chances else 1.0
+    def acceptance_rate(self) -> float:
+        return self.acceptance_rates[-1] if self.acceptance_rates else 1.0
 
     def score(self, followed: np.ndarray) -> None:
         """Against the tokens that really came, drafted or not, so that a source that is cut off can come back."""
@@ -40,7 +40,7 @@ class Chain:
         for guesses, chosen, actual in zip(self._guesses, self.tokens, followed.tolist(), strict=False):
             for guess in guesses:
                 self._rates.record(guess.evidence, guess.token == actual)
-                self._leaning.record(guess.evidence, guess.chance, guess.token == actual)
+                self._odds.record(guess.evidence, guess.acceptance_rate, guess.token == actual)
             if chosen != actual:
                 break
         self._clear()
@@ -49,9 +49,9 @@ class Chain:
         self._index.catch_up(text)
         self._text, self._tail = text, text[-LONGEST_MATCH:].tolist()
 
-    def lookup_chance(self) -> float:
+    def lookup_rate(self) -> float:
         """Of the next token, without the head."""
-        return max(map(self._chance_of, self._look_up().values()), default=0.0)
+        return max(map(self._rate_of, self._look_up().values()), default=0.0)
 
     def extend(self, head: tuple[int, float] | None = None) -> bool:
         """Add a token, if any source names one. `head` is the head's, with its probability there."""
@@ -61,10 +61,10 @@ class Chain:
         if not (lookups or with_head):
             return False
         best = max(with_head or lookups)
-        lookup_chance = max(lookups).chance if lookups else 0.0
-        without_head = self.chances_without_head[-1] if self.tokens else 1.0
-        self.chances_without_head.append(without_head * lookup_chance)
-        self.chances.append(self.chance * best.chance)
+        lookup_rate = max(lookups).acceptance_rate if lookups else 0.0
+        without_head = self.lookup_rates[-1] if self.tokens else 1.0
+        self.lookup_rates.append(without_head * lookup_rate)
+        self.acceptance_rates.append(self.acceptance_rate * best.acceptance_rate)
         self.tokens.append(best.token)
         self._tail.append(best.token)
         self._guesses.append(lookups + with_head)
@@ -72,10 +72,10 @@ class Chain:
         return True
 
     def _as_guesses(self, named: dict[int, Evidence]) -> list[Guess]:
-        return [Guess(self._chance_of(evidence), token, evidence) for token, evidence in named.items()]
+        return [Guess(self._rate_of(evidence), token, evidence) for token, evidence in named.items()]
 
-    def _chance_of(self, evidence: Evidence) -> float:
-        return self._leaning.chance(evidence, self._rates.rate(evidence))
+    def _rate_of(self, evidence: Evidence) -> float:
+        return self._odds.acceptance_rate(evidence, self._rates.rate(evidence))
 
     def _look_up(self) -> dict[int, Evidence]:
         if self._looked_up is None:

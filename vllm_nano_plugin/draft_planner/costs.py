@@ -1,7 +1,8 @@
-"""What drafting costs, from timed steps. Times are in plain steps: those of the same batch without drafts."""
+"""What drafting gains and costs, from timed steps. Times are in plain steps: those of the same batch without drafts."""
 
 _FREE_ROWS = 9  # the first estimate: a step's fixed part takes as long as this many rows
 _ROW_COST_RANGE = 0.02, 1.0
+_DRAFTING_OVERHEAD = 0.02  # what a step with any draft costs beyond its rows
 _FIRST_NUDGE, _LEAST_NUDGE = 0.3, 0.02
 _LEAST_CONTRAST = 0.1  # in drafted tokens a request, between two steps that are compared
 _SMOOTHING, _FIRST_TOKENS = 0.03, 4
@@ -25,13 +26,13 @@ class Account:
         self.is_open = self._credit > 0
 
 
-class Load:
-    """The costs at about one size of batch."""
+class CostModel:
+    """For about one size of batch. Every choice of the planner is a comparison of `saving` and `cost`."""
 
     def __init__(self, requests: int) -> None:
         # A step with one drafted token for each request takes 1 + row_cost.
         self.row_cost = requests / (requests + _FREE_ROWS)
-        self._requests = requests
+        self.requests = requests  # in the present step
         self.speedup = 1.0  # that drafting has lately brought
         self.head_pass = 0.0
         self.lookup, self.head = Account(), Account()
@@ -40,22 +41,34 @@ class Load:
         self._comparisons = 0
         self._expected = self._accepted = 0.0
 
-    @property
-    def token_worth(self) -> float:
-        """An accepted token surely saves its row, but a step's fixed part only if the rest of the batch keeps up."""
-        return self.row_cost + (1 - self.row_cost) / self._requests**0.5
+    def saving(self, tokens: float, helped_requests: int) -> float:
+        """The time that so many accepted tokens save.
+
+        Each surely saves its row. A step's fixed part is saved only as far as the rest of the batch keeps up, which
+        is less likely the larger it is, and the fewer of its requests have a draft.
+        """
+        keeping_up = helped_requests / self.requests**1.5
+        worth = self.row_cost + (1 - self.row_cost) * keeping_up
+        return worth * tokens / (self.requests * self.speedup)
+
+    def cost(self, rows: int) -> float:
+        """Of verifying so many drafted tokens."""
+        return self.row_cost * rows / self.requests + _DRAFTING_OVERHEAD if rows else 0.0
+
+    def profit(self, expected_tokens: float, rows: int, helped_requests: int) -> float:
+        return self.saving(self._reliability * expected_tokens, helped_requests) - self.cost(rows)
 
     @property
-    def least_chance(self) -> float:
-        """Below it, a drafted token takes longer to verify than the tokens that it is expected to bring."""
-        return min(0.9, self.row_cost * self.speedup / self.token_worth)
+    def least_rate(self) -> float:
+        """A token that is accepted less often than this cannot pay for its row, however the rest is drafted."""
+        return self.row_cost / (self.requests * self.saving(1, self.requests))
 
     def in_steps(self, seconds: float) -> float:
         return seconds / self._plain_seconds
 
-    def record_step(self, requests: int, drafted: int, seconds: float) -> None:
+    def record_step(self, drafted: int, seconds: float) -> None:
         """Medians throughout, since a step may include an idle engine, a recording or another program's turn."""
-        depth = drafted / requests
+        requests, depth = self.requests, drafted / self.requests
         plain = seconds / (1 + self.row_cost * depth)
         self._plain_seconds = plain if plain < self._plain_seconds / 2 else _towards(self._plain_seconds, plain, 0.05)
         # Only neighbouring steps are compared: a machine's speed and the contexts' lengths drift.
@@ -74,7 +87,7 @@ class Load:
         self.head_pass = _towards(self.head_pass, cost, 0.05) if 0 < self.head_pass < 2 * cost else cost
 
     @property
-    def reliability(self) -> float:
+    def _reliability(self) -> float:
         """The share of the expected tokens that were lately accepted. It falls at once when the traffic changes."""
         return min(1, (self._accepted + _FIRST_TOKENS) / (self._expected + _FIRST_TOKENS))
 

@@ -96,15 +96,15 @@ def _after_vote(leader: Follower | None, token: int) -> Follower:
 
 
 def commonest_follower(table: Counts, keys: Sequence[int]) -> tuple[float, int] | None:
-    """A first estimate of a token's chance, and the token. A longer context weighs more the more it has been seen."""
-    chances: dict[int, float] = {}
+    """A token's estimated share of what follows, and the token. A longer context weighs more the more it was seen."""
+    shares: dict[int, float] = {}
     for key in keys[:LONGEST_CONTEXT]:
         follower = table.follower(key)
         if follower is None:
             break  # a longer context ends in this one
         weight = follower.total + _SHORTER_CONTEXTS_WEIGHT
-        own = (follower.hits + _SHORTER_CONTEXTS_WEIGHT * chances.get(follower.token, 0)) / weight
+        own = (follower.hits + _SHORTER_CONTEXTS_WEIGHT * shares.get(follower.token, 0)) / weight
         # Only the commonest follower is stored, so a rival is taken to have its part of half the others.
         rivals_share = (_SHORTER_CONTEXTS_WEIGHT + (follower.total - follower.hits) / 2) / weight
-        chances = {token: chance * rivals_share for token, chance in chances.items()} | {follower.token: own}
-    return max(((chance, token) for token, chance in chances.items()), default=None)
+        shares = {token: share * rivals_share for token, share in shares.items()} | {follower.token: own}
+    return max(((share, token) for token, share in shares.items()), default=None)

@@ -1,23 +1,22 @@
 """Plans each step's drafts: call `begin`, then `add_head_tokens` while `wants_head`, then `finish`."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 
 import numpy as np
 
 from .acceptance import HitRates
 from .chain import Chain
-from .costs import ALLOWANCE, Load
+from .costs import ALLOWANCE, CostModel
 from .lookup import Counts, SharedCounts
 
 GATED_LENGTH = 5  # a good limit: a token and five drafts fill one tile of the CPU kernel
 _FINGERPRINT_TOKENS = 16
 _SMALL_STEP, _SIZE_MULTIPLE = 12, 8  # in tokens
-_FEW_REQUESTS = 2
-_LEAST_BREADTH = 0.4  # the share of a batch's requests that have a draft
-_LEAST_GAIN = 0.02  # of a step: about what the first draft in it costs beyond its row
 _HEAD_SMOOTHING = 0.02
+
+_Candidate = tuple[float, int]  # a token's acceptance rate, and its request's row
 
 
 class Planner:
@@ -37,10 +36,10 @@ class Planner:
         self._is_timed = is_timed
         self._shared = SharedCounts() if learns_from_requests else None
         self._tables: list[Counts] = [table for table in (counts, self._shared) if table]
-        self._rates, self._loads = HitRates(), dict[int, Load]()
+        self._rates, self._loads = HitRates(), dict[int, CostModel]()
         self._has_head, self._replayed_tokens, self._clock = has_head, replayed_tokens, clock
         self._known: dict[tuple[int, bytes], list[Chain]] = {}
-        self._head_chance = 0.5  # of a token that the head had a part in
+        self._head_rate = 0.5  # of a token that the head had a part in
         self._drafted = self._steps_without_drafts = 0
         self._finished = self._expected = 0.0
 
@@ -49,12 +48,13 @@ class Planner:
         self._began, self._limit = self._clock(), limit
         requests = len(texts)
         if requests.bit_length() not in self._loads:
-            self._loads[requests.bit_length()] = Load(requests)
+            self._loads[requests.bit_length()] = CostModel(requests)
         load = self._load = self._loads[requests.bit_length()]
+        load.requests = requests
         self._chains, self._was_decoding = self._follow(texts, new_tokens)
         if self._was_decoding:
             if self._is_timed:
-                load.record_step(requests, self._drafted, self._began - self._finished)
+                load.record_step(self._drafted, self._began - self._finished)
             load.record_outcome(self._expected, sum(new_tokens) - requests)
         else:
             load.head.reopen_if_solvent()  # a prompt that the head skips is missing from its cache for good
@@ -91,27 +91,28 @@ class Planner:
 
     def _is_alive(self, chain: Chain) -> bool:
         """Whether it has a token from each pass of the head so far, and one more could pay."""
-        return len(chain.tokens) == self._head_passes < self._limit and chain.chance > self._load.least_chance
+        return len(chain.tokens) == self._head_passes < self._limit and chain.acceptance_rate > self._load.least_rate
 
     def wants_head(self) -> bool:
         load = self._load
         if self._head_passes == 0:
             return self._uses_head
-        gain = 0.0
-        for chain in filter(self._is_alive, filter(None, self._chains)):
-            without_head = max(load.least_chance, chain.chance * chain.lookup_chance())
-            gain += max(0, chain.chance * self._head_chance - without_head)
-        return self._in_steps(gain) > load.head_pass
+        alive = [chain for chain in self._chains if chain and self._is_alive(chain)]
+        saved_tokens = 0.0
+        for chain in alive:
+            without_head = max(load.least_rate, chain.acceptance_rate * chain.lookup_rate())
+            saved_tokens += max(0, chain.acceptance_rate * self._head_rate - without_head)
+        return load.saving(saved_tokens, len(alive)) > load.head_pass
 
     def add_head_tokens(self, tokens: list[int], probabilities: list[float]) -> list[int]:
         """One for each request. Returns the tokens that were chosen in their place, for the head to go on from."""
         chosen = list(tokens)
         for row, chain in enumerate(self._chains):
             if chain and self._is_alive(chain):
-                before = chain.chance
+                before = chain.acceptance_rate
                 chain.extend((tokens[row], probabilities[row]))
                 chosen[row] = chain.tokens[-1]
-                self._head_chance += _HEAD_SMOOTHING * (chain.chance / before - self._head_chance)
+                self._head_rate += _HEAD_SMOOTHING * (chain.acceptance_rate / before - self._head_rate)
         self._head_passes += 1
         earlier_end, self._head_ended = self._head_ended, self._clock()
         if self._was_decoding:
@@ -120,67 +121,63 @@ class Planner:
 
     def finish(self, is_gated: bool = True) -> list[list[int]]:
         """Each request's draft. Where every slot is verified anyway, nothing is gained by gating."""
-        least = self._load.least_chance if is_gated else 0.0
-        chains = [chain for chain in self._chains if chain]
-        for chain in chains:
-            while len(chain.tokens) < self._limit and chain.chance > least and chain.extend():
+        least = self._load.least_rate if is_gated else 0.0
+        chains = {row: chain for row, chain in enumerate(self._chains) if chain}
+        for chain in chains.values():
+            while len(chain.tokens) < self._limit and chain.acceptance_rate > least and chain.extend():
                 pass
-        ranked = sorted(
-            ((chance, row) for row, chain in enumerate(self._chains) if chain for chance in chain.chances), reverse=True
-        )
-        count = self._best_count(ranked) if is_gated else len(ranked)
-        lengths = [0] * len(self._chains)
-        for _, row in ranked[:count]:
-            lengths[row] += 1
-        drafted = [chance for chance, _ in ranked[:count]]
+        drafted = _ranked({row: chain.acceptance_rates for row, chain in chains.items()})
         if is_gated:
-            self._settle(chains, drafted)
-        self._drafted, self._expected, self._finished = count, sum(drafted), self._clock()
-        return [chain.tokens[:length] if chain else [] for chain, length in zip(self._chains, lengths, strict=True)]
+            drafted = self._choose(drafted, chains)
+        lengths = Counter(row for _, row in drafted)
+        self._drafted, self._expected, self._finished = len(drafted), sum(rate for rate, _ in drafted), self._clock()
+        return [chain.tokens[: lengths[row]] if chain else [] for row, chain in enumerate(self._chains)]
 
-    def _best_count(self, ranked: list[tuple[float, int]]) -> int:
-        """Of these tokens, each a chance and its request's row, how many to verify."""
-        requests, chances = len(self._chains), [chance for chance, _ in ranked]
-        profits = list(accumulate((chance - self._load.least_chance for chance in chances), initial=0.0))
-        counts = [count for count in range(1, len(chances) + 1) if self._is_good_size(requests + count)]
-        # Now and then a draft is verified just to time it, or too high an estimate would never be corrected.
-        is_probe = counts and self._steps_without_drafts * ALLOWANCE > self._load.row_cost * counts[0] / requests
-        best = counts[0] if is_probe else max([0, *counts], key=profits.__getitem__)
-        if requests > _FEW_REQUESTS and not is_probe and not self._pays_clearly(ranked[:best]):
-            best = 0
-        self._steps_without_drafts = 0 if best else self._steps_without_drafts + 1
-        return best
-
-    def _pays_clearly(self, drafted: list[tuple[float, int]]) -> bool:
-        """In a batch the margin is thin, and speeding up a few requests holds back the rest."""
-        load = self._load
-        profit = sum(load.reliability * chance - load.least_chance for chance, _ in drafted)
-        is_broad = len({row for _, row in drafted}) >= _LEAST_BREADTH * len(self._chains)
-        return is_broad and self._in_steps(profit) > _LEAST_GAIN
+    def _profits(self, ranked: list[_Candidate]) -> dict[int, float]:
+        """For each number of these tokens that a step may verify, the time that is gained."""
+        profits, expected, helped = {0: 0.0}, 0.0, set()
+        for count, (rate, row) in enumerate(ranked, 1):
+            expected += rate
+            helped.add(row)
+            if self._is_good_size(len(self._chains) + count):
+                profits[count] = self._load.profit(expected, count, len(helped))
+        return profits
 
     def _is_good_size(self, tokens: int) -> bool:
         is_replayed = len(self._chains) <= self._replayed_tokens
         return not is_replayed or (tokens <= self._replayed_tokens and is_usual_size(tokens))
 
-    def _settle(self, chains: list[Chain], drafted: list[float]) -> None:
-        load, requests = self._load, len(self._chains)
-        least = load.least_chance
-        profit = sum(drafted) - least * len(drafted)
-        by_lookup = sum(max(0, chance - least) for chain in chains for chance in chain.chances_without_head)
-        # With the head, the difference counts whichever way it goes, or luck would be taken for its gain.
-        by_lookup = by_lookup if self._head_passes and requests <= _FEW_REQUESTS else min(by_lookup, profit)
-        # A step that reads a prompt or records a pass says nothing of the steps to come.
-        head = min(load.in_steps(self._head_ended - self._head_began), 3 * load.head_pass * self._head_passes)
-        lookup = load.in_steps(self._clock() - self._began - (self._head_ended - self._head_began))
-        lookup = min(1, lookup) if chains and self._was_decoding else 0
-        load.lookup.settle(self._in_steps(by_lookup) - lookup)
-        load.head.settle(self._in_steps(profit - by_lookup) - head)
-        step = 1 + load.row_cost * len(drafted) / requests + head + lookup
-        load.record_speedup((1 + sum(drafted) / requests) / step)
+    def _choose(self, ranked: list[_Candidate], chains: dict[int, Chain]) -> list[_Candidate]:
+        """The tokens to verify. Each source's account gets its part of their profit, less the time that it took."""
+        load, profits = self._load, self._profits(ranked)
+        count = max(profits, key=profits.__getitem__)
+        profit = lookups_profit = profits[count]
+        if self._head_passes:
+            lookups_alone = _ranked({row: chain.lookup_rates for row, chain in chains.items()})
+            lookups_profit = max(self._profits(lookups_alone).values())
+        head_time, lookup_time = self._planning_times(has_looked_up=bool(chains))
+        load.lookup.settle(lookups_profit - lookup_time)
+        load.head.settle(profit - lookups_profit - head_time)
 
-    def _in_steps(self, tokens: float) -> float:
-        """The time that so many accepted tokens save."""
-        return self._load.token_worth * tokens / (len(self._chains) * self._load.speedup)
+        # Now and then a draft is verified just to time it, or too high an estimate would never be corrected.
+        fewest = min(filter(None, profits), default=0)
+        if not count and self._steps_without_drafts * ALLOWANCE > load.cost(fewest):
+            count = fewest
+        self._steps_without_drafts = 0 if count else self._steps_without_drafts + 1
+        tokens_a_request = 1 + sum(rate for rate, _ in ranked[:count]) / load.requests
+        load.record_speedup(tokens_a_request / (1 + load.cost(count) + head_time + lookup_time))
+        return ranked[:count]
+
+    def _planning_times(self, has_looked_up: bool) -> tuple[float, float]:
+        """Of the head and the lookup. Both are capped, as a step that reads a prompt or records a pass is no guide."""
+        load, head_seconds = self._load, self._head_ended - self._head_began
+        head_time = min(load.in_steps(head_seconds), 3 * load.head_pass * self._head_passes)
+        lookup_time = min(1, load.in_steps(self._clock() - self._began - head_seconds))
+        return head_time, lookup_time if has_looked_up and self._was_decoding else 0
+
+
+def _ranked(rates: dict[int, list[float]]) -> list[_Candidate]:
+    return sorted(((rate, row) for row, along_chain in rates.items() for rate in along_chain), reverse=True)
 
 
 def is_usual_size(tokens: int) -> bool:
