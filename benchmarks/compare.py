@@ -14,7 +14,7 @@ import torch
 from llama_cpp import SETTINGS, LlamaCpp, gguf_model
 from models import MODELS, compressed_tensors_model, float_model, nano_model
 
-from vllm_nano_plugin.bench.process import EngineProcess
+from vllm_nano_plugin.bench.process import MeasuredEngine
 from vllm_nano_plugin.bench.rounds import Rate, sample_in_turns
 from vllm_nano_plugin.bench.workloads import Decode, Prefill, engine_size
 from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
@@ -90,7 +90,7 @@ def compare(
             for mode in our_modes if contender.startswith(OURS) else modes:
                 progress.say(f"Starting {contender}, {mode}")
                 settings = engine_size(workloads) | arguments | MODES[mode]
-                runners[contender, mode] = stack.enter_context(EngineProcess(str(make(name, scratch)), **settings))
+                runners[contender, mode] = stack.enter_context(MeasuredEngine(str(make(name, scratch)), **settings))
         trials = {(*key, w.name): partial(runner.run, w) for w in workloads for key, runner in runners.items()}
         checkpoint, block = Checkpoint(nano_model(name, scratch)), torch.ones(1 << 28)
         step_bytes = bytes_read_a_step(checkpoint)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+from vllm_nano_plugin.numerics.divergence import token_kl
 
 from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
 from vllm_nano_plugin.corpus.samples import read_samples
@@ -28,8 +29,7 @@ class Judge:
     def kl(self, logits: Callable[[torch.Tensor], torch.Tensor]) -> float:
         means = []
         for row, expected in zip(self._rows, self._expected, strict=True):
-            exact, judged = expected.log_softmax(-1), logits(row).float().log_softmax(-1)
-            means.append((exact.exp() * (exact - judged)).sum(-1).mean())
+            means.append(token_kl(expected, logits(row)).mean())
         return float(torch.stack(means).mean())
 
     def kl_in_engine(self, model: Path, dtype: str = "float32", **options: str) -> float:

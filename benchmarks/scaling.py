@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 from models import MODELS, nano_model
 
-from vllm_nano_plugin.bench.process import EngineProcess
+from vllm_nano_plugin.bench.process import MeasuredEngine
 from vllm_nano_plugin.bench.rounds import take_turns
 from vllm_nano_plugin.bench.workloads import Decode, engine_size
 from vllm_nano_plugin.progress import Progress
@@ -26,11 +26,11 @@ if __name__ == "__main__":
     scratch, workload = Path(sys.argv[1]), Decode(batch=1)
     settings = engine_size([workload]) | {"enforce_eager": True}
     with ExitStack() as stack:
-        engines = {n: stack.enter_context(EngineProcess(str(nano_model(n, scratch)), **settings)) for n in MODELS}
+        engines = {n: stack.enter_context(MeasuredEngine(str(nano_model(n, scratch)), **settings)) for n in MODELS}
         rates = take_turns({name: partial(engine.run, workload) for name, engine in engines.items()}, 3, Progress())
         for name, rate in rates.items():
             gigabytes, milliseconds = engines[name].footprint().parameter_bytes / 1e9, 1000 / rate.median
             print(f"{name}: {gigabytes:.3f} GB, {milliseconds:.0f} ms a token, {milliseconds / gigabytes:.0f} ms a GB")
-    with EngineProcess(str(nano_model(MODELS[0], scratch)), tokens=16, sequences=64, enforce_eager=True) as engine:
+    with MeasuredEngine(str(nano_model(MODELS[0], scratch)), tokens=16, sequences=64, enforce_eager=True) as engine:
         for thousands in range(1, 11):
             print(f"after {thousands},000 requests: {engine.run(partial(resident_after_requests, 1000)) / 1e6:.0f} MB")

@@ -13,7 +13,7 @@ from llama_cpp import SETTINGS, LlamaCpp, gguf_model, rounded_weights, weight_by
 from models import HUB_MODELS, float_model, nano_model
 
 from vllm_nano_plugin import inspect_checkpoint, load_model, quantize_checkpoint
-from vllm_nano_plugin.bench.process import EngineProcess
+from vllm_nano_plugin.bench.process import MeasuredEngine
 from vllm_nano_plugin.bench.rounds import take_turns
 from vllm_nano_plugin.bench.workloads import Decode, Prefill, engine_size
 from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
@@ -79,7 +79,7 @@ class Curve:
         }
         with ExitStack() as stack:
             for label, path in models.items():
-                engine = EngineProcess(str(path), enforce_eager=True, **engine_size(workloads))
+                engine = MeasuredEngine(str(path), enforce_eager=True, **engine_size(workloads))
                 runners[label] = stack.enter_context(engine)
             trials = {(w.name, label): partial(runner.run, w) for w in workloads for label, runner in runners.items()}
             for (workload, label), rate in take_turns(trials, rounds, Progress(True)).items():

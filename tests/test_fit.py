@@ -12,8 +12,7 @@ from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
 from vllm_nano_plugin.corpus.samples import TextFile
 from vllm_nano_plugin.numerics.gptq import Gptq
 from vllm_nano_plugin.progress import Progress
-from vllm_nano_plugin.quantize.calibration.own_text import write_passages
-from vllm_nano_plugin.quantize.calibration.text import split_text
+from vllm_nano_plugin.quantize.calibration.text import split_text, write_passages
 
 from .support.decoding import decode
 from .support.drafts import random_head

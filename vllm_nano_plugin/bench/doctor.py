@@ -40,6 +40,10 @@ class Check:
     fused_microseconds: float | None = None
     unfused_microseconds: float | None = None
 
+    @classmethod
+    def failed(cls, kernel: str, dtype: str, operation: str, failure: Exception) -> "Check":
+        return cls(kernel, dtype, operation, False, None, f"{type(failure).__name__}: {failure}")
+
 
 @dataclass(frozen=True)
 class PatchState:
@@ -123,7 +127,7 @@ def _check_rounding(device: torch.device) -> Check:
     try:
         here, there = (quantize_rows(weight, rotates=True, device=place).dequantize() for place in (None, device))
     except Exception as failure:
-        return Check(*identity, False, None, f"{type(failure).__name__}: {failure}")
+        return Check.failed(*identity, failure)
     error = float((there - here).norm() / here.norm())
     return Check(*identity, error <= _MAX_ROUNDING_ERROR, error)
 
@@ -167,7 +171,7 @@ def _check_kernel(backend: Backend, kernel: Kernel, rows: Rows, device: torch.de
             times = time_fusion(backend, kernel, device) if name == "fused" else ()
             yield Check(*identity, label, error <= MAX_ERROR, error, None, *times)
     except Exception as failure:  # whatever the vendor's library raises belongs in the report
-        yield Check(*identity, label, False, None, f"{type(failure).__name__}: {failure}")
+        yield Check.failed(*identity, label, failure)
 
 
 def _mixture(kernel: ExpertsKernel, device: torch.device) -> torch.Tensor:
@@ -190,5 +194,5 @@ def _check_experts(kernel: ExpertsKernel, device: torch.device) -> Check:
     try:
         error = float((_mixture(kernel, device) - expected).norm() / expected.norm())
     except Exception as failure:
-        return Check(*identity, False, None, f"{type(failure).__name__}: {failure}")
+        return Check.failed(*identity, failure)
     return Check(*identity, error <= MAX_ERROR, error)

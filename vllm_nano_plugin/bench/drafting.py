@@ -16,7 +16,7 @@ from ..corpus.tokens import load_tokenizer, read_prompts
 from ..draft_planner.planner import GATED_LENGTH
 from ..progress import Progress
 from ..serving.offline.engine import lookup_config
-from .process import EngineProcess
+from .process import MeasuredEngine
 from .rounds import Rate
 from .turns import MAX_ANSWER_TOKENS, Run, answer_in_turns, record_small_steps
 
@@ -93,24 +93,23 @@ def started(
     options: dict[str, Any],
     progress: Progress,
     **engine: Any,
-) -> Iterator[dict[str, EngineProcess]]:
+) -> Iterator[dict[str, MeasuredEngine]]:
     """An engine without drafting, one with vLLM's n-gram, and one for each drafter."""
     engine |= {"tokens": tokens, "sequences": batch, "quantization": QUANT_METHOD, "disable_log_stats": False}
-    # A seeded request whose prompt is read in parts stops vLLM's CPU runner.
-    engine |= {"max_num_batched_tokens": tokens * batch, "full_sequences": True}
+    engine |= {"max_num_batched_tokens": tokens * batch, "full_sequences": True}  # so that a batch starts together
     contenders = {PLAIN: _Contender(None, {}), "n-gram": _Contender(_NGRAM, {}), **drafters}
     with ExitStack() as stack:
         engines = {}
         for name, (config, own_options) in contenders.items():
             progress.say(f"Starting {name}")
             settings = engine | {"speculative_config": config, "hf_overrides": {"nano": options | own_options}}
-            engines[name] = stack.enter_context(EngineProcess(str(target.folder), **settings))
+            engines[name] = stack.enter_context(MeasuredEngine(str(target.folder), **settings))
             engines[name].run(record_small_steps)  # a server pays for that once, so it is not timed
         yield engines
 
 
 def compare(
-    engines: dict[str, EngineProcess],
+    engines: dict[str, MeasuredEngine],
     prompts: list[list[int]],
     end_of_text: int,
     batch: int,

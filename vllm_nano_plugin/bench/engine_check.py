@@ -9,9 +9,10 @@ import torch
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from ..checkpoint.format.schema import QUANT_METHOD
+from ..numerics.divergence import token_kl
 from ..serving.offline.engine import kernel_names, sampling
 from .doctor import Check
-from .process import EngineProcess
+from .process import MeasuredEngine
 
 MAX_KL = 0.01  # rounding gives about 0.001, and a misplaced weight or a stale graph 0.1 or more
 _PROMPTS, _STEPS = [list(range(3, 12)), list(range(40, 60))], 16
@@ -37,14 +38,14 @@ def check_engine() -> Iterator[Check]:
 def _check_mode(folder: Path, reference: Any, mode: str, arguments: dict[str, Any]) -> Check:
     arguments = arguments | {"tokens": 64, "sequences": len(_PROMPTS), "quantization": QUANT_METHOD, "max_logprobs": -1}
     try:
-        with EngineProcess(str(folder), **arguments) as process:
+        with MeasuredEngine(str(folder), **arguments) as process:
             kernels, answers = process.run(kernel_names), process.run(_answer)
     except Exception as failure:  # whatever the vendor's stack raises belongs in the report
-        return Check("", "float16", mode, False, None, f"{type(failure).__name__}: {failure}")
+        return Check.failed("", "float16", mode, failure)
     divergences = []
     for prompt, (tokens, served) in zip(_PROMPTS, answers, strict=True):
-        exact = reference(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
-        divergences.append((exact.exp() * (exact - torch.tensor(served))).sum(-1))
+        exact = reference(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+        divergences.append(token_kl(exact, torch.tensor(served)))
     worst = float(torch.cat(divergences).max())
     return Check(", ".join(kernels), "float16", mode, worst <= MAX_KL, worst)
 

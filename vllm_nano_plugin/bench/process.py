@@ -21,8 +21,8 @@ class Footprint:
     peak_bytes: int  # of the accelerator if there is one, else of the process
 
 
-class EngineProcess(engine_process.EngineProcess):
-    def __enter__(self) -> "EngineProcess":
+class MeasuredEngine(engine_process.EngineProcess):
+    def __enter__(self) -> "MeasuredEngine":
         try:
             self.run(Decode(batch=1, steps=2))  # warms up
         except BaseException:

@@ -15,7 +15,7 @@ from ..checkpoint.io.files import writing_to_temporary_folder
 from ..checkpoint.read.reader import Checkpoint
 from ..checkpoint.write.writer import write_json
 from ..progress import Progress
-from .process import EngineProcess, Footprint
+from .process import Footprint, MeasuredEngine
 from .rounds import Rate, take_turns
 from .workloads import Workload, engine_size
 
@@ -50,7 +50,7 @@ def measure_speed(
     engine |= engine_size(workloads)
     with ExitStack() as stack:
         progress.say(f"Starting {QUANT_METHOD}")
-        ours = EngineProcess(str(source.folder), quantization=QUANT_METHOD, hf_overrides={"nano": options}, **engine)
+        ours = MeasuredEngine(str(source.folder), quantization=QUANT_METHOD, hf_overrides={"nano": options}, **engine)
         engines = {QUANT_METHOD: stack.enter_context(ours)}
         baseline = source.folder
         if source.manifest.modules:  # no float weights are at hand, and speed does not depend on their values
@@ -59,7 +59,7 @@ def measure_speed(
                 write_json(baseline / files.CONFIG, float_config(source.config, source.manifest.tied))
             engine |= {"load_format": "dummy"}
         progress.say("Starting the float baseline")
-        engines[BASELINE] = stack.enter_context(EngineProcess(str(baseline), **engine))
+        engines[BASELINE] = stack.enter_context(MeasuredEngine(str(baseline), **engine))
         trials = {(w, name): partial(process.run, w) for w in workloads for name, process in engines.items()}
         rates = take_turns(trials, rounds, progress)
         pairs = {workload.name: (rates[workload, QUANT_METHOD], rates[workload, BASELINE]) for workload in workloads}

@@ -11,7 +11,7 @@ import torch
 from ..draft_planner.planner import is_usual_size
 from ..serving.cpu.replay.step import MAX_TOKENS, MAX_TOKENS_A_REQUEST
 from ..serving.offline.engine import sampling
-from .process import EngineProcess
+from .process import MeasuredEngine
 
 MAX_ANSWER_TOKENS = 128
 _TURN_TOKENS = 16
@@ -41,7 +41,7 @@ def record_small_steps(llm: Any) -> None:
 
 
 def answer_in_turns(
-    engines: dict[str, EngineProcess], prompts: list[list[int]], end_of_text: int, temperature: float
+    engines: dict[str, MeasuredEngine], prompts: list[list[int]], end_of_text: int, temperature: float
 ) -> dict[str, Run]:
     runs = {name: process.run(partial(_begin, prompts, end_of_text, temperature)) for name, process in engines.items()}
     for goal in range(_TURN_TOKENS, MAX_ANSWER_TOKENS + 1, _TURN_TOKENS):

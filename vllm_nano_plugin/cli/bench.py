@@ -2,6 +2,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.filesize import decimal
 
 from ..errors import OptionError
 from .common import Activations, AsJson, Revision, TextField, print_json, print_table
@@ -59,8 +60,6 @@ def bench(
 
 
 def _print_speed(report: "SpeedReport") -> None:
-    from rich.filesize import decimal
-
     print_table(
         ["tokens a second: median (range)", "nano_int8", "float", "speed-up"],
         ([row.workload, str(row.nano_int8), str(row.baseline), f"{row.speedup:.2f}x"] for row in report.results),

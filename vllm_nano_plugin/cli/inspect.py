@@ -3,6 +3,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.filesize import decimal
 
 from .common import AsJson, Revision, print_json, print_table
 
@@ -22,8 +23,6 @@ def inspect(
 
 
 def print_summary(summary: "CheckpointSummary") -> None:
-    from rich.filesize import decimal
-
     head = "tied" if summary.tied_head else "separate" if summary.has_head else "no"
     print(f"{summary.path}: valid {summary.model_type} checkpoint, format {summary.format_version}, {head} head")
     print_table(
@@ -48,8 +47,6 @@ def print_summary(summary: "CheckpointSummary") -> None:
 
 
 def print_memory(summary: "CheckpointSummary") -> None:
-    from rich.filesize import decimal
-
     cpu, cuda, ascend = (decimal(summary.memory_bytes[device]) for device in ("cpu", "cuda", "ascend"))
     print(f"In memory: about {cpu} on a CPU, {cuda} on CUDA and {ascend} on an Ascend A2 or A3.")
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
+from rich.filesize import decimal
 
 from ..errors import OptionError
 from .common import Copy, Out, Overwrite, Policy, Revision, TextField, parse_size
@@ -46,8 +47,6 @@ def quantize(
     overwrite: Overwrite = False,
 ) -> None:
     """Make a Nano checkpoint from a float model."""
-    from rich.filesize import decimal
-
     from ..checkpoint.write.publish import describe_left_out
     from ..quantize.job import quantize_checkpoint
 

@@ -58,7 +58,7 @@ def load_draft(model: files.PathLike, draft: files.PathLike, *, revision: str | 
     info, tensors = manifest.info, {}
     for name, value in entries.items():
         if isinstance(value, StoredModule):
-            tensors[f"{name}.weight"] = value.rows().dequantize()
+            tensors[f"{name}.weight"] = value.weight()
             tensors |= {} if value.bias is None else {f"{name}.bias": value.bias}
         else:
             tensors[name] = value

@@ -19,14 +19,13 @@ from ..corpus.samples import TextFile
 from ..corpus.tokens import WINDOW_TOKENS, load_tokenizer, model_windows
 from ..errors import CheckpointError
 from ..numerics.devices import check_device
+from ..numerics.divergence import token_kl
 from ..progress import Progress
-from .agreement import token_agreement
-from .metrics import Mean, Quantiles
+from .metrics import Mean, Quantiles, token_agreement
 from .scorers import Scorer, TransformersScorer, layer_outputs
 
 _PASSAGES, _CONTEXT_TOKENS, _LEADING_TOKENS = 8, 40, 3
 _GREEDY_PROMPTS, _GREEDY_TOKENS = 4, 32
-_CHUNK_TOKENS = 64  # bounds the memory of log-probabilities over a large vocabulary
 
 
 @dataclass(frozen=True)
@@ -166,12 +165,8 @@ class _Tally:
         self.worst: list[Passage] = []
 
     def add(self, row: torch.Tensor, exact: torch.Tensor, judged: torch.Tensor, candidate: str) -> None:
-        parts = []
-        for *logits, targets in zip(*(t.split(_CHUNK_TOKENS) for t in (exact, judged, row[1:, None])), strict=True):
-            p, q = (values.to(exact.device).float().log_softmax(-1) for values in logits)
-            losses = [-values.cpu().gather(1, targets)[:, 0] for values in (p, q)]
-            parts.append([(p.exp() * (p - q)).sum(-1).clamp_min(0).cpu(), *losses])
-        kl, *losses = map(torch.cat, zip(*parts, strict=True))
+        kl = token_kl(exact, judged)
+        losses = [_cross_entropy(logits, row[1:]) for logits in (exact, judged)]
         if not kl.isfinite().all():
             raise CheckpointError(
                 f"{candidate} or its reference gives NaN or infinite logits. "
@@ -197,6 +192,10 @@ class _Tally:
         tokens = {*p.topk(_LEADING_TOKENS).indices.tolist(), *q.topk(_LEADING_TOKENS).indices.tolist(), most_changed}
         odds = [TokenOdds(self._decode([token]), float(p[token].exp()), float(q[token].exp())) for token in tokens]
         return sorted(odds, key=lambda entry: entry.reference, reverse=True)
+
+
+def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.cross_entropy(logits.float(), targets.to(logits.device), reduction="none").cpu()
 
 
 def _layer_errors(exact: Scorer, judged: Scorer, ids: torch.Tensor) -> Iterator[float]:

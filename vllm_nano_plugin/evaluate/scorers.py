@@ -8,7 +8,7 @@ import torch
 from ..checkpoint.model.inventory import decoder_layers
 from ..checkpoint.read.reader import Checkpoint
 from ..reference.loader import build_model
-from .agreement import greedy_token_trace
+from .metrics import greedy_token_trace
 
 
 class Scorer(Protocol):

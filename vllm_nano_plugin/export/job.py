@@ -45,9 +45,8 @@ def export_checkpoint(
     if source.manifest.info.smoothed:
         config[SMOOTHED_KEY] = True
     with publishing(out, overwrite, source, copy) as output:
-        write_weights(
-            output.folder, _tensors(source, layout, reporter), stem=layout.weights_stem, name_map=layout.name_map
-        )
+        tensors = layout.name_map.stored_tensors(_tensors(source, layout, reporter))
+        write_weights(output.folder, tensors, stem=layout.weights_stem)
         layout.write_description(output.folder)
         write_json(output.folder / CONFIG, config)
         usage = f"## Serving\n\nWith this model's name or folder as `MODEL`:\n\n    {layout.serve_command}\n"

@@ -18,7 +18,6 @@ from ..checkpoint.read.config import NOT_FOR_TRANSFORMERS
 from ..checkpoint.read.reader import Checkpoint
 from ..checkpoint.write.writer import write_json
 from ..numerics.activations import StaticScale
-from ..numerics.rotation import rotate
 from ..numerics.rows import Rows, row_blocks
 
 # vLLM reorders every tensor of these by head as it loads them, and fails on a single scale.
@@ -59,11 +58,9 @@ class Layout:
         return None if module.endswith(_REORDERED) else self.manifest.modules[module].static
 
     def _widened(self, stored: StoredModule) -> torch.Tensor:
-        rows = stored.rows()
-        weight = torch.empty(rows.q.shape, dtype=self.float_dtype)
+        weight = torch.empty(stored.spec.shape, dtype=self.float_dtype)
         for block in row_blocks(*weight.shape):
-            values = Rows(rows.q[block], rows.scale[block]).dequantize()
-            weight[block] = rotate(values) if stored.spec.rotation else values
+            weight[block] = stored.weight(block)
         return weight
 
     def int8_parts(self, rows: Rows, static: StaticScale | None) -> dict[str, torch.Tensor]:

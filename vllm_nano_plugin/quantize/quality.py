@@ -9,13 +9,13 @@ from ..checkpoint.format.origin import HeldOutScore
 from ..checkpoint.read.reader import Checkpoint
 from ..errors import CheckpointError, OptionError
 from ..numerics.devices import best_device
+from ..numerics.divergence import token_kl
 from ..progress import Progress
 from ..reference.streamed import streamed_model
 from .calibration.text import built_in_windows
 
 DEFAULT_MAX_KL = 0.015  # at 8 bits. Sound models have 0.002 to 0.007
 _WINDOW_TOKENS = 256  # bounds the memory of two models' logits
-_CHUNK_TOKENS = 16
 # A larger model is first judged on fewer tokens, so that the check stays a small part of the job.
 _WEIGHTS_TIMES_TOKENS, _LEAST_TOKENS, _MOST_TOKENS = 150_000_000_000, 48, 1024
 
@@ -69,7 +69,7 @@ class QualityCheck:
             exact = exact_model(input_ids=ids, use_cache=False).logits[0]
             if exact.isnan().any():
                 raise CheckpointError(f"{self.source.folder}: it gives NaN logits. Check the source model.")
-            total += _summed_kl(exact, rounded_model(input_ids=ids, use_cache=False).logits[0])
+            total += float(token_kl(exact, rounded_model(input_ids=ids, use_cache=False).logits[0]).sum())
             tokens += ids.shape[1]
         return HeldOutScore(total / tokens, tokens)
 
@@ -87,12 +87,3 @@ class QualityCheck:
             f"{self.source.folder}: quantized, it has a KL divergence of {score.kl:.3g} over {score.tokens:,} tokens, "
             f"above the limit of {self.max_kl:g}, so nothing was written. {remedy}{accepting}."
         )
-
-
-def _summed_kl(exact: torch.Tensor, judged: torch.Tensor) -> float:
-    total = 0.0
-    for chunks in zip(exact.split(_CHUNK_TOKENS), judged.split(_CHUNK_TOKENS), strict=True):
-        p, q = (logits.log_softmax(-1) for logits in chunks)
-        terms = torch.where(p.isneginf(), 0, p.exp() * (p - q))  # a head's bias can ban a token
-        total += float(terms.sum(-1).clamp_min(0).sum())
-    return total

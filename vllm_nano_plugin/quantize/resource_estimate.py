@@ -19,14 +19,18 @@ _FLOAT32 = 4
 _LIBRARY_BYTES = 150 << 20  # code and buffers that torch and transformers load on first use; measured
 
 
-def output_sizes(source: Checkpoint, target: Manifest) -> list[int]:
-    """The bytes of each tensor, if every quantized row has 8 bits."""
+def output_bytes(
+    source: Checkpoint, target: Manifest, bits: float | None, size: int | None, shard_bytes: int
+) -> tuple[int, int]:
+    """On the disk, and in memory while a shard waits to be written."""
     sizes = []
     for name in names_to_write(source, target):
         header = source.tensors.headers[source.stored_name(name)]
         is_quantized = target.architecture.module_of(name) in target.modules
         sizes.append(math.prod(header.shape) if is_quantized else header.nbytes)
-    return sizes
+    disk = int(sum(sizes) * bits / 8) if bits and 0 < bits < 8 else sum(sizes)
+    disk = min(disk, size or disk)
+    return disk, min(disk, max(shard_bytes, *sizes) + max(sizes))
 
 
 def require_disk(folder: Path, out: Path, needed: int) -> None:

@@ -56,8 +56,7 @@ class _NanoLinear(_NanoModule):
             self.register_buffer("bias", None)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        inputs = rotate(x) if self.spec.rotation else x
-        return multiply_rows(inputs, *self.rows(), self.stored.bias).to(x.dtype)
+        return _multiply(x, self.stored, self.bias)
 
 
 class NanoInt8Linear(_NanoLinear):
@@ -88,8 +87,7 @@ class NanoTiedLMHead(nn.Module):
 
     def __init__(self, embedding: NanoEmbedding) -> None:
         super().__init__()
-        self.rows = embedding.rows  # not a submodule, so that the table is saved and counted once
-        self._table = [embedding]
+        self._table = [embedding]  # not a submodule, so that the table is saved and counted once
         self.register_buffer("bias", None)
 
     @property
@@ -101,8 +99,12 @@ class NanoTiedLMHead(nn.Module):
         return self._table[0].weight
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        inputs = rotate(x) if self.stored.spec.rotation else x
-        return multiply_rows(inputs, *self.rows(), self.bias).to(x.dtype)
+        return _multiply(x, self.stored, self.bias)
+
+
+def _multiply(x: torch.Tensor, stored: StoredModule, bias: torch.Tensor | None) -> torch.Tensor:
+    inputs = rotate(x) if stored.spec.rotation else x
+    return multiply_rows(inputs, *stored.rows(), bias).to(x.dtype)
 
 
 def embedding_multiplier(table: Any) -> float:

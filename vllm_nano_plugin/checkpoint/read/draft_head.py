@@ -161,12 +161,8 @@ def target_sample(target: Checkpoint) -> torch.Tensor:
             sample = target.entry(table).weight(rows.cpu())
         else:
             sample = read(f"{table}.weight")[rows.cpu()].float()
-        gains = [
-            name
-            for name, shape in architecture.other_tensors.items()
-            if name.endswith(".weight") and shape == sample.shape[1:] and architecture.layer_of(name) is None
-        ]
-        final_gain = read(gains[-1]).float() if gains else torch.ones_like(sample[0])
+        norm_weights = [name for name in architecture.final_norm if name.endswith(".weight")]
+        final_gain = read(norm_weights[0]).float() if norm_weights else torch.ones_like(sample[0])
         return torch.cat([sample, final_gain[None]])
 
 

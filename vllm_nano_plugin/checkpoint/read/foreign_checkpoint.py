@@ -12,7 +12,7 @@ from ...numerics.activations import StaticScale
 from ...numerics.rows import narrowest, storable_bias
 from ...progress import Progress
 from ..format.manifest import Manifest
-from ..format.name_map import NameMap, stacked_layout
+from ..format.name_map import stacked_layout
 from ..format.policy import with_int8
 from ..format.schema import ExpertsLayout, ModuleSpec, ModuleSpecs, with_dtypes, with_static
 from ..io import files
@@ -22,10 +22,9 @@ from ..io.validation import parse
 from ..io.weight_files import weight_files
 from ..model.architecture import Architecture
 from ..model.experts import DOWN
-from ..model.native_head import with_native_head
 from .config import read_config, read_manifest
 from .foreign import check_compressed_tensors, check_modelslim, is_modelslim
-from .reader import headless_if_absent, untied_if_different
+from .reader import give_canonical_names, headless_if_absent, untied_if_different
 
 _UNDERSTOOD = {
     "weight", "weight_packed", "weight_shape", "weight_scale", "weight_zero_point", "weight_offset",
@@ -48,10 +47,7 @@ class ForeignCheckpoint:
         if is_modelslim(folder):
             self._refuse_added_norm_biases(plain.architecture)
         self.tensors = TensorFiles(paths, snapshot)
-        shapes = {name: header.shape for name, header in self.tensors.headers.items()}
-        plain = replace(plain, architecture=with_native_head(plain.architecture, shapes))
-        self.name_map = NameMap(plain.architecture)
-        self.tensors.replace_headers(self.name_map.canonical_headers(self.tensors.headers.values(), str(folder)))
+        plain, self.name_map = give_canonical_names(plain, self.tensors, str(folder))
         lm_head = plain.architecture.lm_head
         if f"{lm_head}.weight_packed" not in self.tensors.headers:
             plain = untied_if_different(headless_if_absent(plain, self.tensors), self.tensors)

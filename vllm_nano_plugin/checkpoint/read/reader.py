@@ -21,6 +21,17 @@ from .config import read_config, read_manifest
 from .foreign import already_quantized, check_modelslim, is_modelslim
 
 
+def give_canonical_names(manifest: Manifest, tensors: TensorFiles, where: str) -> tuple[Manifest, NameMap]:
+    """Renames `tensors`. Returns the manifest with any draft head that they show, and the way back to their names."""
+    stored = list(weight_headers(manifest, tensors.headers.values(), where))
+    if not manifest.modules:
+        shapes = {header.stored_name: header.shape for header in stored}
+        manifest = replace(manifest, architecture=with_native_head(manifest.architecture, shapes))
+    name_map = NameMap(manifest.architecture, manifest.expert_layouts)
+    tensors.replace_headers(with_tied_table(manifest, name_map.canonical_headers(stored, where)))
+    return manifest, name_map
+
+
 def headless_if_absent(manifest: Manifest, tensors: TensorFiles) -> Manifest:
     """A float model with neither a stored LM head nor a tie has none."""
     has_lm_head = manifest.tied or manifest.modules or _lm_head_parts(manifest, tensors)
@@ -67,19 +78,10 @@ class Checkpoint:
         self.config = read_config(self.folder, str(config_path))
         self.manifest = read_manifest(self.config, str(config_path))
         self.tensors = TensorFiles(weight_files(self.folder), self.snapshot)
-        self._give_canonical_names()
+        self.manifest, self.name_map = give_canonical_names(self.manifest, self.tensors, str(self.folder))
         self.manifest = headless_if_absent(self.manifest, self.tensors)
         self._check_headers()
         self.manifest = untied_if_different(self.manifest, self.tensors)  # now that the tables' shapes are known
-
-    def _give_canonical_names(self) -> None:
-        stored = list(weight_headers(self.manifest, self.tensors.headers.values(), str(self.folder)))
-        if not self.manifest.modules:
-            shapes = {header.stored_name: header.shape for header in stored}
-            self.manifest = replace(self.manifest, architecture=with_native_head(self.manifest.architecture, shapes))
-        self.name_map = NameMap(self.manifest.architecture, self.manifest.expert_layouts)
-        canonical = self.name_map.canonical_headers(stored, str(self.folder))
-        self.tensors.replace_headers(with_tied_table(self.manifest, canonical))
 
     def _check_headers(self) -> None:
         checker, headers = TensorChecker(self.manifest, str(self.folder)), self.tensors.headers.items()

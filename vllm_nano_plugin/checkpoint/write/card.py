@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from ...errors import CheckpointError
 from ..format.origin import Origin
 from ..io import files
-from .needed_files import is_what_it_seems
+from .side_files import is_what_it_seems
 
 MAX_CARD_BYTES, MAX_METADATA_BYTES, MAX_METADATA_DEPTH = 16 << 20, 2 << 20, 32
 

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -10,7 +11,6 @@ from pathlib import Path, PurePosixPath
 from ...errors import CheckpointError, OptionError
 from ..io import files, hub
 from ..io.weight_files import tensor_names
-from .needed_files import is_needed, is_what_it_seems, named_code
 
 MAX_FILES = 10_000
 
@@ -31,6 +31,17 @@ _WEIGHT_ENDINGS = ("safetensors", "bin", "pt", "pth", "ckpt", "h5", "msgpack", "
 _WEIGHT_FILES = tuple(f"{stem}*.{ending}" for stem in _WEIGHT_STEMS for ending in _WEIGHT_ENDINGS)
 # These describe the source's weights. The first would make vllm-ascend take the copy for its own kind.
 _WEIGHT_DESCRIPTIONS = (files.MODELSLIM_DESCRIPTION, "nano_compact_spec.json")
+_OTHER_SETTINGS = (
+    "tokenizer.model.v[0-9]*", "tekken.json", "*.tiktoken", "tiktoken.model", "spiece.model", "sentencepiece*.model",
+    "*.spm", "bpe.codes", "emoji.json", "normalizer.json", "sentence_*_config.json",
+    "config_sentence_transformers.json", "sparse_linear.pt", "colbert_linear.pt",
+)  # fmt: skip
+_LICENCE = re.compile(r"([a-z]+[-_])?(licen[cs]e|copying|notice|use_policy)([-_.][\w.-]*)?", re.IGNORECASE)
+_LICENCE_ENDINGS = ("", ".md", ".txt", ".pdf", ".rst")
+# sentence-transformers keeps each further module in a numbered folder, such as 1_Pooling.
+_MODULE_FILES = ("[0-9]*_*/config.json", "[0-9]*_*/model.safetensors", "[0-9]*_*/pytorch_model.bin")
+_SETTINGS_THAT_NAME_CODE = ("tokenizer_config.json", "*processor_config.json")
+_NAMED_MODULE, _IMPORTED_MODULE = r'"(\w+)\.\w+"', r"(?m)^\s*from \.(\w+) import"
 
 
 @dataclass(frozen=True)
@@ -154,3 +165,34 @@ def _model_type(folder: Path) -> object:
         return files.read_json(folder / files.CONFIG).get("model_type")
     except CheckpointError:
         return None
+
+
+def is_needed(name: str) -> bool:
+    path = PurePosixPath(name)
+    if len(path.parts) > 1:
+        return files.matches(name, (*_MODULE_FILES, "additional_chat_templates/*.jinja"))
+    is_licence = _LICENCE.fullmatch(name) and (path.suffix.lower() in _LICENCE_ENDINGS or path.suffix[1:].isdecimal())
+    return bool(is_licence) or files.matches(name, (*files.SETTINGS_FILES, *_OTHER_SETTINGS))
+
+
+def is_what_it_seems(path: Path) -> bool:
+    """A link is, if it leads to a file of the same name, to another that a model needs, or into the hub's cache."""
+    real = Path(os.path.realpath(path))
+    return real.name == path.name or real.parent.name == "blobs" or is_needed(real.name)
+
+
+def named_code(folder: Path, names: set[str]) -> set[str]:
+    """Of `names`, the Python files that a tokenizer or a processor asks for, and those that they import."""
+    settings = [name for name in names if files.matches(name, _SETTINGS_THAT_NAME_CODE) and "/" not in name]
+    unread = [code for name in settings for code in _modules(folder / name, _NAMED_MODULE)]
+    found: set[str] = set()
+    while unread:
+        if (name := unread.pop()) in names - found:
+            found.add(name)
+            unread += _modules(folder / name, _IMPORTED_MODULE)
+    return found
+
+
+def _modules(path: Path, pattern: str) -> Iterator[str]:
+    if path.is_file() and path.stat().st_size <= files.MAX_JSON_BYTES:
+        yield from (f"{module}.py" for module in re.findall(pattern, path.read_text(errors="replace")))

@@ -21,7 +21,7 @@ from ..model.experts import ExpertTensor
 DEFAULT_SHARD_BYTES = 256 << 20
 
 
-def flatten(entries: Iterable[Entry]) -> Iterator[tuple[str, torch.Tensor]]:
+def _flattened(entries: Iterable[Entry]) -> Iterator[tuple[str, torch.Tensor]]:
     for name, value in entries:
         if isinstance(value, StoredModule):
             yield from ((f"{name}.{part}", tensor) for part, tensor in value.file_tensors().items())
@@ -34,11 +34,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def write_weights(
-    folder: Path,
-    entries: Iterable[Entry],
-    shard_bytes: int = DEFAULT_SHARD_BYTES,
-    stem: str = "model",
-    name_map: NameMap | None = None,
+    folder: Path, entries: Iterable[Entry], shard_bytes: int = DEFAULT_SHARD_BYTES, stem: str = "model"
 ) -> None:
     shards: list[list[str]] = []
     held: dict[str, torch.Tensor] = {}
@@ -53,7 +49,7 @@ def write_weights(
         held.clear()
         held_bytes = 0
 
-    for name, tensor in name_map.stored_tensors(entries) if name_map else flatten(entries):
+    for name, tensor in _flattened(entries):
         if held and held_bytes + tensor.nbytes > shard_bytes:
             flush()
         held[name] = tensor.contiguous()

@@ -47,8 +47,11 @@ class NanoLinearMethod(LinearMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        self._choose_kernel(sum(output_partition_sizes), input_size_per_partition, params_dtype)
-        self._register(layer, self.kernel.allocate(), extra_weight_attrs)
+        self._create(layer, input_size_per_partition, output_partition_sizes, params_dtype, extra_weight_attrs)
+
+    def _create(self, layer: Layer, columns: int, sizes: list[int], dtype: torch.dtype, attributes: Any) -> None:
+        self._choose_kernel(sum(sizes), columns, dtype)
+        self._register(layer, self.kernel.allocate(), attributes)
 
     def _choose_kernel(self, rows: int, columns: int, dtype: torch.dtype) -> None:
         settings, backend = self.settings.for_widths(columns), self.settings.backend
@@ -122,17 +125,8 @@ class NanoMixedLinearMethod(NanoLinearMethod):
         super().__init__(settings)
         self._part_rows, self._part_is_float = part_rows, part_is_float
 
-    def create_weights(
-        self,
-        layer: Layer,
-        input_size_per_partition: int,
-        output_partition_sizes: list[int],
-        input_size: int,
-        output_size: int,
-        params_dtype: torch.dtype,
-        **extra_weight_attrs: Any,
-    ) -> None:
-        rows, sizes = sum(output_partition_sizes), output_partition_sizes
+    def _create(self, layer: Layer, columns: int, sizes: list[int], dtype: torch.dtype, attributes: Any) -> None:
+        rows = sum(sizes)
         if len(sizes) != len(self._part_rows):  # vLLM splits a part further, and every rank has an equal share
             sizes = [part * rows // sum(self._part_rows) for part in self._part_rows]
         # Each part, in output order: whether it is float, and where it lies in its own kind's product.
@@ -140,10 +134,10 @@ class NanoMixedLinearMethod(NanoLinearMethod):
         for is_float, size in zip(self._part_is_float, sizes, strict=True):
             self._runs.append((is_float, used[is_float], used[is_float] + size))
             used[is_float] += size
-        self._choose_kernel(used[False], input_size_per_partition, params_dtype)
-        self._register(layer, torch.empty(rows, input_size_per_partition, dtype=torch.int8), extra_weight_attrs)
-        set_tensors(layer, float_weight=torch.empty(layer.weight.shape, dtype=params_dtype))
-        set_weight_attrs(layer.float_weight, {"input_dim": 1, "output_dim": 0, **extra_weight_attrs})
+        self._choose_kernel(used[False], columns, dtype)
+        self._register(layer, torch.empty(rows, columns, dtype=torch.int8), attributes)
+        set_tensors(layer, float_weight=torch.empty(layer.weight.shape, dtype=dtype))
+        set_weight_attrs(layer.float_weight, {"input_dim": 1, "output_dim": 0, **attributes})
 
     def _int8_rows(self) -> torch.Tensor:
         return torch.cat(

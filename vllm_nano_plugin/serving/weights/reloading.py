@@ -16,8 +16,7 @@ from ...checkpoint.read.reader import Checkpoint, read_final_norm
 from ...errors import CheckpointError
 from ..quantization.plan import Plan, weights_folder
 from .load_formats import checkpoint_format, using_format
-from .loader import WeightLoader, WeightSource, require_plain_rows, row_widths
-from .native_head_loader import NativeHeadLoader
+from .loader import NativeHeadLoader, WeightLoader, WeightSource, require_plain_rows, row_widths
 
 # Settings that do not change what the layers compute, or that are compared in another way.
 _HARMLESS = ("transformers_version", "dtype", "use_cache", "architectures", "tie_word_embeddings", "initializer_range")

@@ -18,7 +18,7 @@ from ..patch import Overrides
 from ..quantization.config import BUILDING_DRAFT_HEAD, NATIVE_HEAD, NanoConfig
 from ..quantization.placement import Placement
 from ..weights.load_formats import checkpoint_format, load_configs, our_format, users_format, using_format
-from ..weights.native_head_loader import NativeHeadLoader
+from ..weights.loader import NativeHeadLoader
 
 
 @dataclass

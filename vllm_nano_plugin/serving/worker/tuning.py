@@ -31,7 +31,7 @@ def step_overrides(vllm_config: Any) -> Overrides:
     if vllm_config.speculative_config and roles.has_recurrent_layers(vllm_config.model_config):
         chosen.append((patches.SHORT_DRAFTS_IN_DELTA_NETS, padding_drafts))
     if vllm_config.speculative_config and compat.runner_kind(vllm_config) == "V1":
-        from ..spec_decode.v1.sampler import SAMPLER_MENDS
+        from ..spec_decode.v1.tuning import SAMPLER_MENDS
 
         chosen += SAMPLER_MENDS
     return Overrides(chosen)

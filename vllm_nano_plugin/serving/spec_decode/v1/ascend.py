@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm_ascend.spec_decode.ngram_proposer import AscendNgramProposer
 
-from .lookup import LookupProposer
+from .proposers import LookupProposer
 
 
 class AscendLookupProposer(LookupProposer, AscendNgramProposer):

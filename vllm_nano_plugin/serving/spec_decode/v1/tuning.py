@@ -1,16 +1,18 @@
-"""Fits a V1 runner for drafting, once its models are loaded."""
+"""Fits a V1 runner for drafting, and mends its rejection sampler. patches.py names each fault."""
 
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import torch
 from vllm.distributed import get_pp_group
 from vllm.platforms import current_platform
 
 from ... import patches
+from ...patch import Patch, Wrap
 from ..gating import new_planner, why_not_gated
-from .draft_head import GatedHead
+from .proposers import GatedHead
 from .verify import Verifier, counting_drafts_for_min_tokens
 
 
@@ -40,3 +42,29 @@ def _remembering_undrafted(describe: Callable[[np.ndarray, np.ndarray], Any]) ->
         return describe(draft_lengths, ends) if draft_lengths.any() else describe_undrafted(tuple(ends.tolist()))
 
     return describe_step
+
+
+def _without_gumbel_flag(recover: Callable[..., None]) -> Callable[..., None]:
+    def recover_in_float32(*args: Any, USE_FP64_GUMBEL: bool = False, **kwargs: Any) -> None:
+        recover(*args[:5], args[5].float(), *args[6:], **kwargs)
+
+    return recover_in_float32
+
+
+def _expand(
+    x: torch.Tensor, cu_num_tokens: torch.Tensor, num_tokens: int, replace_from: int = 0, replace_to: int = 0
+) -> torch.Tensor:
+    """vLLM's CPU kernel fills an integer copy of its output and drops it, leaving uninitialised memory."""
+    counts = cu_num_tokens.diff(prepend=cu_num_tokens.new_zeros(1))
+    return x.masked_fill(x == replace_from, replace_to).repeat_interleave(counts, output_size=num_tokens)
+
+
+def _allowing_no_rows(mask: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    return lambda logits, k, p: mask(logits, k, p) if len(logits) else logits
+
+
+SAMPLER_MENDS: list[tuple[Patch, Wrap]] = [
+    (patches.RECOVERY_KERNEL, _without_gumbel_flag),
+    (patches.EXPANSION_TO_DRAFTS, lambda _: _expand),
+    (patches.TOP_K_WITHOUT_DRAFTS, _allowing_no_rows),
+]

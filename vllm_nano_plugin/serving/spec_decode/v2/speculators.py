@@ -3,14 +3,67 @@
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from ..draft_head import Enough, choose_tokens
-from .drafts import PlannedDrafts
+from ..gating import new_planner
 
 _NUM_SAMPLED = 4  # its place among the arguments of `propose` that follow the batch
+
+
+class PlannedDrafts:
+    """The runner keeps each request in a slot. It verifies as many of a slot's drafts as the scheduler was told of."""
+
+    def __init__(self, vllm_config: Any, request_states: Any, has_head: bool) -> None:
+        self.planner, self._states = new_planner(vllm_config, has_head), request_states
+        self._most = vllm_config.speculative_config.num_speculative_tokens
+        self.is_gated = not vllm_config.scheduler_config.async_scheduling  # that scheduler is never told
+        slots = request_states.max_num_reqs
+        self._texts = np.zeros((slots, request_states.max_model_len), np.int32)
+        self._copied, self._draft_lengths = [0] * slots, [0] * slots
+        self._owners: list[str | None] = [None] * slots
+
+    def begin(self, batch: Any, new_tokens: torch.Tensor, limit: int | None) -> None:
+        """`limit` is the scheduler's for this step, if it sets one."""
+        limit = self._most if limit is None else limit
+        self.planner.begin(self._copy_texts(batch), new_tokens[: batch.num_reqs].tolist(), limit)
+
+    def finish(self, batch: Any) -> torch.Tensor:
+        padded = self.blank(batch, "cpu")
+        drafts = self.planner.finish(self.is_gated)
+        for row, slot, draft in zip(padded.numpy(), batch.idx_mapping_np.tolist(), drafts, strict=True):
+            row[: len(draft)] = draft
+            self._draft_lengths[slot] = len(draft)
+        return padded.to(batch.idx_mapping.device)
+
+    def blank(self, batch: Any, device: Any) -> torch.Tensor:
+        """Where every place is verified, token 0 is a guess like any other."""
+        return torch.zeros(batch.num_reqs, self._most, dtype=torch.int64, device=device)
+
+    def trim(self, taken: Any) -> Any:
+        """Cut what the runner hands the scheduler down to what was drafted."""
+        slots = self._states.req_id_to_index
+        for row, request in enumerate(taken.req_ids):
+            length = self._draft_lengths[slots[request]] if request in slots else 0
+            taken.draft_token_ids[row] = taken.draft_token_ids[row][:length]
+        return taken
+
+    def _copy_texts(self, batch: Any) -> list[np.ndarray]:
+        """Only what each has gained since the last step, and all in one transfer."""
+        slots = batch.idx_mapping_np.tolist()
+        for slot, request in zip(slots, batch.req_ids, strict=True):
+            if self._owners[slot] != request:
+                self._owners[slot], self._copied[slot] = request, 0
+        lengths = self._states.total_len.gpu[batch.idx_mapping].clamp_max(self._texts.shape[1]).tolist()
+        places = [np.arange(self._copied[slot], length) for slot, length in zip(slots, lengths, strict=True)]
+        rows, columns = np.repeat(slots, list(map(len, places))), np.concatenate(places)
+        self._texts[rows, columns] = self._states.all_token_ids.gpu[rows, columns].cpu().numpy()
+        for slot, length in zip(slots, lengths, strict=True):
+            self._copied[slot] = length
+        return [self._texts[slot, :length] for slot, length in zip(slots, lengths, strict=True)]
 
 
 class LookupSpeculator(BaseSpeculator):

@@ -7,8 +7,7 @@ from vllm.platforms import current_platform
 
 from ... import compat, patches
 from ..gating import why_not_gated
-from .drafts import PlannedDrafts
-from .speculators import GatedHeadSpeculator, LookupSpeculator
+from .speculators import GatedHeadSpeculator, LookupSpeculator, PlannedDrafts
 from .verify import Verifier, can_verify
 
 
