@@ -207,3 +207,9 @@ def test_a_fused_layer_is_one_graph_for_any_number_of_tokens(static, tmp_path, m
     (graph,) = graphs
     # No plain add-norm is left for vllm-ascend's own pass to match.
     assert (FUSED_STATIC if static else FUSED_DYNAMIC) in graph.code and "add_rms_norm_bias" not in graph.code
+
+
+def test_outliers_are_refused_since_only_our_cpu_kernels_have_them(tmp_path):
+    folder = encode(tiny_model()).save(tmp_path / "nano")
+    with pytest.raises(ValueError, match="only the CPU kernels"), loaded(folder, nano={"activations": "outliers"}):
+        pass

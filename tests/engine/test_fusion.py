@@ -130,3 +130,9 @@ def test_calibration_tames_outliers_and_rules_out_adapters(tmp_path):
     assert errors[0] < 0.04 and errors[0] < errors[1] / 2
     with pytest.raises(ValueError, match=r"smoothed.*Merge the adapter"):
         served_logprobs(tmp_path / "static", enable_lora=True)
+
+
+def test_outliers_can_be_asked_for_by_name(tmp_path, nano_log):
+    folder = encode(tiny_model()).save(tmp_path / "nano")
+    assert torch.equal(served_logprobs(folder, nano={"activations": "outliers"}), served_logprobs(folder))
+    assert "activations are outliers, as asked" in nano_log.text

@@ -45,10 +45,10 @@ def is_target(policy: str, name: str, last_layer: int | None, lm_head: str | Non
 
 
 def keeps_exact_caches(manifest: Manifest) -> bool:
-    """Whether it quantizes no more than `state_safe`, which promises the float model's caches bit for bit."""
+    """Whether it is within `full` or `state_safe`, whose caches are the float model's until the first int8 MLP."""
     architecture, modules = manifest.architecture, manifest.without_draft_head().modules
     names = {split_module(module)[0] if architecture.is_expert(module) else module for module in modules}
-    return all(is_target("state_safe", name, architecture.layers - 1, architecture.lm_head) for name in names)
+    return all(is_target("full", name, architecture.layers - 1, architecture.lm_head) for name in names)
 
 
 @dataclass(frozen=True)
