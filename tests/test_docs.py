@@ -1,0 +1,28 @@
+"""The docs' links and paths lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.is_file() and (not anchor or anchor in anchors(target)), f"{name}#{anchor}"
+
+
+def test_every_path_that_a_developer_is_sent_to_exists():
+    folders = ("vllm_nano_plugin", "tests", "scripts", "constraints")
+    paths = [path.as_posix() for folder in folders for path in [ROOT / folder, *(ROOT / folder).rglob("*")]]
+    for name in re.findall(r"`([\w/]+\.(?:py|cpp|sh)|[\w/]+/)`", (ROOT / "docs/development.md").read_text()):
+        assert any(path.endswith(f"/{name.rstrip('/')}") for path in paths), name
