@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from vllm_nano_plugin.numerics.divergence import token_kl
 
 from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
 from vllm_nano_plugin.corpus.samples import read_samples
 from vllm_nano_plugin.corpus.tokens import WINDOW_TOKENS, load_tokenizer, model_windows
+from vllm_nano_plugin.numerics.divergence import token_kl
 from vllm_nano_plugin.reference.streamed import streamed_model
 from vllm_nano_plugin.serving.offline.engine import EngineScorer
 
