@@ -1,6 +1,7 @@
 """Measures a new checkpoint's KL divergence from its source, before it is kept. Both are read a matrix at a time."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -39,20 +40,23 @@ class QualityCheck:
         if self.source.manifest.architecture.lm_head is None:
             self.progress.warn("the model has no output head, so there is no KL to report. Judge it on your own task.")
             return None
-        score = self._score(output, held_out) if held_out else self._score_built_in_text(output)
+        score = _score(list(self._divergences(output, held_out))) if held_out else self._score_built_in_text(output)
         if score and not score.kl <= self.max_kl:
             raise self._too_damaged(score, output, is_calibrated=bool(held_out))
         return score
 
     def _score_built_in_text(self, output: Checkpoint) -> HeldOutScore | None:
         weights = sum(matrix.rows * matrix.columns for matrix in self.source.manifest.architecture.matrices.values())
-        tokens = min(max(_WEIGHTS_TIMES_TOKENS // weights, _LEAST_TOKENS), _MOST_TOKENS)
+        wanted = min(max(_WEIGHTS_TIMES_TOKENS // weights, _LEAST_TOKENS), _MOST_TOKENS)
         try:
-            windows = built_in_windows(self.source, _WINDOW_TOKENS)
-            first = [window[:tokens] for window in windows[: max(1, tokens // _WINDOW_TOKENS)]]
-            score = self._score(output, first)
-            # A few tokens can be unlucky, so a model fails only on the whole text.
-            return score if score.kl <= self.max_kl else self._score(output, windows)
+            windows, seen = built_in_windows(self.source, _WINDOW_TOKENS), []
+            windows[0] = windows[0][: wanted + 1]
+            for divergences in self._divergences(output, windows):
+                seen.append(divergences[1:])  # the first token has no context, and would weigh too much among so few
+                # A few tokens can be unlucky, so a model fails only on the whole text.
+                if _score(seen).tokens > wanted - _WINDOW_TOKENS // 2 and _score(seen).kl <= self.max_kl:
+                    break
+            return _score(seen)
         except Exception as error:  # transformers raises whatever a family's missing kernel or package leads to
             self.source.snapshot.require_unchanged()
             if self.is_required:
@@ -61,17 +65,15 @@ class QualityCheck:
             return None
 
     @torch.no_grad()
-    def _score(self, output: Checkpoint, windows: list[torch.Tensor]) -> HeldOutScore:
+    def _divergences(self, output: Checkpoint, windows: list[torch.Tensor]) -> Iterator[torch.Tensor]:
         exact_model, rounded_model = streamed_model(self.source), streamed_model(output)
-        total, tokens = 0.0, 0
-        for window in self.progress.track(windows, "Measuring the KL", len(windows)):
+        self.progress.say("Measuring the KL")
+        for window in windows:
             ids = window[None, :_WINDOW_TOKENS].to(best_device())
             exact = exact_model(input_ids=ids, use_cache=False).logits[0]
             if exact.isnan().any():
                 raise CheckpointError(f"{self.source.folder}: it gives NaN logits. Check the source model.")
-            total += float(token_kl(exact, rounded_model(input_ids=ids, use_cache=False).logits[0]).sum())
-            tokens += ids.shape[1]
-        return HeldOutScore(total / tokens, tokens)
+            yield token_kl(exact, rounded_model(input_ids=ids, use_cache=False).logits[0])
 
     def _too_damaged(self, score: HeldOutScore, output: Checkpoint, is_calibrated: bool) -> CheckpointError:
         if output.manifest.has_row_groups:
@@ -87,3 +89,7 @@ class QualityCheck:
             f"{self.source.folder}: quantized, it has a KL divergence of {score.kl:.3g} over {score.tokens:,} tokens, "
             f"above the limit of {self.max_kl:g}, so nothing was written. {remedy}{accepting}."
         )
+
+
+def _score(divergences: list[torch.Tensor]) -> HeldOutScore:
+    return HeldOutScore(float(torch.cat(divergences).mean()), sum(map(len, divergences)))

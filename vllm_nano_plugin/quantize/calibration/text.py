@@ -66,9 +66,9 @@ def _built_in_samples() -> list[Sample]:
 
 def built_in_windows(source: Checkpoint, length: int) -> list[torch.Tensor]:
     """All of the built-in text, for a model that was not calibrated."""
-    samples = [*read_samples(Path(__file__).with_name("held_out.txt")), *_built_in_samples()]
-    windows = model_windows(source, load_tokenizer(source.folder), samples, None, length)
-    return list(windows)
+    paths = [Path(__file__).with_name(name) for name in ("held_out.txt", "calibration.txt")]
+    lines = [line for path in paths for line in read_samples(path)]
+    return list(model_windows(source, load_tokenizer(source.folder), lines, None, length))
 
 
 def passage_lengths(source: Checkpoint, tokens: int) -> list[int]:
