@@ -45,9 +45,10 @@ class CostModel:
         """The time that so many accepted tokens save.
 
         Each surely saves its row. A step's fixed part is saved only as far as the rest of the batch keeps up, which
-        is less likely the larger it is, and the fewer of its requests have a draft.
+        is less likely the larger it is, and soon hopeless when under half of its requests have a draft.
         """
-        keeping_up = helped_requests / self.requests**1.5
+        breadth = min(1, 2 * helped_requests / self.requests)
+        keeping_up = breadth**2 / self.requests**0.5
         worth = self.row_cost + (1 - self.row_cost) * keeping_up
         return worth * tokens / (self.requests * self.speedup)
 
