@@ -45,6 +45,9 @@ def swap_modules(network: Any, checkpoint: Checkpoint, modules: Mapping[str, Sto
                 f"{checkpoint.folder}: {type(network).__name__} has no place for {module}. "
                 "Open it with the class that config.json names, or with vllm_nano_plugin.load_model."
             )
+    # OLMo's norms have no parameters, and transformers asks one for the model's dtype and device.
+    if all(name.startswith(f"{lm_head}.") for name, _ in network.named_parameters()):
+        network.placeholder = torch.nn.Parameter(guard_tensor().to(dtype), requires_grad=False)
     if lm_head is None or manifest.lm_head_table not in modules:
         return
     if manifest.tied:
@@ -83,9 +86,6 @@ def saved_settings(network: Any, checkpoint: Checkpoint) -> dict[str, Any]:
 
 def keep_guard(network: Any, checkpoint: Checkpoint) -> None:
     """Put the guard into the network's state, so that what `save_pretrained` writes has it too."""
-    if next(network.parameters(), None) is None:  # as in OLMo. transformers asks a parameter for the dtype and device
-        empty = guard_tensor().to(next(network.buffers()).device, network.config.dtype)
-        network.register_parameter("placeholder", torch.nn.Parameter(empty, requires_grad=False))
     architecture, module = checkpoint.manifest.architecture, guarded_module(checkpoint.manifest)
     if module and architecture.is_expert(module):
         experts = architecture.experts[split_module(module)[0]]
