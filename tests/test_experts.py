@@ -217,7 +217,7 @@ def test_a_models_own_draft_head_is_quantized_too(tmp_path):
     ("family", "name"),
     [
         ("mixtral", "block_sparse_moe.experts.3.w2"),
-        ("granitemoe", "block_sparse_moe.output_linear"),
+        ("granitemoe", "block_sparse_moe.experts.3.down_proj"),
         ("llama4_text", "feed_forward.experts.3.down_proj"),
     ],
 )

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 LIMITED = """
 import re, resource
 from pathlib import Path
-from vllm_nano_plugin.checkpoint.tensor_files import TensorFiles
+from vllm_nano_plugin.checkpoint.io.tensor_files import TensorFiles
 from vllm_nano_plugin.corpus.samples import read_samples
 used = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
 resource.setrlimit(resource.RLIMIT_DATA, (used + ({megabytes} << 20),) * 2)
