@@ -53,8 +53,9 @@ class QualityCheck:
             windows[0] = windows[0][: wanted + 1]
             for divergences in self._divergences(output, windows):
                 seen.append(divergences[1:])  # the first token has no context, and would weigh too much among so few
+                so_far = _score(seen)
                 # A few tokens can be unlucky, so a model fails only on the whole text.
-                if _score(seen).tokens > wanted - _WINDOW_TOKENS // 2 and _score(seen).kl <= self.max_kl:
+                if so_far.tokens > wanted - _WINDOW_TOKENS // 2 and so_far.kl <= self.max_kl:
                     break
             return _score(seen)
         except Exception as error:  # transformers raises whatever a family's missing kernel or package leads to
