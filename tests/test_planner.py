@@ -124,6 +124,12 @@ def test_a_replayed_batch_keeps_to_a_few_sizes():
     assert machine.sizes <= set(range(16, 65, 8))
 
 
+@pytest.mark.parametrize("row_cost", [0.5, 0.7])
+def test_a_batch_whose_requests_all_quote_is_drafted_in_full_though_rows_are_dear(row_cost):
+    machine, at_full_length = Machine(row_cost), 6 / (1 + 5 * row_cost)
+    assert machine.speedup([quoting(seed, 1200) for seed in range(16)]) > 0.98 * at_full_length
+
+
 def test_a_batch_is_not_held_back_for_a_few_of_its_requests():
     machine = Machine(0.3)
     assert machine.speedup([quoting(0), quoting(1), *map(novel, range(2, 16))]) < 1.02

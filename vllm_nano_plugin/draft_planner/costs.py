@@ -49,8 +49,8 @@ class CostModel:
         """
         breadth = min(1, 2 * helped_requests / self.requests)
         keeping_up = breadth**2 / self.requests**0.5
-        worth = self.row_cost + (1 - self.row_cost) * keeping_up
-        return worth * tokens / (self.requests * self.speedup)
+        fixed_part = max(0, 1 / self.speedup - self.row_cost)  # of a token's time, which drafting has already thinned
+        return (self.row_cost + fixed_part * keeping_up) * tokens / self.requests
 
     def cost(self, rows: int) -> float:
         """Of verifying so many drafted tokens."""
