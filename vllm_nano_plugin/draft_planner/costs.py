@@ -45,10 +45,9 @@ class CostModel:
         """The time that so many accepted tokens save.
 
         Each surely saves its row. A step's fixed part is saved only as far as the rest of the batch keeps up, which
-        is less likely the larger it is, and soon hopeless when under half of its requests have a draft.
+        takes drafts for most of its requests.
         """
-        breadth = min(1, 2 * helped_requests / self.requests)
-        keeping_up = breadth**2 / self.requests**0.5
+        keeping_up = (helped_requests / self.requests) ** 2
         fixed_part = max(0, 1 / self.speedup - self.row_cost)  # of a token's time, which drafting has already thinned
         return (self.row_cost + fixed_part * keeping_up) * tokens / self.requests
 
