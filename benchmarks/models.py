@@ -28,6 +28,21 @@ GEOMETRIES = {
     "qwen3-1.7b": QWEN3 | dict(zip(SIZE_KEYS, (2048, 6144, 28, 16), strict=True)),
     "qwen3-4b": QWEN3 | dict(zip(SIZE_KEYS, (2560, 9728, 36, 32), strict=True)),
 }
+_EXPERTS = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+_UNTIED = QWEN3 | {"tie_word_embeddings": False}
+GPU_GEOMETRIES = {
+    "qwen3-8b": _UNTIED | dict(zip(SIZE_KEYS, (4096, 12288, 36, 32), strict=True)),
+    # A quarter of its layers, so that all contenders fit one GPU together.
+    "qwen3-30b-a3b": _UNTIED | _EXPERTS | dict(zip(SIZE_KEYS, (2048, 6144, 12, 32), strict=True)),
+}
 HUB_MODELS = {
     "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
@@ -38,13 +53,14 @@ MODELS = [*HUB_MODELS, *GEOMETRIES]
 
 
 def float_model(name: str, scratch: Path) -> Path:
-    if name not in GEOMETRIES:
+    if name in HUB_MODELS:
         return files.locate(HUB_MODELS[name])
     path = scratch / f"{name}-bf16"
     if not path.exists():
+        config = (GEOMETRIES | GPU_GEOMETRIES)[name]
         with staged_folder(path, overwrite=False) as folder:
-            (folder / files.CONFIG).write_text(json.dumps(GEOMETRIES[name]))
-            write_weights(folder, _random_tensors(GEOMETRIES[name]))
+            (folder / files.CONFIG).write_text(json.dumps(config))
+            write_weights(folder, _random_tensors(config))
     return path
 
 
@@ -69,7 +85,7 @@ def _random_tensors(config: dict):
     largest = max(matrix.rows * matrix.columns for matrix in architecture.matrices.values())
     pool = (0.02 * torch.randn(1 << 24)).bfloat16().repeat(2 + (largest >> 24))
     for name, matrix in architecture.matrices.items():
-        if name != architecture.lm_head:
+        if name != architecture.lm_head or not config["tie_word_embeddings"]:
             values = pool[int(torch.randint(1 << 24, ())) :][: matrix.rows * matrix.columns]
             yield f"{name}.weight", values.view(matrix.rows, matrix.columns).clone()
     for name, shape in architecture.other_tensors.items():

@@ -25,12 +25,22 @@ def test_the_stored_rows_are_the_rotated_weights_where_64_divides_them(tmp_path)
     folder = Folder.read(rotated(Folder.of(model).save(tmp_path / "float"), tmp_path / "nano"))
     assert folder.config["quantization_config"] == {"quant_method": "nano_int8", "format_version": 6}
     for name, spec in folder.config["nanollm_modules"].items():
-        is_rotated = not name.endswith(("down_proj", "embed_tokens", "lm_head"))
+        is_rotated = not name.endswith(("down_proj", "embed_tokens"))
         weight, step = model.get_submodule(name).weight, folder.tensors[f"{name}.scale"].float()[:, None]
         assert spec.get("rotation") == (64 if is_rotated else None)
         assert (
             (folder.tensors[f"{name}.q"] * step - (sylvester(weight) if is_rotated else weight)).abs() <= 0.51 * step
         ).all()
+        assert torch.equal(step.bfloat16().float(), step) == is_rotated
+
+
+def test_a_head_whose_input_has_heavy_columns_is_not_rotated(tmp_path):
+    model = tiny_model(**ROTATABLE)
+    model.model.norm.weight[3] = 30
+    folder = Folder.read(rotated(Folder.of(model).save(tmp_path / "float"), tmp_path / "nano"))
+    rotations = {name: spec.get("rotation") for name, spec in folder.config["nanollm_modules"].items()}
+    assert {name for name, rotation in rotations.items() if not rotation} <= {"model.embed_tokens", "lm_head"}
+    assert not rotations["model.embed_tokens"] and not rotations.get("lm_head")
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "gpt_oss"])

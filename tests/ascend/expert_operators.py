@@ -2,7 +2,7 @@
 
 import torch
 
-from .operators import _DTYPE_CODES, CALLS, _is_nz, _per_token, _weight, npu_swiglu, operator
+from .operators import _DTYPE_CODES, CALLS, _activation, _is_nz, _per_token, _weight, npu_swiglu, operator
 
 _EXTENSION = torch.library.Library("_C_ascend", "FRAGMENT")
 
@@ -89,6 +89,12 @@ def grouped_matmul_swiglu_quant_weight_nz(x, weight, scale, token_scale, ends, b
 @operator
 def npu_grouped_matmul(x, weight, *, group_list, scale=None, per_token_scale=None, output_dtype=None, **settings):
     assert (settings["split_item"], settings["group_type"], settings["group_list_type"]) == (2, 0, 1)
+    if antiquant := settings.get("antiquant_scale"):
+        (inputs,), (rows,), (steps,), (offsets,) = x, weight, antiquant, settings["antiquant_offset"]
+        _activation(inputs, steps, offsets)
+        assert rows.dtype == torch.int8 and not _is_nz(rows) and steps.shape == offsets.shape == rows.shape[::2]
+        assert _DTYPE_CODES[output_dtype] == inputs.dtype and scale is None
+        weight = [((rows + offsets[:, None].double()) * steps[:, None]).to(inputs.dtype)]
     if scale is None:
         return [
             torch.cat([rows @ matrix for rows, matrix in zip(x[0].split(group_list.tolist()), weight[0], strict=True)])

@@ -26,6 +26,7 @@ def start(ours_first=True):
     """vLLM loads plugins in the order in which their folders happen to be listed."""
     os.environ["HOME"] = tempfile.mkdtemp()  # vllm-ascend writes under ~/.config
     torch.npu.current_device = lambda: 0
+    torch.npu.is_current_stream_capturing = lambda: False
     torch.Tensor.npu = lambda tensor, *_, **__: tensor
     sys.modules["fla_npu.ops.ascendc"] = MagicMock()  # the device's linear attention, which 0.30 always imports
     sys.modules["vllm.cumem_allocator"] = None  # the vendor's images build vLLM without its CUDA extensions

@@ -17,7 +17,7 @@ MAX_KL = 0.01  # rounding gives 0.002, and a misplaced scale or expert 0.1
 
 
 def first_experts(model):
-    return next(module for module in model.modules() if hasattr(module, "w13_weight"))
+    return next(module for module in model.modules() if hasattr(module, "w2_weight"))
 
 
 def quantized(family, path):
@@ -27,27 +27,42 @@ def quantized(family, path):
     return source, path / "nano", logprobs(load_model(path / "nano"))
 
 
+PER_TOKEN = {"activations": "dynamic"}
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", WITH_SHARED_EXPERT, "mixtral"])
-@pytest.mark.parametrize("on_load", [False, True])
-def test_experts_run_in_the_vendors_int8_scheme(family, on_load, tmp_path, calls):
+@pytest.mark.parametrize(
+    ("on_load", "dtype", "activations"), [(True, "bfloat16", "auto"), (False, "float16", "weight_only")]
+)
+def test_experts_are_weight_only_by_default(family, on_load, dtype, activations, tmp_path, calls):
     source, nano, expected = quantized(family, tmp_path)
-    with loaded(source if on_load else nano) as model:
+    with loaded(source if on_load else nano, dtype=dtype, nano={"activations": activations}) as model:
+        assert mean_kl(expected, score(model)) < MAX_KL
+        assert first_experts(model).w13_weight_packed.dtype == torch.int8 and INT8_EXPERTS not in calls
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", WITH_SHARED_EXPERT, "mixtral"])
+def test_experts_run_in_the_vendors_per_token_scheme_when_asked(family, tmp_path, calls):
+    _, nano, expected = quantized(family, tmp_path)
+    with loaded(nano, nano=PER_TOKEN) as model:
         assert mean_kl(expected, score(model)) < MAX_KL
     assert calls.count(INT8_EXPERTS) == len(IDS) * (1 if family == "glm4_moe" else 2)  # whose first layer is dense
 
 
-def test_a_block_fp8_model_is_quantized_as_it_loads(tmp_path, calls):
+def test_a_block_fp8_model_is_quantized_as_it_loads(tmp_path):
     fp8, plain = as_fp8(Folder.read(saved_mixture("qwen3_moe", tmp_path / "saved")[1]), [128, 128])
     expected = logprobs(load_model(plain.save(tmp_path / "plain")))
     with loaded(fp8.save(tmp_path / "fp8")) as model:
-        assert mean_kl(expected, score(model)) < MAX_KL and INT8_EXPERTS in calls
+        assert mean_kl(expected, score(model)) < MAX_KL and first_experts(model).w13_weight_packed.dtype == torch.int8
 
 
-def test_in_float16_they_get_the_vendors_float_method(tmp_path, calls):
+@pytest.mark.parametrize(("name", "options"), [("A2", PER_TOKEN), ("310P", None)])
+def test_where_int8_would_be_wrong_or_inaccurate_they_get_the_vendors_float_method(name, options, tmp_path, chip):
     _, nano, expected = quantized("qwen3_moe", tmp_path)
-    with loaded(nano, dtype="float16") as model:
+    chip(name)
+    with loaded(nano, dtype="float16", nano=options) as model:
         assert type(first_experts(model).quant_method).__name__ == "AscendUnquantizedFusedMoEMethod"
-        assert mean_kl(expected, score(model)) < MAX_KL and INT8_EXPERTS not in calls
+        assert mean_kl(expected, score(model)) < MAX_KL
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

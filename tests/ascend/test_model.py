@@ -18,7 +18,9 @@ from ..support.models import (
     assert_close,
     encode,
     logprobs,
+    mean_kl,
     tiny_model,
+    with_large_column,
     with_static_scales,
 )
 from .stack import configured, loaded, score
@@ -28,7 +30,8 @@ LIMITS = (0.5, 0.05)
 FUSED_DYNAMIC, FUSED_STATIC = "npu_add_rms_norm_dynamic_quant", "npu_add_rms_norm_quant"
 
 
-FUSED = {"activations": "fused"}
+FUSED, STATIC = {"activations": "fused"}, {"activations": "static"}
+SECOND_TERM = "npu_dynamic_quant"
 
 
 def operators_of_a_pass(model, calls):
@@ -46,27 +49,34 @@ def test_the_bare_command_rotates_all_four_linears(stored, dtype, tmp_path, call
         quantize_checkpoint(folder, folder := tmp_path / "nano", activations="rotated")
     with loaded(folder, dtype=dtype) as model:
         assert_close(score(model), logprobs(reference), *LIMITS)
-        linear = ["npu_rotate_quant", "npu_quant_matmul"]
+        linear = ["npu_rotate_quant", SECOND_TERM, "npu_quant_matmul"]
         assert operators_of_a_pass(model, calls) == [*linear * 8, "npu_weight_quant_batchmatmul"]
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_a_smoothed_checkpoint_keeps_both_fused_norms_of_every_layer(dtype, tmp_path, calls):
+@pytest.mark.parametrize(("dtype", "has_scales"), [("bfloat16", False), ("float16", True)])
+def test_a_smoothed_checkpoint_keeps_both_fused_norms_of_every_layer(dtype, has_scales, tmp_path, calls):
     reference = tiny_model(**ROTATABLE)
-    folder = encode(reference)
+    folder = with_static_scales(encode(reference)) if has_scales else encode(reference)  # `auto` leaves them unused
     folder.config["quantization_config"] |= {"smoothed": True, "format_version": 2}
     with loaded(folder.save(tmp_path / "nano"), dtype=dtype) as model:
         assert type(model.model.layers[0]).__name__ == "CustomQwen3DecoderLayer"
         assert type(model.model.layers[0].self_attn.qkv_proj).__name__ == "AscendQKVParallelLinear"
         assert_close(score(model), logprobs(reference), *LIMITS)
-        half_layer = [FUSED_DYNAMIC, "npu_quant_matmul", "npu_rotate_quant", "npu_quant_matmul"]
+        half_layer = [
+            FUSED_DYNAMIC,
+            SECOND_TERM,
+            "npu_quant_matmul",
+            "npu_rotate_quant",
+            SECOND_TERM,
+            "npu_quant_matmul",
+        ]
         assert operators_of_a_pass(model, calls) == [*half_layer * 4, "npu_weight_quant_batchmatmul"]
 
 
 @pytest.mark.parametrize(("family", "dtype"), [("qwen3", "bfloat16"), ("qwen2", "float16"), ("llama", "bfloat16")])
-def test_stored_scales_select_the_static_operator(family, dtype, tmp_path, calls):
+def test_static_uses_the_stored_scales(family, dtype, tmp_path, calls):
     reference = tiny_model(family, **ROTATABLE)
-    with loaded(with_static_scales(encode(reference)).save(tmp_path / "nano"), dtype=dtype) as model:
+    with loaded(with_static_scales(encode(reference)).save(tmp_path / "nano"), dtype=dtype, nano=STATIC) as model:
         assert_close(score(model), logprobs(reference), *LIMITS)
         half_layer = [FUSED_STATIC, "npu_quant_matmul", "npu_rotate_quant", "npu_quant_matmul"]
         assert operators_of_a_pass(model, calls) == [*half_layer * 4, "npu_weight_quant_batchmatmul"]
@@ -146,13 +156,13 @@ def test_matmul_allreduce_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "static", "fused"),
-    [("310P", False, 0), ("310P", True, 4), ("A5", False, 4), ("A5", True, 0), ("A6", True, 0)],
+    [("310P", False, 0), ("310P", True, 4), ("A5", False, 0), ("A5", True, 0), ("A6", True, 0)],
 )
 def test_other_chips_use_what_they_have(name, static, fused, tmp_path, chip):
-    reference = tiny_model("qwen2")
+    reference = tiny_model("qwen2", **ROTATABLE)
     folder = with_static_scales(encode(reference)) if static else encode(reference)
     chip(name)
-    with loaded(folder.save(tmp_path / "nano"), dtype="float16") as model:
+    with loaded(folder.save(tmp_path / "nano"), dtype="float16", nano=STATIC if static else None) as model:
         assert describe_fusion(model).startswith(f"{fused} of 4")
         assert_close(score(model), logprobs(reference), *LIMITS)
 
@@ -190,7 +200,8 @@ def test_a_norm_bias_is_refused_and_not_ignored(tmp_path):
 def test_a_fused_layer_is_one_graph_for_any_number_of_tokens(static, tmp_path, monkeypatch):
     folder, graphs = encode(tiny_model(**ROTATABLE)), []
     folder.config["quantization_config"] |= {"smoothed": True, "format_version": 2}
-    with loaded((with_static_scales(folder) if static else folder).save(tmp_path / "nano"), dtype="float16") as model:
+    folder = (with_static_scales(folder) if static else folder).save(tmp_path / "nano")
+    with loaded(folder, dtype="float16", nano=STATIC if static else None) as model:
         layer = model.model.layers[1]
 
         def half_layer(x, residual):
@@ -201,7 +212,7 @@ def test_a_fused_layer_is_one_graph_for_any_number_of_tokens(static, tmp_path, m
         with torch._dynamo.config.patch(disable=False):
             record = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
             compiled = torch.compile(half_layer, backend=record, fullgraph=True, dynamic=True)
-            for tokens in (5, 9):
+            for tokens in (5, 200):
                 x, residual = torch.randn(tokens, 128), torch.randn(tokens, 128)
                 assert torch.equal(compiled(x, residual)[0], half_layer(x, residual)[0])
     (graph,) = graphs
@@ -211,5 +222,23 @@ def test_a_fused_layer_is_one_graph_for_any_number_of_tokens(static, tmp_path, m
 
 def test_outliers_are_refused_since_only_our_cpu_kernels_have_them(tmp_path):
     folder = encode(tiny_model()).save(tmp_path / "nano")
-    with pytest.raises(ValueError, match="only the CPU kernels"), loaded(folder, nano={"activations": "outliers"}):
+    with (
+        pytest.raises(ValueError, match="A2 cannot run outliers"),
+        loaded(folder, nano={"activations": "outliers"}),
+    ):
         pass
+
+
+@pytest.mark.parametrize("is_smoothed", [False, True])
+def test_the_simulation_for_eval_gives_what_the_operators_give(is_smoothed, tmp_path):
+    reference = with_large_column(tiny_model(**ROTATABLE))
+    folder = encode(reference)
+    folder.config["quantization_config"] |= {"smoothed": is_smoothed, "format_version": 2}
+    folder.save(tmp_path / "nano")
+
+    def scored(**options):
+        with loaded(tmp_path / "nano", dtype="float16", nano=options) as model:
+            return score(model)
+
+    real, simulated, one_term = scored(), scored(as_device="ascend"), scored(activations="dynamic")
+    assert mean_kl(real, simulated) < mean_kl(real, one_term) / 20

@@ -4,15 +4,21 @@ import sys
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm_nano_plugin.bench.doctor import diagnose
 from vllm_nano_plugin.kernels.base import LayerConfig
 from vllm_nano_plugin.kernels.selection import choose_kernel
 from vllm_nano_plugin.numerics.activations import StaticScale
-from vllm_nano_plugin.serving.backends.cuda import CudaBackend, CutlassKernel, MacheteKernel, MarlinKernel, TritonKernel
+from vllm_nano_plugin.serving.backends.cuda import (
+    CudaBackend,
+    CutlassKernel,
+    GroupedKernel,
+    MacheteKernel,
+    MarlinKernel,
+    TritonKernel,
+)
 
-from ..support.kernels import assert_near, check_int4_rows, prepared, random_rows, rounded, sylvester
+from ..support.kernels import NoValueIsRead, assert_near, check_int4_rows, prepared, random_rows, rounded, sylvester
 from .conftest import CALLS, HAS_GPU
 
 RULE = StaticScale(1 / 32, -5)
@@ -61,14 +67,6 @@ def test_the_fused_norm_feeds_the_matmul_directly():
     assert HAS_GPU or CALLS == ["rms_norm_dynamic_per_token_quant", "cutlass_scaled_mm"]
 
 
-class NoValueIsRead(TorchDispatchMode):
-    """Of our own calls. What an operator's stand-in does within it is not seen."""
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags), operator
-        return operator(*args, **kwargs or {})
-
-
 @pytest.mark.parametrize(
     ("kernel_class", "mode", "rotated"),
     [
@@ -76,6 +74,7 @@ class NoValueIsRead(TorchDispatchMode):
         *((CutlassKernel, mode, False) for mode in ("weight_only", "dynamic", "static")),
         (CutlassKernel, "dynamic", True),
         (TritonKernel, "dynamic", False),
+        (GroupedKernel, "grouped", True),
     ],
 )
 def test_no_call_reads_a_value_back_which_would_break_a_cuda_graph(kernel_class, mode, rotated, monkeypatch):

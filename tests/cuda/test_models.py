@@ -5,11 +5,24 @@ import torch
 from vllm.platforms import current_platform
 
 from vllm_nano_plugin.serving.backends.cuda import CudaBackend
+from vllm_nano_plugin.serving.fusion import DeferredSiluAndMul
 
-from ..support.engine import inspect_models_in_process, served_logprobs
-from ..support.models import ROTATABLE, encode, logprobs, mean_kl, tiny_model
+from ..support.engine import as_row, engine, generate, inspect_models_in_process, model_of, served_logprobs
+from ..support.experts import saved_mixture
+from ..support.models import IDS, ROTATABLE, Folder, encode, logprobs, mean_kl, tiny_model
+from .conftest import HAS_GPU
 
 pytestmark = pytest.mark.skipif(not (current_platform.is_cuda() or current_platform.is_cpu()), reason="needs an engine")
+WITH_GRAPHS = pytest.param(False, id="graphs", marks=pytest.mark.skipif(not HAS_GPU, reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def on_the_cuda_back_end(gpu, monkeypatch):
+    inspect_models_in_process()
+    for module in ("backends", "quantization.placement", "models.build"):
+        monkeypatch.setattr(f"vllm_nano_plugin.serving.{module}.current_backend", CudaBackend)
+    with torch.device("cpu"):
+        yield
 
 
 @pytest.mark.parametrize(
@@ -20,11 +33,28 @@ pytestmark = pytest.mark.skipif(not (current_platform.is_cuda() or current_platf
         ("llama", {"activations": "fused"}, "4 of 4 norms are fused"),
     ],
 )
-def test_a_checkpoint_with_a_tied_table(family, options, logged, tmp_path, monkeypatch, nano_log):
-    inspect_models_in_process()
-    for module in ("quantization.placement", "models.build"):
-        monkeypatch.setattr(f"vllm_nano_plugin.serving.{module}.current_backend", CudaBackend)
-    with torch.device("cpu"):
-        model = tiny_model(family, **ROTATABLE)
-        served = served_logprobs(encode(model).save(tmp_path / "nano"), nano=options, dtype="float16")
-        assert mean_kl(logprobs(model)[:, :-1], served) < 0.005 and logged in nano_log.text
+def test_a_checkpoint_with_a_tied_table(family, options, logged, tmp_path, nano_log):
+    model = tiny_model(family, **ROTATABLE)
+    served = served_logprobs(encode(model).save(tmp_path / "nano"), nano=options, dtype="float16")
+    assert mean_kl(logprobs(model)[:, :-1], served) < 0.005 and logged in nano_log.text
+
+
+@pytest.mark.parametrize("is_eager", [pytest.param(True, id="eager"), WITH_GRAPHS])
+@pytest.mark.parametrize("activations", ["auto", "grouped"])
+@pytest.mark.parametrize("kind", ["dense", "mixture"])
+def test_a_prompt_and_decoding_match_transformers(kind, activations, is_eager, tmp_path, nano_log):
+    if kind == "dense":
+        model = tiny_model(**ROTATABLE)
+        source = Folder.of(model).save(tmp_path / "float")
+    else:
+        model, source = saved_mixture("qwen3_moe", tmp_path / "float")
+    settings = {"quantization": "nano_int8", "dtype": "float16", "enforce_eager": is_eager}
+    with engine(source, nano={"activations": activations}, **settings) as llm:
+        outputs = generate(llm, IDS[:, :8], max_tokens=4, logprobs=-1, ignore_eos=True)
+        fuses_silu = any(isinstance(module, DeferredSiluAndMul) for module in model_of(llm).modules())
+    texts = torch.tensor([[*output.prompt_token_ids, *output.outputs[0].token_ids] for output in outputs])
+    served = torch.tensor([[as_row(step) for step in output.outputs[0].logprobs] for output in outputs])
+    assert mean_kl(logprobs(model, texts)[:, 7:-1], served) < 0.005
+    if activations == "grouped":
+        assert ("experts use kernel grouped" in nano_log.text, fuses_silu) == (kind == "mixture", kind == "dense")
+        assert "layers use kernel grouped" in nano_log.text and "; not rotated" not in nano_log.text

@@ -54,10 +54,11 @@ def test_greedy_output_is_unchanged_with_chunks_mixed_lengths_and_cached_prefixe
     folder = encode(one_layer_model("qwen3"))
     target = (with_static_scales(folder) if static else folder).save(tmp_path / "target")
     prompts, settings = [LONG[:140], LONG[20:90], LONG[:147]], {"max_model_len": 256, "enable_prefix_caching": True}
-    with engine(target, **settings) as llm:
+    options = {"activations": "static" if static else "auto"}
+    with engine(target, options, **settings) as llm:
         expected = greedy(llm, prompts)
     head = oracle_head(target, tmp_path / "head")
-    with engine(target, FIXED_LENGTH, **settings, **drafting(head)) as llm:
+    with engine(target, FIXED_LENGTH | options, **settings, **drafting(head)) as llm:
         assert greedy(llm, prompts) == expected and greedy(llm, prompts) == expected
         assert acceptance(llm)[0] > 0.6 and acceptance(llm)[2] > 0.3
     with engine(target, **settings, **drafting(head)) as llm:

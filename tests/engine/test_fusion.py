@@ -16,6 +16,7 @@ from ..support.models import (
     encode,
     logprobs,
     tiny_model,
+    with_large_column,
     with_static_scales,
     with_tokenizer,
 )
@@ -39,9 +40,9 @@ def static(module, arguments):
     [
         ("qwen3", {"activations": "dynamic"}, per_token, per_token, per_token),
         ("qwen3", {"activations": "fused", "kernel": "portable"}, per_token, None, None),
-        ("qwen3", {}, static, per_token, None),
+        ("qwen3", {"activations": "static"}, static, per_token, None),
         ("qwen2", {"activations": "static", "kernel": "portable"}, static, per_token, None),
-        ("llama", {"fuse_norms": False}, static, per_token, None),
+        ("llama", {"activations": "static", "fuse_norms": False}, static, per_token, None),
     ],
 )
 def test_each_choice_rounds_what_it_says(family, options, after_norm, other, head, tmp_path, nano_log):
@@ -116,17 +117,12 @@ def test_static_needs_stored_scales(tmp_path):
 
 
 def test_calibration_tames_outliers_and_rules_out_adapters(tmp_path):
-    model = tiny_model("qwen2")
-    for layer in model.model.layers:  # the same function, with one column 64 times the rest
-        layer.post_attention_layernorm.weight[5] *= 64
-        layer.mlp.gate_proj.weight[:, 5] /= 64
-        layer.mlp.up_proj.weight[:, 5] /= 64
+    model = with_large_column(tiny_model("qwen2"))
     source = with_tokenizer(Folder.of(model).save(tmp_path / "float"))
     quantize_checkpoint(source, tmp_path / "static", activations="static")
     plain = served_logprobs(source, quantization="nano_int8", nano={"activations": "dynamic"})
-    errors = [
-        (served - logprobs(model)[:, :-1]).abs().mean() for served in (served_logprobs(tmp_path / "static"), plain)
-    ]
+    smoothed = served_logprobs(tmp_path / "static", nano={"activations": "static"})
+    errors = [(served - logprobs(model)[:, :-1]).abs().mean() for served in (smoothed, plain)]
     assert errors[0] < 0.04 and errors[0] < errors[1] / 2
     with pytest.raises(ValueError, match=r"smoothed.*Merge the adapter"):
         served_logprobs(tmp_path / "static", enable_lora=True)

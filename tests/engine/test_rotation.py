@@ -7,7 +7,18 @@ from ..support.drafts import acceptance, drafting, one_layer_model, oracle_head
 from ..support.engine import engine, generate, score, score_prefixes, served_logprobs
 from ..support.experts import saved_mixture
 from ..support.lora import merge_new_adapter
-from ..support.models import EVERY_KIND, IDS, ROTATABLE, Folder, assert_close, encode, logprobs, mean_kl, tiny_model
+from ..support.models import (
+    EVERY_KIND,
+    IDS,
+    ROTATABLE,
+    Folder,
+    assert_close,
+    encode,
+    logprobs,
+    mean_kl,
+    tiny_model,
+    with_large_column,
+)
 from ..support.process import logprobs_in_new_process
 from ..support.tiny import saved_type
 
@@ -31,11 +42,7 @@ def test_stored_rows_match_transformers_and_rounding_on_load(family, kernel, tmp
 
 
 def test_rotation_spares_inputs_with_a_few_large_columns(tmp_path):
-    model = tiny_model(**ROTATABLE)
-    for layer in model.model.layers:
-        layer.post_attention_layernorm.weight[5] *= 64
-        layer.mlp.gate_proj.weight[:, 5] /= 64
-        layer.mlp.up_proj.weight[:, 5] /= 64
+    model = with_large_column(tiny_model(**ROTATABLE))
     source, expected = Folder.of(model).save(tmp_path / "float"), logprobs(model)
     plain, spread = (
         mean_kl(expected, served_logprobs(source, quantization="nano_int8", nano={"activations": mode}))

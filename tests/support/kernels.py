@@ -2,6 +2,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm_nano_plugin import CheckpointError, OptionError
 from vllm_nano_plugin.kernels.base import LayerConfig, set_tensors
@@ -37,8 +38,13 @@ def rounded(x, mode, rule=None):
     """What a kernel in this mode sees of `x`."""
     if mode == "static":
         return ((x / rule.scale).round() + rule.offset).clamp(-128, 127).sub(rule.offset) * rule.scale
+    if mode == "grouped":
+        return torch.cat([rounded(x[:, start : start + 128], "dynamic") for start in range(0, x.shape[1], 128)], 1)
     step = x.abs().amax(-1, keepdim=True) / 127
-    return (x / step).round() * step if mode == "dynamic" else x
+    codes = (x / step).round()
+    if mode == "sinks":  # two terms are as good as no rounding
+        return torch.where(codes.abs().mean(-1, keepdim=True) < 10, x, codes * step)
+    return codes * step if mode == "dynamic" else x
 
 
 def assert_near(actual, expected):
@@ -126,3 +132,11 @@ class Mixture:
         shares = ((ids[..., None] == torch.arange(self.count)) * weights[..., None].double()).sum(1)
         bias = self.tensors.get("w2_weight_offset", torch.zeros(self.count, 1, 1))[..., 0]
         return torch.einsum("ehi,tei,te->th", outer, values, shares) + shares @ bias.double()
+
+
+class NoValueIsRead(TorchDispatchMode):
+    """Of our own calls. What an operator's stand-in does within it is not seen."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags), operator
+        return operator(*args, **kwargs or {})

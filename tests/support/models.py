@@ -234,3 +234,12 @@ def with_heavy_columns(model):
 def with_table_as_head(folder):
     folder.tensors["lm_head.weight"] = folder.tensors.pop("model.embed_tokens.weight")
     return folder
+
+
+def with_large_column(model):
+    """The same function, with one column of each MLP's input 64 times the rest."""
+    for layer in model.model.layers:
+        layer.post_attention_layernorm.weight[5] *= 64
+        layer.mlp.gate_proj.weight[:, 5] /= 64
+        layer.mlp.up_proj.weight[:, 5] /= 64
+    return model

@@ -259,7 +259,9 @@ class Sweep:
     def serve_checkpoints(self):
         for name in ("plain", "calibrated", "static", "rotated", "fitted", "strong experts"):
             if name in self.expected:
-                self.cell(f"{name}, served", self._serve, name, name, WRONG_KL)
+                has_scales = name == "static" and Checkpoint(self.home / name).manifest.has_static_scales
+                options = {"nano": {"activations": "static"}} if has_scales else {}
+                self.cell(f"{name}, served", self._serve, name, name, WRONG_KL, **options)
         for source in ("16-bit", "FP8"):
             self.cell(f"{source}, rounded on load", self._serve, source, "plain", WRONG_KL, quantization="nano_int8")
 

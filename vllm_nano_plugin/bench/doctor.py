@@ -3,27 +3,27 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from importlib import metadata
+from itertools import product
 
 import torch
 
 from ..errors import NanoError, OptionError
-from ..kernels.base import Kernel, LayerConfig, set_tensors
+from ..kernels.base import Gated, Kernel, LayerConfig, set_tensors
 from ..kernels.experts import ExpertsConfig, ExpertsKernel, PortableExperts
 from ..kernels.portable import PortableKernel
 from ..kernels.selection import choose_kernel
 from ..numerics.rows import Rows, quantize_rows
-from ..numerics.schemes import Rounding
 from ..serving.backends import Backend
-from ..serving.backends.base import ModelTraits
+from ..serving.backends.rules import ModelTraits
 from ..serving.patch import Patch
 from ..serving.patches import PATCHES
-from .layer_timing import EXAMPLE_SCALE, ModeTiming, loaded_layer, time_fusion
+from .layer_timing import ModeTiming, layer_configs, loaded_layer, time_fusion
 
 PACKAGES = ("vllm-nano-plugin", "vllm", "vllm-ascend", "torch", "torch-npu", "transformers")
 # Rounding to int8 and to bfloat16 gives about 0.005; a wrong argument or layout gives about 1.
 MAX_ERROR = 0.02
 _MAX_ROUNDING_ERROR = 0.002  # a few ties may fall the other way
-_MODES: tuple[Rounding, ...] = ("weight_only", "dynamic", "static")
+_FUSIONS = {"fused": "fused norm", "gated": "fused SiLU"}
 _HIDDEN, _TOKENS, _EPSILON = 2048, 5, 1e-6
 _EXPERTS, _EXPERTS_A_TOKEN, _EXPERT_SIZES = 8, 2, (512, 256)
 _WIDE_HEAD = (66560, 128)  # more rows than Ascend's matmuls take at once
@@ -74,29 +74,25 @@ def diagnose(backend: Backend, device: torch.device) -> Diagnosis:
         quantize_rows(torch.randn(shape, generator=generator) / 50) for shape in ((_HIDDEN,) * 2, _WIDE_HEAD)
     )
     base = LayerConfig(_HIDDEN, _HIDDEN, torch.float16, backend.device_type, "weight_only")
-    scheme = backend.default_scheme(ModelTraits()).scheme
+    scheme = backend.rules.default_scheme(ModelTraits()).scheme
     rules = {"after a norm": scheme.after_norm, "other": scheme.other, "head": scheme.lm_head}
-    modes = dict.fromkeys((*_MODES, *(rule.rounding for rule in rules.values())))
+    cases = [(config, square) for config in layer_configs(backend, base)]
+    cases.append((replace(base, rows=_WIDE_HEAD[0], columns=_WIDE_HEAD[1], is_table=True), wide))
     checks = [_check_rounding(device)]
     declined: dict[str, None] = {}
     for kernel_class in backend.kernels or (PortableKernel,):
         for dtype in (torch.float16, torch.bfloat16):
-            cases = [
-                (replace(base, activations=m, static=EXAMPLE_SCALE if m == "static" else None), square) for m in modes
-            ]
-            cases += [(replace(base, activations=m, rotated=True), square) for m in ("weight_only", "dynamic")]
-            cases.append((replace(base, rows=_WIDE_HEAD[0], columns=_WIDE_HEAD[1], is_table=True), wide))
             for config, rows in cases:
                 config = replace(config, dtype=dtype)
                 if reason := kernel_class.why_not(config):
                     declined[f"{kernel_class.name}: {reason}"] = None
                 else:
                     checks += _check_kernel(backend, kernel_class(config), rows, device)
-    for dtype in (torch.float16, torch.bfloat16):
+    experts_rules = {backend.rules.for_experts(preset.other) for preset in backend.rules.presets().values()}
+    for rule, dtype in product(sorted(experts_rules), (torch.float16, torch.bfloat16)):
+        experts = ExpertsConfig(*_EXPERT_SIZES, dtype, backend.device_type, rule.rounding, rotated=rule.rotated)
         try:
-            kernel = backend.experts_kernel(
-                ExpertsConfig(*_EXPERT_SIZES, dtype, backend.device_type, scheme.other.rounding)
-            )
+            kernel = backend.experts_kernel(experts)
         except OptionError as reason:
             declined[str(reason)] = None
         else:
@@ -138,6 +134,8 @@ def _operations(kernel: Kernel, rows: Rows, device: torch.device) -> dict[str, C
     x, residual, norm_weight, bias = (
         torch.randn(shape, generator=generator).to(device, config.dtype) for shape in shapes
     )
+    if config.activations == "sinks":
+        x[0, 0] = 1000  # makes the first token one
     norm_weight, layer = 1 + norm_weight / 8, loaded_layer(kernel, rows, device)
     if config.is_table:
         ids = torch.tensor([0, 77, config.rows - 1], device=device)
@@ -153,6 +151,9 @@ def _operations(kernel: Kernel, rows: Rows, device: torch.device) -> dict[str, C
         return torch.cat([kernel.linear(layer, normed, bias), total], dim=-1)
 
     operations = {config.mode: lambda: kernel.linear(layer, x, bias), "unfused": unfused}
+    if kernel.takes_gated:
+        gate_up = torch.cat([x, residual], dim=-1)
+        operations["gated"] = lambda: kernel.gated_linear(layer, Gated(gate_up), bias)
     return operations | ({} if kernel.why_not_fused() else {"fused": fused})
 
 
@@ -164,7 +165,7 @@ def _check_kernel(backend: Backend, kernel: Kernel, rows: Rows, device: torch.de
     try:
         operations = _operations(kernel, rows, device)
         for name in [name for name in operations if name != "unfused"]:
-            label = f"{config.mode}, fused norm" if name == "fused" else name
+            label = f"{config.mode}, {_FUSIONS[name]}" if name in _FUSIONS else name
             exact = reference.get(name) or reference["unfused"]  # the reference does not fuse `outliers`
             actual, expected = operations[name]().float().cpu(), exact().float()
             error = float((actual - expected).norm() / expected.norm())
@@ -189,7 +190,11 @@ def _mixture(kernel: ExpertsKernel, device: torch.device) -> torch.Tensor:
 
 
 def _check_experts(kernel: ExpertsKernel, device: torch.device) -> Check:
-    identity = kernel.name, str(kernel.config.dtype).removeprefix("torch."), f"experts, {kernel.config.activations}"
+    identity = (
+        kernel.name,
+        str(kernel.config.dtype).removeprefix("torch."),
+        f"experts, {kernel.config.widest_linear.mode}",
+    )
     expected = _mixture(PortableExperts(kernel.config), torch.device("cpu"))
     try:
         error = float((_mixture(kernel, device) - expected).norm() / expected.norm())

@@ -33,6 +33,14 @@ def loaded_layer(kernel: Kernel, rows: Rows, device: torch.device) -> Layer:
     return layer
 
 
+def layer_configs(backend: Backend, base: LayerConfig) -> list[LayerConfig]:
+    """`base` under each rule that some scheme gives a linear on this device."""
+    presets = backend.rules.presets().values()
+    rules = dict.fromkeys(rule for preset in presets for rule in (preset.after_norm, preset.other, preset.lm_head))
+    configs = [replace(base, activations=rule.rounding, rotated=rule.rotated) for rule in rules]
+    return [*configs, replace(base, activations="static", static=EXAMPLE_SCALE)]
+
+
 def time_fusion(backend: Backend, kernel: Kernel, device: torch.device) -> tuple[float, float]:
     """Fused and unfused. The linear has so few rows that the norm and the rounding are what counts."""
     small = type(kernel)(replace(kernel.config, rows=64))
@@ -55,11 +63,9 @@ def time_modes(backend: Backend, device: torch.device, tokens: Sequence[int] = T
         return torch.nn.functional.linear(backend.add_norm(inputs[0], inputs[1], inputs[2], _EPSILON), weight)
 
     yield ModeTiming("stock", str(base.dtype).removeprefix("torch."), timed(in_16_bits))
-    configs = [replace(base, activations=mode) for mode in ("weight_only", backend.accurate_activations, "dynamic")]
-    configs += [replace(base, rotated=True), replace(base, activations="static", static=EXAMPLE_SCALE)]
     rows = quantize_rows(weight.cpu())
     for kernel_class in backend.kernels or (PortableKernel,):
-        for config in dict.fromkeys(configs):
+        for config in layer_configs(backend, base):
             if kernel_class.why_not(config) is None:
                 kernel = kernel_class(config)
                 step = _unfused if kernel.why_not_fused() else _fused

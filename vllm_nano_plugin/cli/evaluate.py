@@ -24,11 +24,15 @@ def evaluate(
     engine: Annotated[
         bool, typer.Option("--engine", help="Run the candidate in vLLM, which quantizes a float one as it loads.")
     ] = False,
+    as_device: Annotated[
+        Literal["ascend", "cuda"] | None,
+        typer.Option(case_sensitive=False, help="Run it in vLLM here, with that device's scheme and arithmetic."),
+    ] = None,
     activations: Activations = None,
     policy: Policy = None,
     dtype: Annotated[
         Literal["float32", "float16", "bfloat16"] | None,
-        typer.Option(help="The engine's dtype. [default: float32 on a CPU, else the model's]"),
+        typer.Option(help="The engine's dtype. [default: float32 for a CPU, else the model's]"),
     ] = None,
     device: Annotated[str, typer.Option(help="Where transformers runs.")] = "cpu",
     max_kl: Annotated[float | None, typer.Option(min=0, help="Fail if the mean KL is higher.")] = None,
@@ -40,7 +44,9 @@ def evaluate(
     from ..evaluate.job import evaluate_checkpoint
     from ..evaluate.report import render_page, summary_rows
 
-    options = {name: value for name, value in (("activations", activations), ("policy", policy)) if value}
+    given = {"activations": activations, "policy": policy, "as_device": as_device}
+    options = {name: value for name, value in given.items() if value}
+    engine = engine or as_device is not None
     if (options or dtype) and not engine:
         raise OptionError("--activations, --policy and --dtype are settings of the engine. Add --engine.")
     if report and report.suffix.lower() not in (".html", ".htm"):
@@ -48,7 +54,7 @@ def evaluate(
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(sys.stderr))
         page = stack.enter_context(staged_file(report, [reference, candidate, text])) if report else None
-        start = _engine_starter(options, dtype) if engine else None
+        start = _engine_starter(options, dtype or ("auto" if as_device else None)) if engine else None
         result = evaluate_checkpoint(
             reference,
             candidate,

@@ -104,7 +104,7 @@ def evaluate_checkpoint(
     if source.manifest.modules and not other.manifest.modules:
         reporter.warn(f"the reference, {reference}, is quantized and the candidate is not. The float model goes first.")
     if other.manifest.has_static_scales and not start_candidate:
-        reporter.warn("the server will also round activations with the stored scales. Add --engine to judge that.")
+        reporter.warn("the stored scales are not used here. Add --engine --activations static to judge them.")
     count = sum(1 for _ in model_windows(source, tokenizer, text_file.samples(), max_tokens))  # finds faults early
     rows = model_windows(source, tokenizer, text_file.samples(), max_tokens)
     first_rows = list(islice(rows, _GREEDY_PROMPTS))

@@ -50,6 +50,14 @@ class Gated(NamedTuple):
         return False
 
 
+class Norm(NamedTuple):
+    """An RMSNorm and its input, from which its float output can be had again."""
+
+    total: torch.Tensor
+    weight: torch.Tensor
+    epsilon: float
+
+
 class Quantized(NamedTuple):
     """A layer's input, already rounded by that layer's own kernel.
 
@@ -58,6 +66,7 @@ class Quantized(NamedTuple):
 
     codes: torch.Tensor
     scales: torch.Tensor | None = None
+    norm: Norm | None = None  # that made them, for a kernel that gives some tokens a second term
 
     @property
     def ndim(self) -> int:

@@ -37,6 +37,8 @@ class NativeKernel(Kernel):
             return str(error)
         if (cap := os.environ.get("ATEN_CPU_CAPABILITY")) in cls.excluded_by:
             return f"ATEN_CPU_CAPABILITY is {cap}"
+        if config.activations in ("grouped", "sinks"):
+            return f"it has no {config.activations} activations"
         if config.columns > MAX_COLUMNS:
             return f"it takes at most {MAX_COLUMNS} columns"
         return None

@@ -5,11 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 from torch.nn import functional
 
-from ..numerics.activations import quantize_per_token
+from ..numerics.activations import rounded_input
 from ..numerics.rotation import rotate
 from ..numerics.rows import Rows, multiply_rows
 from ..numerics.schemes import Rounding
@@ -101,7 +102,7 @@ def _biases(layer: Layer) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     return getattr(layer, "w13_weight_offset", None), getattr(layer, "w2_weight_offset", None)
 
 
-def _activate(function: str, values: torch.Tensor) -> torch.Tensor:
+def activate(function: str, values: torch.Tensor) -> torch.Tensor:
     if function == RELU_SQUARED:
         return values.relu().square()
     gate, up = values.chunk(2, dim=-1)
@@ -111,12 +112,8 @@ def _activate(function: str, values: torch.Tensor) -> torch.Tensor:
     return GATES[function](gate) * up
 
 
-def _as_input(x: torch.Tensor, rotates: bool, rounds: bool) -> torch.Tensor:
-    x = rotate(x) if rotates else x
-    if not rounds:
-        return x
-    codes, scales = quantize_per_token(x)
-    return codes * scales[:, None]
+def _as_input(x: torch.Tensor, rotates: bool, rounding: str) -> torch.Tensor:
+    return rounded_input(rotate(x) if rotates else x, cast(Rounding, rounding))
 
 
 # Opaque, since its shapes depend on the routing.
@@ -133,15 +130,15 @@ def portable_experts(
     ids: torch.Tensor,
     function: str,
     rotates_inputs: bool,
-    rounds_inputs: bool,
+    rounding: str,
 ) -> torch.Tensor:
     total = torch.zeros_like(x, dtype=torch.float32)
-    inputs = _as_input(x, rotates_inputs, rounds_inputs)
+    inputs = _as_input(x, rotates_inputs, rounding)
     for expert in ids[ids >= 0].unique().tolist():
         tokens, slots = (ids == expert).nonzero(as_tuple=True)
         first, second = (None if bias is None else bias[expert, :, 0] for bias in (inner_bias, outer_bias))
-        hidden = _activate(function, multiply_rows(inputs[tokens], inner[expert], inner_scale[expert], first))
-        hidden = _as_input(hidden, rotates_inputs, rounds_inputs)
+        hidden = activate(function, multiply_rows(inputs[tokens], inner[expert], inner_scale[expert], first))
+        hidden = _as_input(hidden, rotates_inputs, rounding)
         results = multiply_rows(hidden, outer[expert], outer_scale[expert], second)
         total.index_add_(0, tokens, results * weights[tokens, slots, None])
     return total.to(x.dtype)
@@ -156,7 +153,6 @@ class PortableExperts(ExpertsKernel):
         self, layer: Layer, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, expert_map: torch.Tensor | None
     ) -> torch.Tensor:
         tensors = layer.w13_weight, layer.w13_weight_scale, layer.w2_weight, layer.w2_weight_scale
-        rounds_inputs = self.config.activations == "dynamic"
         return portable_experts(
             x,
             *tensors,
@@ -165,7 +161,7 @@ class PortableExperts(ExpertsKernel):
             _local(ids, expert_map),
             self.config.function,
             self.config.rotated,
-            rounds_inputs,
+            self.config.activations,
         )
 
 

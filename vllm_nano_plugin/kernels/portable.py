@@ -2,10 +2,10 @@
 
 import torch
 
-from ..numerics.activations import add_rms_norm, quantize_per_token, quantize_static
+from ..numerics.activations import add_rms_norm, quantize_static, rounded_input
 from ..numerics.rotation import rotate
 from ..numerics.rows import multiply_rows
-from .base import Kernel, Layer, LayerConfig, Quantized, add_rotation, set_tensors
+from .base import Gated, Kernel, Layer, LayerConfig, Quantized, add_rotation, set_tensors
 from .ops import opaque
 
 
@@ -17,6 +17,7 @@ def portable_multiply(x: torch.Tensor, q: torch.Tensor, scale: torch.Tensor) -> 
 
 class PortableKernel(Kernel):
     name = "portable"
+    takes_gated = True
 
     @classmethod
     def why_not(cls, config: LayerConfig) -> str | None:
@@ -27,16 +28,14 @@ class PortableKernel(Kernel):
         add_rotation(layer, self.config)
 
     def linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        if self._leaves_input_unrounded:
-            return self._product(layer, self._rotated(x), bias)
         return self.multiply(layer, self._quantize(x), bias)
 
-    def why_not_fused(self) -> str | None:
-        return "the linear is weight-only" if self._leaves_input_unrounded else None
+    def gated_linear(self, layer: Layer, x: Gated, bias: torch.Tensor | None) -> torch.Tensor:
+        gate, up = x.gate_up.float().chunk(2, dim=-1)
+        return self.linear(layer, torch.nn.functional.silu(gate) * up, bias)
 
-    @property
-    def _leaves_input_unrounded(self) -> bool:
-        return self.config.activations in ("weight_only", "outliers")
+    def why_not_fused(self) -> str | None:
+        return "the linear is weight-only" if self.config.activations in ("weight_only", "outliers") else None
 
     def norm_quantize(
         self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, norm_weight: torch.Tensor, epsilon: float
@@ -45,18 +44,12 @@ class PortableKernel(Kernel):
         return self._quantize(normed), residual
 
     def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
-        if rule := self.config.static:
-            return self._product(layer, (x.codes.float() - rule.offset) * rule.scale, bias)
-        assert x.scales is not None
-        return self._product(layer, x.codes * x.scales[:, None], bias)
-
-    def _rotated(self, x: torch.Tensor) -> torch.Tensor:
-        return rotate(x) if self.config.rotated else x
+        out = portable_multiply(x.codes, layer.qweight, layer.weight_scale)
+        return (out if bias is None else out + bias).to(self.config.dtype)
 
     def _quantize(self, x: torch.Tensor) -> Quantized:
-        rule, x = self.config.static, self._rotated(x)
-        return Quantized(quantize_static(x, rule)) if rule else Quantized(*quantize_per_token(x))
-
-    def _product(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        out = portable_multiply(x, layer.qweight, layer.weight_scale)
-        return (out if bias is None else out + bias).to(self.config.dtype)
+        """In place of codes it has the float32 values that they stand for."""
+        x = rotate(x) if self.config.rotated else x
+        if rule := self.config.static:
+            return Quantized((quantize_static(x, rule).float() - rule.offset) * rule.scale)
+        return Quantized(rounded_input(x, self.config.activations))

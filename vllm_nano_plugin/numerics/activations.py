@@ -4,6 +4,13 @@ from typing import NamedTuple
 
 import torch
 
+from .schemes import Rounding
+
+GROUP = 128  # columns of a token that share a scale, under `grouped`
+# A token whose codes are smaller than this on average is a sink: a few huge values have left the rest too few bits.
+# Normal noise has about 27, and the tokens that damage SmolLM2-1.7B have 1 to 4.
+SINK_MEAN_CODE = 10
+
 
 class StaticScale(NamedTuple):
     """A calibrated rule for a whole tensor: `x` is about `(code - offset) * scale`."""
@@ -17,6 +24,26 @@ def quantize_per_token(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     x = x.float()
     scales = (x.abs().amax(dim=-1) / 127).clamp_min(torch.finfo(torch.float32).tiny)
     return (x / scales[..., None]).round().to(torch.int8), scales
+
+
+def find_sinks(codes: torch.Tensor) -> torch.Tensor:
+    """A flag for each token, from its own codes alone."""
+    total = torch.linalg.vector_norm(codes.half(), ord=1, dim=-1, dtype=torch.float32)
+    return total < SINK_MEAN_CODE * codes.shape[-1]
+
+
+def rounded_input(x: torch.Tensor, rounding: Rounding) -> torch.Tensor:
+    """The float32 values that a matmul sees of tokens `x`, for a rounding that needs no stored scale."""
+    x = x.float()
+    if rounding in ("weight_only", "outliers"):
+        return x
+    if rounding == "grouped":
+        return torch.cat([rounded_input(group, "dynamic") for group in x.split(GROUP, dim=-1)], dim=-1)
+    codes, scales = quantize_per_token(x)
+    first_term = codes * scales[..., None]
+    if rounding == "sinks":
+        return first_term + rounded_input(x - first_term, "dynamic") * find_sinks(codes)[..., None]
+    return first_term
 
 
 def quantize_static(x: torch.Tensor, rule: StaticScale) -> torch.Tensor:

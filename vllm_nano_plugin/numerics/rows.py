@@ -60,6 +60,12 @@ def storable_steps(steps: torch.Tensor) -> torch.Tensor:
     return torch.where(fits_half, _half_steps(steps), steps)
 
 
+def _bfloat16_steps(steps: torch.Tensor) -> torch.Tensor:
+    """Rounded up to bfloat16, in which an accelerator's weight-only matmul takes its scales."""
+    nearest = steps.bfloat16().float()
+    return torch.where(nearest < steps, (nearest * (1 + 2.0**-7)).bfloat16().float(), nearest)
+
+
 def narrowest(values: torch.Tensor) -> torch.Tensor:
     """Float32 `values` as float16, if that changes none of them."""
     narrow = values.half()
@@ -93,7 +99,8 @@ def quantize_rows(
             values *= weight.scale[block, None].to(values)
         if rotates:
             values = rotate(values)
-        steps = storable_steps(row_steps(values, bits))
+        steps = row_steps(values, bits)
+        steps = storable_steps(_bfloat16_steps(steps) if rotates else steps)  # plain rows follow the original format
         if heavy and not rotates:  # rotation spreads those columns over others
             steps = heavy.best(values, storable_steps(heavy.candidates(steps)))
         scale[block] = steps

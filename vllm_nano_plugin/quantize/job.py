@@ -14,7 +14,7 @@ from ..checkpoint.format.origin import Step, digest, used_options
 from ..checkpoint.format.policy import Selection, plan
 from ..checkpoint.format.stored import Entry
 from ..checkpoint.io.files import PathLike, user_path
-from ..checkpoint.read.reader import Checkpoint
+from ..checkpoint.read.reader import Checkpoint, head_gains_by_rotation
 from ..checkpoint.read.summary import CheckpointSummary, inspect_checkpoint
 from ..checkpoint.write.overwrite import check_target
 from ..checkpoint.write.publish import publishing
@@ -142,7 +142,7 @@ def _plan(source: Checkpoint, recipe: Recipe) -> Manifest:
     if recipe.fits_a_size:
         target.architecture.require_lm_head(source.folder, "fitting a size")
     if recipe.activations == "rotated" or (recipe.fits_a_size and not recipe.smoothing):
-        target = target.rotated(with_head=recipe.fits_a_size)
+        target = target.rotated(with_head=recipe.fits_a_size or head_gains_by_rotation(source))
     if recipe.activations == "rotated" and not target.has_rotated_rows:
         raise OptionError(f"--activations rotated: {BLOCK} divides the width of no linear here. Leave it out.")
     is_smoothed = bool(recipe.smoothing) or target.info.smoothed

@@ -1,6 +1,6 @@
 """Serving options: `--hf-overrides '{"nano": {...}}'`."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import field_validator
 
@@ -18,6 +18,7 @@ class Options(Strict):
     fuse_norms: bool = True
     replay: bool = True
     kernel: str = "auto"
+    as_device: Literal["ascend", "cuda"] | None = None  # whose arithmetic is simulated, for `vllm-nano eval`
     # For drafting.
     gate_drafts: bool = True
     lookup_counts: str | None = None

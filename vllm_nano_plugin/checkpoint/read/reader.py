@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from ...numerics.heavy_columns import HeavyColumns
 from ..format.manifest import Manifest
 from ..format.name_map import NameMap
 from ..format.stored import Entry, StoredModule
@@ -152,3 +153,10 @@ class Checkpoint:
         """Every float tensor and quantized module, with the values checked."""
         yield from assemble(self.manifest, ((name, self.tensors.read(name)) for name in self.names), str(self.folder))
         self.snapshot.require_unchanged()
+
+
+def head_gains_by_rotation(source: Checkpoint) -> bool:
+    """It does if it is float, unless its input has heavy columns, whose weights must be rounded where they stand."""
+    if source.manifest.modules or not source.manifest.architecture.final_norm:
+        return False
+    return HeavyColumns.after_norm(read_final_norm(source.manifest, source.tensors).values()) is None

@@ -3,6 +3,7 @@
 from vllm.platforms import current_platform
 
 from .base import Backend, CpuBackend
+from .simulated import SimulatedBackend
 
 
 def current_backend() -> Backend:
@@ -15,3 +16,8 @@ def current_backend() -> Backend:
 
         return CudaBackend()
     return CpuBackend() if current_platform.is_cpu() else Backend()
+
+
+def serving_backend(as_device: str | None) -> Backend:
+    """This machine's own, or one that has another device's arithmetic."""
+    return SimulatedBackend(as_device) if as_device else current_backend()

@@ -42,7 +42,8 @@ class AddRMSNormW8A8Quant(nn.Module):
         else:
             rows = x.flatten(0, -2), addend.flatten(0, -2)
             rounded, total = kernel.norm_quantize(self.reader, *rows, self.weight, self.variance_epsilon)
-            rounded, total = Quantized(rounded.codes.unflatten(0, x.shape[:-1]), rounded.scales), total.view(x.shape)
+            rounded = Quantized(rounded.codes.unflatten(0, x.shape[:-1]), rounded.scales, rounded.norm)
+            total = total.view(x.shape)
         return rounded if residual is None else (rounded, total)
 
 

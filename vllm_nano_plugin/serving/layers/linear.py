@@ -109,7 +109,7 @@ class NanoLinearMethod(LinearMethodBase):
         if isinstance(x, Gated):
             out = self.kernel.gated_linear(layer, x if is_flat else Gated(rows), bias)
         elif isinstance(x, Quantized):
-            out = self.kernel.multiply(layer, x if is_flat else Quantized(rows, x.scales), bias)
+            out = self.kernel.multiply(layer, x if is_flat else Quantized(rows, x.scales, x.norm), bias)
         else:
             out = self.kernel.linear(layer, rows, bias)
         return out if is_flat else out.reshape(*values.shape[:-1], out.shape[-1])

@@ -13,7 +13,6 @@ class Device(Protocol):
 
     device_type: str
     kernels: tuple[type[Kernel], ...]
-    accurate_activations: Rounding
 
     def check_settings(self) -> None: ...
 
@@ -27,18 +26,15 @@ class MethodSettings:
     backend: Device
     kernel: str
     activations: Rounding
+    accurate_rounding: Rounding  # the device's, for a layer that cannot be rotated
     static: StaticScale | None = None
     may_narrow: bool = False
     has_random_weights: bool = False  # so nothing arrives at first
     rotated: bool = False
 
-    def without_rotation(self) -> "MethodSettings":
-        """Rounding to one int8 term was wanted only together with rotation."""
-        if not self.rotated:
-            return self
-        activations = self.backend.accurate_activations if self.activations == "dynamic" else self.activations
-        return replace(self, rotated=False, activations=activations)
-
     def for_widths(self, *widths: int) -> "MethodSettings":
-        """Given the numbers of columns on this rank."""
-        return self if can_rotate(*widths) else self.without_rotation()
+        """Given the numbers of columns on this rank. A rule that rotates is accurate only if it can."""
+        if not self.rotated or can_rotate(*widths):
+            return self
+        activations = "weight_only" if self.activations == "weight_only" else self.accurate_rounding
+        return replace(self, rotated=False, activations=activations)

@@ -69,7 +69,7 @@ def finish_model(model: Any, vllm_config: Any, model_config: Any) -> None:
     with set_current_vllm_config(vllm_config):
         convert_tables(model, placement, own_lm_head, keep_embedding_float=is_reranker and plan.served.tied)
         fuse_layers(model, vllm_config)
-    if isinstance(current_backend(), CpuBackend):
+    if isinstance(placement.backend, CpuBackend):
         _shorten_cpu_steps(model, placement, vllm_config, model_config)
     reads_lm_head = own_lm_head is not None or (is_reranker and not plan.served.tied)
     model.load_weights = WeightLoader(model, placement, vllm_config, reads_lm_head)

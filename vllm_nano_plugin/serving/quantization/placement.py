@@ -6,6 +6,7 @@ A wrong match leaves a layer without its scales, which it refuses, so a miss nev
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +20,8 @@ from ...errors import OptionError
 from ...kernels.int4 import INT4_TILE_ROWS
 from ...numerics.activations import StaticScale
 from ...numerics.schemes import UNROUNDED, InputRule
-from ..backends import current_backend
-from ..backends.base import ModelTraits
+from ..backends import current_backend, serving_backend
+from ..backends.rules import ModelTraits
 from ..layers.experts import why_not_int8
 from ..layers.linear import NanoLinearMethod, NanoMixedLinearMethod
 from ..layers.settings import MethodSettings
@@ -57,8 +58,8 @@ class Placement:
         self.is_open = True  # layers that are built after the model are a drafter's
         self.has_builder = False  # whether a whole model is being built, and not a layer on its own
         self._prefix, self._has_random_weights = f"{prefix}." if prefix else "", has_random_weights
-        self._backend = current_backend()
-        self.scheme, self.why_scheme = self._backend.scheme(plan.options.activations, ModelTraits.of(plan.stored))
+        self.backend = serving_backend(plan.options.as_device)
+        self.scheme, self.why_scheme = self.backend.rules.scheme(plan.options.activations, ModelTraits.of(plan.stored))
         self._modules_by_name: dict[str, str] = {}
         self._mappers_applied = -1
 
@@ -85,9 +86,10 @@ class Placement:
         """For a layer that holds these modules."""
         is_narrow = any(isinstance(spec, TrueQuantSpec) for spec in specs)
         return MethodSettings(
-            self._backend,
+            self.backend,
             self.plan.options.kernel,
             rule.rounding,
+            self.backend.rules.accurate_rounding,
             static,
             may_narrow=is_narrow and not self._has_random_weights,  # vLLM leaves random integers at zero
             has_random_weights=self._has_random_weights,
@@ -141,14 +143,15 @@ class Placement:
         experts, served = self._experts_of(name), self.plan.served
         if experts is None:
             return float_method(layer)
-        if reason := why_not_int8(layer, experts) or self._backend.why_no_int8_experts(layer):
+        specs = [served.modules[module] for module in experts.modules()]
+        wanted = self.settings(self.scheme.experts or self.scheme.other, specs)
+        rule = self.backend.rules.for_experts(InputRule(wanted.activations, wanted.rotated))
+        if reason := why_not_int8(layer, experts) or self.backend.why_no_int8_experts(layer, rule.rounding):
             self.float_experts[experts.name] = reason
             return float_method(layer)
-        settings = self.settings(self.scheme.other, [served.modules[module] for module in experts.modules()])
-        if not self._backend.rotates_experts:
-            settings = settings.without_rotation()
+        settings = replace(wanted, activations=rule.rounding, rotated=rule.rotated)
         self.expert_layers[experts.name] = layer
-        return self._backend.experts_method(layer, settings, **vendor_arguments)
+        return self.backend.experts_method(layer, settings, **vendor_arguments)
 
     def _experts_of(self, name: str) -> Experts | None:
         """The int8 experts of the layer with this number, since a layer has one set at most."""

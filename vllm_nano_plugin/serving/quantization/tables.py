@@ -6,6 +6,7 @@ from torch import nn
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from ...checkpoint.model.architecture import Architecture, Matrix
+from ...checkpoint.read.reader import head_gains_by_rotation
 from ..layers.linear import NanoEmbeddingMethod, NanoLinearMethod, TiedTableMethod, leave_empty_weight
 from ..layers.settings import MethodSettings
 from .placement import LayerMatch, Placement
@@ -54,7 +55,10 @@ def convert_tables(model: nn.Module, placement: Placement, own_lm_head: Any, kee
 
 
 def _settings(placement: Placement, table: str) -> MethodSettings:
-    return placement.settings(placement.scheme.lm_head, [placement.plan.served.modules[table]])
+    plan, rule = placement.plan, placement.scheme.lm_head
+    is_head = table == plan.served.lm_head_table
+    rotates = rule.rotated and is_head and plan.checkpoint is not None and head_gains_by_rotation(plan.checkpoint)
+    return placement.settings(rule._replace(rotated=rotates), [plan.served.modules[table]])
 
 
 def _convert(model: nn.Module, table: Any, method: NanoLinearMethod) -> bool:

@@ -3,8 +3,8 @@
 import torch
 from vllm.triton_utils import tl, triton
 
-from ...kernels.ops import opaque
-from ...numerics.rotation import BLOCK
+from ....kernels.ops import opaque
+from ....numerics.rotation import BLOCK
 
 BLOCKS_A_STEP = 16  # the fewest rows that `tl.dot` takes
 

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs, through vLLM's own kernels. Shapes that they refuse are padded with zeros."""
+"""vLLM's own kernels. Shapes that they refuse are padded with zeros."""
 
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,7 +14,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.triton_scaled_mm
 from vllm.model_executor.parameter import ChannelQuantScaleParameter, PackedvLLMParameter
 from vllm.platforms import current_platform
 
-from ...kernels.base import (
+from ....kernels.base import (
     Kernel,
     Layer,
     LayerConfig,
@@ -24,16 +24,14 @@ from ...kernels.base import (
     rows_with_scales_in,
     set_tensors,
 )
-from ...kernels.experts import CLAMPED_GATE, ExpertsConfig, ExpertsKernel, PortableExperts
-from ...kernels.int4 import RowSplit
-from ...numerics.rows import Rows
-from .. import compat
-from ..layers.experts import activation_of
-from .base import Backend
+from ....kernels.experts import ExpertsKernel
+from ....kernels.int4 import RowSplit
+from ....numerics.rows import Rows
+from ... import compat
 from .rotate_quantize import rotate_quantize
 
 
-class _CudaKernel(Kernel):
+class CudaKernel(Kernel):
     capabilities: ClassVar[range]
     tile: ClassVar[tuple[int, int]]  # rows and columns are padded to multiples of these
 
@@ -65,7 +63,7 @@ class _Part(NamedTuple):
     rows: int
 
 
-class MarlinKernel(_CudaKernel):
+class MarlinKernel(CudaKernel):
     name = "marlin"
     capabilities = range(75, 1000)
     tile = (64, 128)
@@ -137,12 +135,16 @@ class MacheteKernel(MarlinKernel):
         return super().why_not(config) or (None if is_built else "this build of vLLM lacks it")
 
 
-class CutlassKernel(_CudaKernel):
+class CutlassKernel(CudaKernel):
     """W8A8. It also serves a weight-only table, which must stay row-major, with two int8 terms for each token."""
 
     name = "cutlass"
     capabilities = range(75, 100)  # vLLM builds no int8 CUTLASS kernels for Blackwell
     tile = (16, 16)
+
+    @classmethod
+    def why_not(cls, config: LayerConfig) -> str | None:
+        return "it has one scale a token" if config.activations == "grouped" else super().why_not(config)
 
     def prepare(self, layer: Layer) -> None:
         weight, scale = self._padded(Rows(layer.qweight.data, layer.weight_scale.data.flatten()))
@@ -236,24 +238,3 @@ class TritonExperts(ExpertsKernel):
             expert_map=expert_map,
             quant_config=quantization,
         )
-
-
-class CudaBackend(Backend):
-    kernels = (MacheteKernel, MarlinKernel, CutlassKernel, TritonKernel)
-    rotates_experts = False  # vLLM's kernel has no step between the two matmuls
-
-    def add_norm(
-        self, x: torch.Tensor, residual: torch.Tensor, norm_weight: torch.Tensor, epsilon: float
-    ) -> torch.Tensor:
-        ops.fused_add_rms_norm(x, residual, norm_weight, epsilon)
-        return x
-
-    def why_no_int8_experts(self, layer: Layer) -> str | None:
-        is_gpt_oss = layer.moe_config.has_bias or activation_of(layer) == CLAMPED_GATE
-        return "our call of vLLM's kernel takes neither biases nor interleaved gates" if is_gpt_oss else None
-
-    def experts_kernel(self, config: ExpertsConfig, wanted: str = "auto") -> ExpertsKernel:
-        return PortableExperts(config) if wanted == PortableExperts.name else TritonExperts(config)
-
-    def start_without_engine(self) -> None:
-        compat.start_single_rank()  # vLLM's parameter classes ask for their rank

@@ -1,6 +1,5 @@
 """Ascend NPUs, through torch_npu's operators. docs/ascend.md lists the rules that each call follows."""
 
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -9,31 +8,34 @@ import torch_npu
 from vllm.config import VllmConfig
 from vllm_ascend import ascend_config, utils
 
-from ...errors import OptionError
-from ...kernels.base import (
+from ....errors import OptionError
+from ....kernels.base import (
     Kernel,
     Layer,
     LayerConfig,
+    Norm,
     Quantized,
     add_rotation,
     rotated_input,
     rows_with_scales_in,
     set_tensors,
 )
-from ...kernels.experts import ExpertsConfig, ExpertsKernel
-from ...kernels.int4 import RowSplit
-from ...numerics.devices import ASCEND_SLICE_ROWS
-from ...numerics.rotation import hadamard, rotate
-from ...numerics.rows import Rows
-from ...numerics.schemes import PRESETS
-from .. import compat
-from ..layers.experts import activation_of
-from ..layers.settings import MethodSettings
-from .base import Backend, ChosenScheme, ModelTraits, automatic
+from ....kernels.experts import ExpertsConfig, ExpertsKernel
+from ....kernels.int4 import RowSplit
+from ....numerics.devices import ASCEND_SLICE_ROWS
+from ....numerics.rotation import hadamard, rotate
+from ....numerics.rows import Rows
+from ....numerics.schemes import Rounding
+from ... import compat
+from ...layers.settings import MethodSettings
+from ..base import Backend
+from ..rules import AscendRules
+from .sinks import matmul_with_sinks
 
 MAX_MATMUL_SIZE = 65535
 _ROTATING_CHIPS, _ROTATE_QUANT_COLUMNS = ("A2", "A3"), range(128, 16001)  # the limits of `npu_rotate_quant`
-_INT4_CHIPS, _INT4_A_WORD = ("A2", "A3"), 8
+_INT4_A_WORD = 8
+_PER_TOKEN = ("dynamic", "sinks")
 _STATIC_NORM_CHIPS = ("A2", "A3", "310P")
 
 
@@ -66,7 +68,9 @@ class AscendKernel(Kernel):
     def why_not(cls, config: LayerConfig) -> str | None:
         if config.dtype != torch.float16 and (config.dtype != torch.bfloat16 or _chip() == "310P"):
             return f"the operators of the {_chip()} do not take {config.dtype}"
-        if config.activations == "dynamic" and _chip() == "310P":
+        if config.activations not in AscendRules(_chip()).roundings:
+            return f"it has no {config.activations} activations"
+        if config.activations in _PER_TOKEN and _chip() == "310P":
             return "per-token scales are missing or inaccurate on the 310P"
         if config.columns > MAX_MATMUL_SIZE:
             return f"its operators take at most {MAX_MATMUL_SIZE} columns"
@@ -75,14 +79,14 @@ class AscendKernel(Kernel):
     def __init__(self, config: LayerConfig) -> None:
         super().__init__(config)
         is_one_call = config.rows <= ASCEND_SLICE_ROWS and config.columns % _INT4_A_WORD == 0
-        self._split = RowSplit(config, has_int4=_chip() in _INT4_CHIPS and is_one_call)
+        self._split = RowSplit(config, has_int4=AscendRules(_chip()).has_int4 and is_one_call)
 
     def prepare(self, layer: Layer) -> None:
         config, weight, scale = self.config, layer.qweight.data, layer.weight_scale.data.flatten()
         set_tensors(layer, weight_scale=scale)
         add_rotation(layer, config)
         is_within_limits = _chip() in _ROTATING_CHIPS and config.columns in _ROTATE_QUANT_COLUMNS
-        wants_rotate_quant = config.rotated and config.activations == "dynamic" and is_within_limits
+        wants_rotate_quant = config.rotated and config.activations in _PER_TOKEN and is_within_limits
         self._uses_rotate_quant = wants_rotate_quant and rotate_quant_works(config.dtype, weight.device)
         if config.activations == "weight_only":
             self._prepare_weight_only(layer, Rows(weight, scale))
@@ -136,18 +140,22 @@ class AscendKernel(Kernel):
         if self.config.static:
             codes = torch_npu.npu_quantize(x, layer.input_scale, layer.input_offset, torch.qint8, -1, True)
             return self.multiply(layer, Quantized(codes), bias)
-        if self._uses_rotate_quant:
-            rounded = torch_npu.npu_rotate_quant(x, layer.rotation, dst_dtype=torch.int8)
-            return self.multiply(layer, Quantized(*rounded), bias)
-        x = rotated_input(layer, self.config, x)
         if self.config.activations == "dynamic":
-            return self.multiply(layer, Quantized(*torch_npu.npu_dynamic_quant(x, dst_type=torch.int8)), bias)
+            return self.multiply(layer, self._per_token(layer, x), bias)
+        if self.config.activations == "sinks":
+            return self._matmul_with_sinks(layer, self._per_token(layer, x), bias, x)
+        x = rotated_input(layer, self.config, x)
         if 4 not in self._widths:
             return self._weight_only_matmul(layer, x, bias)
         products = [self._weight_only_matmul(layer, x, None)] if 8 in self._widths else []
         products.append(torch_npu.npu_weight_quant_batchmatmul(x, layer.int4_packed.t(), layer.int4_scale))
         out = self._split.join(layer, products)
         return out if bias is None else out + bias
+
+    def _per_token(self, layer: Layer, x: torch.Tensor) -> Quantized:
+        if self._uses_rotate_quant:
+            return Quantized(*torch_npu.npu_rotate_quant(x, layer.rotation, dst_dtype=torch.int8))
+        return Quantized(*torch_npu.npu_dynamic_quant(rotated_input(layer, self.config, x), dst_type=torch.int8))
 
     def _no_tokens(self, x: torch.Tensor) -> torch.Tensor:
         """The operators refuse an empty tensor, which a rank or an expert without work may be given."""
@@ -184,15 +192,33 @@ class AscendKernel(Kernel):
         codes, _, residual, scales, _ = torch_npu.npu_add_rms_norm_dynamic_quant(
             x, residual, norm_weight, epsilon=epsilon, output_mask=[True, False]
         )
-        return Quantized(codes, scales), residual
+        norm = Norm(residual, norm_weight, epsilon) if self.config.activations == "sinks" else None
+        return Quantized(codes, scales, norm), residual
 
     def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
         if not x.codes.numel():
             return self._no_tokens(x.codes)
+        if x.norm is not None:
+            return self._matmul_with_sinks(layer, x, bias, *x.norm)
         if self.config.static:  # the operator takes one bias, and the offset needs it
             out = self._int8_matmul(layer, x, layer.offset_bias)
             return out if bias is None else out + bias
         return self._int8_matmul(layer, x, None if bias is None else bias.float())
+
+    def _matmul_with_sinks(
+        self,
+        layer: Layer,
+        x: Quantized,
+        bias: torch.Tensor | None,
+        source: torch.Tensor,
+        norm_weight: torch.Tensor | None = None,
+        epsilon: float = 0.0,
+    ) -> torch.Tensor:
+        assert x.scales is not None
+        rotation = layer.rotation if self.config.rotated else None
+        inputs = x.codes, x.scales, source, norm_weight, epsilon, rotation
+        out = _join([matmul_with_sinks(*inputs, weight, scale) for weight, scale, _ in self._slices(layer, None)])
+        return out if bias is None else out + bias  # in the matmul, a sink would get it twice
 
     def _int8_matmul(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
         return _join(
@@ -218,30 +244,10 @@ def _join(parts: list[torch.Tensor]) -> torch.Tensor:
 
 class AscendBackend(Backend):
     kernels = (AscendKernel,)
-    rotates_experts = False  # the vendor's scheme rounds their inputs by itself
 
-    def scheme(self, activations: str, model: ModelTraits) -> ChosenScheme:
-        scheme, why = super().scheme(activations, model)
-        if _chip() != "310P":
-            return ChosenScheme(scheme, why)
-        if activations not in ("auto", "weight_only", "static"):
-            raise OptionError(f"nano: activations: the 310P cannot run {activations}. Use weight_only or static.")
-        without_token_scales = PRESETS["weight_only"]._replace(uses_stored_scales=scheme.uses_stored_scales)
-        name = "static after the norms" if scheme.uses_stored_scales else "weight_only"
-        reason = "per-token scales are missing or inaccurate on the 310P"
-        return ChosenScheme(without_token_scales, f"activations are {name}, since {reason}")
-
-    def default_scheme(self, model: ModelTraits) -> ChosenScheme:
-        if _chip() not in _ROTATING_CHIPS and not model.has_rotated_rows:
-            if model.has_static_scales:
-                return super().default_scheme(model)
-            return automatic("fused", f"the {_chip()} has no operator that rotates to int8")
-        has_int4 = _chip() in _INT4_CHIPS
-        if model.has_static_scales or (model.is_smoothed and not model.has_rotated_rows):
-            reason = "the checkpoint is prepared for the vendor's fused norm"
-            return automatic("fused_rotated", reason, uses_stored_scales=True, keeps_int4=has_int4)
-        reason = "the model is not smoothed, so the fused norm would cost accuracy"
-        return automatic("rotated", reason, keeps_int4=has_int4)
+    def __init__(self) -> None:
+        super().__init__()
+        self.rules = AscendRules(_chip())
 
     def add_norm(
         self, x: torch.Tensor, residual: torch.Tensor, norm_weight: torch.Tensor, epsilon: float
@@ -256,26 +262,24 @@ class AscendBackend(Backend):
     def float_experts_method(self, layer: Any) -> Any:
         return compat.ascend_float_experts_method()(layer.moe_config)
 
-    def why_no_int8_experts(self, layer: Any) -> str | None:
-        if activation_of(layer) != "silu" or layer.moe_config.has_bias:  # the scheme would ignore either
-            return "vllm-ascend's int8 experts have only SiLU, and no biases"
-        if layer.moe_config.in_dtype == torch.float16 and _chip() != "310P":
-            return "vllm-ascend's int8 experts need --dtype bfloat16"
+    def why_no_int8_experts(self, layer: Any, rounding: Rounding) -> str | None:
         if compat.ascend_moves_experts(ascend_config.get_ascend_config()):
             return "vllm-ascend's load balancing or mix_placement moves them"
-        return None
+        return super().why_no_int8_experts(layer, rounding)
 
     def experts_method(self, layer: Any, settings: MethodSettings, **vendor_arguments: Any) -> Any:
-        from .ascend_experts import AscendExpertsMethod  # imports all of the vendor's schemes
+        from .experts import AscendExpertsMethod  # imports all of the vendor's schemes
 
         return AscendExpertsMethod(layer, settings, _chip() == "310P", **vendor_arguments)
 
     def experts_kernel(self, config: ExpertsConfig, wanted: str = "auto") -> ExpertsKernel:
-        from .ascend_experts import GroupedMatmulExperts
+        from .experts import GroupedMatmulExperts
 
-        if _chip() == "310P" or config.dtype != torch.bfloat16:
-            raise OptionError("experts are checked in bfloat16, which the 310P lacks")
-        return GroupedMatmulExperts(replace(config, activations="dynamic"))
+        if _chip() == "310P":
+            raise OptionError("the 310P's experts are vllm-ascend's own, and are not checked")
+        if reason := self.rules.why_no_int8_experts(config.activations, config.function, False, config.dtype):
+            raise OptionError(reason)
+        return GroupedMatmulExperts(config)
 
     def check_settings(self) -> None:
         settings = ascend_config.get_ascend_config()

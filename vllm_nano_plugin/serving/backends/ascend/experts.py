@@ -1,0 +1,114 @@
+"""Int8 experts on Ascend: vllm-ascend's own schemes, which bring its communication between ranks."""
+
+from typing import Any
+
+import torch
+import torch_npu
+from vllm_ascend.quantization.method_adapters import AscendFusedMoEMethod
+from vllm_ascend.quantization.methods import get_scheme_class
+
+from ....kernels.base import Layer, set_tensors
+from ....kernels.experts import ExpertsKernel
+from ...layers.experts import Int8Experts
+from ...layers.settings import MethodSettings
+
+_FRACTAL_NZ = 29
+
+
+_PerTokenScheme: Any = get_scheme_class("W8A8_DYNAMIC", "moe")
+_Int4Scheme: Any = get_scheme_class("W4A16", "moe")
+
+
+class _WeightOnlyScheme(_Int4Scheme):
+    """The vendor has no weight-only scheme for int8, but the grouped matmul behind its int4 one takes int8 rows too."""
+
+    get_weight = _PerTokenScheme.get_weight
+    get_dynamic_quant_param = _PerTokenScheme.get_dynamic_quant_param
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.group_size = 0  # one scale a row
+
+    def process_weights_after_loading(self, layer: Layer) -> None:
+        for stem in ("w13", "w2"):
+            weight, scale = getattr(layer, f"{stem}_weight").data, getattr(layer, f"{stem}_weight_scale").data
+            tensors = {
+                f"{stem}_weight": None,
+                f"{stem}_weight_packed": weight.transpose(1, 2).contiguous(),
+                f"{stem}_weight_scale": scale.squeeze(-1),
+                f"{stem}_weight_offset": torch.zeros_like(scale.squeeze(-1)),
+            }
+            set_tensors(layer, **tensors)
+
+
+def _scheme(activations: str, is_310p: bool) -> Any:
+    if is_310p:
+        from vllm_ascend._310p.quantization.methods import registry
+
+        return registry.get_scheme_class("W8A8_DYNAMIC", "moe")()
+    return _WeightOnlyScheme() if activations == "weight_only" else _PerTokenScheme()
+
+
+class AscendExpertsMethod(Int8Experts, AscendFusedMoEMethod):
+    """A subclass, since the vendor's layer looks into its method."""
+
+    def __init__(self, layer: Layer, settings: MethodSettings, is_310p: bool, **vendor_arguments: Any) -> None:
+        super().__init__(_scheme(settings.activations, is_310p), layer.moe_config, **vendor_arguments)
+        self.settings = settings
+        self.description = f"vllm-ascend's grouped matmul with {settings.activations} activations"
+
+    def create_weights(self, layer: Layer, *args: Any, **kwargs: Any) -> None:
+        super().create_weights(layer, *args, **kwargs)
+        self.track_loaded_rows(layer)
+
+    def process_weights_after_loading(self, layer: Layer) -> None:
+        if self.is_repacked(layer):
+            return
+        self.require_loaded_rows(layer)
+        for offset in (layer.w13_weight_offset, layer.w2_weight_offset):  # nothing loads them
+            offset.data.zero_()
+        first_copy = getattr(layer, "w13_weight_scale_fp32", None)
+        super().process_weights_after_loading(layer)
+        if first_copy is not None:  # a reload keeps the addresses of parameters only, and graphs hold this one too
+            layer.w13_weight_scale_fp32 = first_copy.copy_(layer.w13_weight_scale_fp32)
+
+
+class GroupedMatmulExperts(ExpertsKernel):
+    """The vendor's grouped matmuls on those schemes' layouts, for `doctor`. A scheme itself runs only in an engine."""
+
+    name = "ascend"
+
+    def prepare(self, layer: Layer) -> None:
+        for stem in ("w13", "w2"):
+            weight, scale = getattr(layer, f"{stem}_weight").data, getattr(layer, f"{stem}_weight_scale").data
+            cast = weight.transpose(1, 2).contiguous()
+            if self.config.activations != "weight_only":
+                cast = torch_npu.npu_format_cast(cast, _FRACTAL_NZ)
+            set_tensors(
+                layer, **{f"{stem}_weight": cast, f"{stem}_weight_scale": scale.squeeze(-1).to(self.config.dtype)}
+            )
+
+    def experts(
+        self, layer: Layer, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, expert_map: torch.Tensor | None
+    ) -> torch.Tensor:
+        order = ids.flatten().cpu().argsort(stable=True)
+        counts = ids.flatten().cpu().bincount(minlength=len(layer.w13_weight)).to(x.device)
+        by_expert = x[(order // ids.shape[1]).to(x.device)]
+        hidden = torch_npu.npu_swiglu(self._multiply(by_expert, layer.w13_weight, layer.w13_weight_scale, counts))
+        results = self._multiply(hidden, layer.w2_weight, layer.w2_weight_scale, counts)
+        by_token = results[order.argsort().to(x.device)].unflatten(0, ids.shape)
+        return (by_token * weights[..., None]).sum(1).to(x.dtype)
+
+    def _multiply(
+        self, x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, counts: torch.Tensor
+    ) -> torch.Tensor:
+        if self.config.activations == "weight_only":
+            operands = {"x": [x], "antiquant_scale": [scale], "antiquant_offset": [torch.zeros_like(scale)]}
+        else:
+            codes, token_scales = torch_npu.npu_dynamic_quant(x, dst_type=torch.int8)
+            operands = {"x": [codes], "scale": [scale], "per_token_scale": [token_scales]}
+        layout = {"split_item": 2, "group_list_type": 1, "group_type": 0}
+        (out,) = torch_npu.npu_grouped_matmul(
+            **operands, **layout, weight=[weight], group_list=counts, output_dtype=x.dtype
+        )
+        return out

@@ -1,0 +1,35 @@
+"""NVIDIA GPUs."""
+
+import torch
+from vllm import _custom_ops as ops
+
+from ....errors import OptionError
+from ....kernels.experts import ExpertsConfig, ExpertsKernel, PortableExperts
+from ... import compat
+from ..base import Backend
+from ..rules import CudaRules
+from .grouped import GroupedExperts, GroupedKernel
+from .vllm_kernels import CutlassKernel, MacheteKernel, MarlinKernel, TritonExperts, TritonKernel
+
+
+class CudaBackend(Backend):
+    kernels = (MacheteKernel, MarlinKernel, CutlassKernel, TritonKernel, GroupedKernel)
+    rules = CudaRules()
+
+    def add_norm(
+        self, x: torch.Tensor, residual: torch.Tensor, norm_weight: torch.Tensor, epsilon: float
+    ) -> torch.Tensor:
+        ops.fused_add_rms_norm(x, residual, norm_weight, epsilon)
+        return x
+
+    def experts_kernel(self, config: ExpertsConfig, wanted: str = "auto") -> ExpertsKernel:
+        if wanted == PortableExperts.name:
+            return PortableExperts(config)
+        if config.activations != "grouped":
+            return TritonExperts(config)
+        if reason := GroupedKernel.why_not(config.widest_linear):  # the portable kernel would break CUDA graphs
+            raise OptionError(f"nano: activations: grouped cannot serve experts, since {reason}. Use weight_only.")
+        return GroupedExperts(config)
+
+    def start_without_engine(self) -> None:
+        compat.start_single_rank()  # vLLM's parameter classes ask for their rank

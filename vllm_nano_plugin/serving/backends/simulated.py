@@ -1,0 +1,59 @@
+"""Another device's arithmetic on this machine, for judging a model: its scheme, and the precision of its scales."""
+
+from dataclasses import replace
+
+import torch
+
+from ...kernels.base import Kernel, Layer, LayerConfig, Quantized, rows_with_scales_in, set_tensors
+from ...kernels.experts import ExpertsConfig, ExpertsKernel, PortableExperts
+from ...kernels.portable import PortableKernel
+from ...kernels.selection import CPU_KERNELS, choose_kernel
+from ...numerics.rotation import rotate
+from .base import Backend
+from .rules import AscendRules, CudaRules, DeviceRules
+
+_RULES: dict[str, DeviceRules] = {"ascend": AscendRules(), "cuda": CudaRules()}
+
+
+class SimulatedKernel(PortableKernel):
+    """Rounds as the portable kernel does, but leaves the product to a weight-only kernel, which is far faster."""
+
+    name = "simulated"
+    takes_gated = False  # Ascend's SiLU-multiply is a step of its own, in 16 bits
+
+    def __init__(self, config: LayerConfig) -> None:
+        super().__init__(config)
+        exact = replace(config, dtype=torch.float32, activations="weight_only", static=None, rotated=False)
+        self._product: Kernel = choose_kernel(exact, CPU_KERNELS).kernel
+
+    def prepare(self, layer: Layer) -> None:
+        if self.config.activations == "weight_only":  # the vendors' kernels take such scales in the model's dtype
+            q, scale = rows_with_scales_in(self.config.dtype, layer.qweight.data, layer.weight_scale.data)
+            set_tensors(layer, qweight=q, weight_scale=scale.float()[:, None])
+        self._product.prepare(layer)
+
+    def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
+        out = self._product.linear(layer, x.codes, None)
+        return (out if bias is None else out + bias).to(self.config.dtype)
+
+    def lookup(self, layer: Layer, ids: torch.Tensor) -> torch.Tensor:
+        rows = self._product.lookup(layer, ids)
+        return (rotate(rows) if self.config.rotated else rows).to(self.config.dtype)
+
+
+class _AscendExperts(PortableExperts):
+    def prepare(self, layer: Layer) -> None:
+        super().prepare(layer)
+        for scale in (layer.w13_weight_scale, layer.w2_weight_scale):  # vllm-ascend loads them in the model's dtype
+            scale.data.copy_(scale.to(self.config.dtype))
+
+
+class SimulatedBackend(Backend):
+    kernels = (SimulatedKernel,)
+
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self.rules = _RULES[device]
+
+    def experts_kernel(self, config: ExpertsConfig, wanted: str = "auto") -> ExpertsKernel:
+        return _AscendExperts(config) if isinstance(self.rules, AscendRules) else PortableExperts(config)
