@@ -66,7 +66,7 @@ def test_a_delta_net_is_rolled_back_past_drafts_of_any_length(tmp_path):
     settings = HYBRID_ENGINE | {"quantization": "nano_int8"}
 
     def chosen_logprobs(llm):
-        prompts, few = [4 * [5, 6, 7, 8], [9, 5, 9, 6, 9, 7, 5, 5, 6]], [5, 6, 7, 9]
+        prompts, few = [4 * [5, 6, 7, 8], [9, 5, 9, 6, 9, 7, 5, 5, 6], [11, 12]], [5, 6, 7, 9]
         outputs = generate(llm, prompts, max_tokens=16, allowed_token_ids=few, logprobs=0)
         return torch.tensor(
             [[entry.logprob for step in o.outputs[0].logprobs for entry in step.values()] for o in outputs]
