@@ -73,3 +73,12 @@ def test_stock_vllm_ascend_serves_an_export(format, tmp_path, calls):
     with loaded(tmp_path / "out", quantization=format) as model:
         assert mean_kl(expected, score(model)) < MAX_KL and INT8_EXPERTS in calls
         assert first_experts(model).w13_weight.dtype == torch.int8
+
+
+def test_eval_can_simulate_a_gpus_experts_on_an_npu(tmp_path):
+    source, _, expected = quantized("qwen3_moe", tmp_path)
+    with loaded(source, nano={"as_device": "cuda"}) as model:
+        assert mean_kl(expected, score(model)) < MAX_KL
+    grouped = {"as_device": "cuda", "activations": "grouped"}
+    with pytest.raises(ValueError, match="on a CPU"), loaded(source, nano=grouped):
+        pass

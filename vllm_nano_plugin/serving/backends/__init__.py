@@ -20,4 +20,5 @@ def current_backend() -> Backend:
 
 def serving_backend(as_device: str | None) -> Backend:
     """This machine's own, or one that has another device's arithmetic."""
-    return SimulatedBackend(as_device) if as_device else current_backend()
+    host = current_backend()
+    return SimulatedBackend(as_device, host) if as_device else host

@@ -1,14 +1,17 @@
 """Another device's arithmetic on this machine, for judging a model: its scheme, and the precision of its scales."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
+from ...errors import OptionError
 from ...kernels.base import Kernel, Layer, LayerConfig, Quantized, rows_with_scales_in, set_tensors
 from ...kernels.experts import ExpertsConfig, ExpertsKernel, PortableExperts
 from ...kernels.portable import PortableKernel
 from ...kernels.selection import CPU_KERNELS, choose_kernel
 from ...numerics.rotation import rotate
+from ..layers.settings import MethodSettings
 from .base import Backend
 from .rules import AscendRules, CudaRules, DeviceRules
 
@@ -51,9 +54,15 @@ class _AscendExperts(PortableExperts):
 class SimulatedBackend(Backend):
     kernels = (SimulatedKernel,)
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, host: Backend) -> None:
         super().__init__()
-        self.rules = _RULES[device]
+        self.rules, self._host = _RULES[device], host
+
+    def experts_method(self, layer: Any, settings: MethodSettings, **vendor_arguments: Any) -> Any:
+        """On an NPU that is vllm-ascend's, whose layers take no other."""
+        if self.device_type == "npu" and settings.activations == "grouped":
+            raise OptionError("nano: as_device: an NPU cannot simulate grouped experts. Judge this model on a CPU.")
+        return self._host.experts_method(layer, settings, **vendor_arguments)
 
     def experts_kernel(self, config: ExpertsConfig, wanted: str = "auto") -> ExpertsKernel:
         return _AscendExperts(config) if isinstance(self.rules, AscendRules) else PortableExperts(config)
