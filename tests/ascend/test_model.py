@@ -42,7 +42,7 @@ def operators_of_a_pass(model, calls):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("stored", ["float", "plain", "rotated"])
-def test_the_bare_command_rotates_all_four_linears(stored, dtype, tmp_path, calls):
+def test_the_bare_command_multiplies_all_four_linears_in_int8(stored, dtype, tmp_path, calls):
     reference = tiny_model(**ROTATABLE)
     folder = (encode if stored == "plain" else Folder.of)(reference).save(tmp_path / "source")
     if stored == "rotated":
@@ -50,7 +50,8 @@ def test_the_bare_command_rotates_all_four_linears(stored, dtype, tmp_path, call
     with loaded(folder, dtype=dtype) as model:
         assert_close(score(model), logprobs(reference), *LIMITS)
         linear = ["npu_rotate_quant", SECOND_TERM, "npu_quant_matmul"]
-        assert operators_of_a_pass(model, calls) == [*linear * 8, "npu_weight_quant_batchmatmul"]
+        qkv = [FUSED_DYNAMIC, *linear[1:]] if stored == "plain" else linear
+        assert operators_of_a_pass(model, calls) == [*(qkv + 3 * linear) * 2, "npu_weight_quant_batchmatmul"]
 
 
 @pytest.mark.parametrize(("dtype", "has_scales"), [("bfloat16", False), ("float16", True)])
@@ -156,7 +157,7 @@ def test_matmul_allreduce_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "static", "fused"),
-    [("310P", False, 0), ("310P", True, 4), ("A5", False, 0), ("A5", True, 0), ("A6", True, 0)],
+    [("310P", False, 0), ("310P", True, 4), ("A5", False, 2), ("A5", True, 0), ("A6", True, 0)],
 )
 def test_other_chips_use_what_they_have(name, static, fused, tmp_path, chip):
     reference = tiny_model("qwen2", **ROTATABLE)

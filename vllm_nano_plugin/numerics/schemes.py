@@ -35,6 +35,7 @@ class Scheme(NamedTuple):
     after_norm: InputRule  # qkv_proj and gate_up_proj
     other: InputRule  # the other linears
     lm_head: InputRule
+    qkv: InputRule | None = None  # if not as `after_norm`
     experts: InputRule | None = None  # if not as `other`
     uses_stored_scales: bool = False  # a layer that has a calibrated scale is static
     keeps_int4: bool = False  # a layer that has rows of four bits or fewer is weight-only, as int4 matmuls are

@@ -23,10 +23,11 @@ class ModelTraits(NamedTuple):
     has_static_scales: bool = False
     is_smoothed: bool = False
     has_rotated_rows: bool = False
+    is_float: bool = True
 
     @classmethod
     def of(cls, stored: Manifest) -> "ModelTraits":
-        return cls(stored.has_static_scales, stored.info.smoothed, stored.has_rotated_rows)
+        return cls(stored.has_static_scales, stored.info.smoothed, stored.has_rotated_rows, not stored.modules)
 
 
 def _automatic(preset: str, reason: str, **changes: Any) -> ChosenScheme:
@@ -111,6 +112,9 @@ class AscendRules(DeviceRules):
         if model.is_smoothed and not model.has_rotated_rows:
             reason = "the checkpoint is prepared for the vendor's fused norm"
             return _automatic("fused_sinks", reason, keeps_int4=self.has_int4)
+        if not (model.is_float or model.has_rotated_rows):
+            reason = "the model is not smoothed. qkv_proj, which a second rounding hurts most, stays unrotated"
+            return _automatic("rotated_sinks", reason, qkv=InputRule("sinks"), keeps_int4=self.has_int4)
         reason = "the model is not smoothed, so the fused norm would cost accuracy"
         return _automatic("rotated_sinks", reason, keeps_int4=self.has_int4)
 

@@ -102,8 +102,10 @@ class Placement:
             return self.settings(UNROUNDED, specs)
         if static and self.scheme.uses_stored_scales:
             return self.settings(InputRule("static"), specs, static)
-        follows_norm = name.rpartition(".")[2] in _AFTER_NORM
-        return self.settings(self.scheme.after_norm if follows_norm else self.scheme.other, specs)
+        kind = name.rpartition(".")[2]
+        if kind == "qkv_proj" and self.scheme.qkv:
+            return self.settings(self.scheme.qkv, specs)
+        return self.settings(self.scheme.after_norm if kind in _AFTER_NORM else self.scheme.other, specs)
 
     def rotated_modules(self) -> set[str]:
         """Those whose layers take rotated rows, however they are stored."""
