@@ -57,7 +57,7 @@ def test_arm_gives_the_same_bytes(expected, tmp_path):
 
 
 def test_amx_gives_the_same_bytes(expected, tmp_path):
-    shared = [SOURCES / name for name in ("api.cpp", "experts.cpp", "pack.cpp")]
+    shared = [SOURCES / name for name in ("api.cpp", "attention.cpp", "experts.cpp", "pack.cpp")]
     halves = ["-mf16c"] if platform.machine() == "x86_64" else []
     program = build(tmp_path, "-O1", *halves, PROGRAMS / "grid.cpp", PROGRAMS / "plain_tiles.cpp", *shared)
     assert lines_of(program, AmxKernel.isa) == expected

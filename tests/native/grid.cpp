@@ -2,7 +2,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "nano.h"
+#include "cache.h"
 
 using namespace nano;
 using Int = int64_t;
@@ -19,6 +19,8 @@ Int nano_multiply(void*, Int, Int, void*, Int, Int, void*, void*, Int);
 Int nano_lookup(const void*, Int, const Int*, Int, Int, void*);
 Int nano_norm(Int, Int, void*, Int, Int, Int, Int, void*, double, void*, void*, void*);
 Int nano_experts(void*, Int, void*, Int, Int, Int, void*, Int, Int, void*, void*, Int, void*);
+Int nano_store_in_cache(const StoreJob*, Int);
+Int nano_attend(const AttentionJob*);
 }
 
 Int isa;
@@ -102,6 +104,28 @@ void run_experts(Activation activation, Int tokens) {
   report("experts", nano_experts(packed.data, packed.size, starts, 2, activation, kFloat32, x.data, tokens, hidden, ids.data(), weights.data, 2, out.data), out);
 }
 
+void run_attention(Int head_size, Int group, int32_t queries, Int dtype, bool is_plain) {
+  const Int heads = 2, block_tokens = 64, blocks = 10, element = size_of(Dtype(dtype)), row = head_size * element;
+  const Int head_bytes = block_tokens * (2 * head_size + 8);
+  const int32_t length = 520 + draw(100), starts[] = {0, queries}, table[] = {3, 1, 4, 0, 5, 9, 2, 6, 8, 7};
+  Buffer pages(blocks * heads * head_bytes), mean = floats(heads * head_size, kFloat32), balance = floats(heads * head_size, kFloat32);
+  Buffer keys = floats(length * heads * head_size, dtype), values = floats(length * heads * head_size, dtype);
+  Buffer x = floats(queries * heads * group * head_size, dtype), out(x.size), by_head = floats(heads * group, kFloat32);
+  memset(pages.data, 255, pages.size);
+  const auto as_floats = [](const Buffer& buffer) { return reinterpret_cast<const float*>(buffer.data); };
+  const Cache cache = {reinterpret_cast<uint8_t*>(pages.data), blocks, heads * head_bytes, heads, head_bytes, block_tokens,
+                       head_size, as_floats(mean), as_floats(balance), IsaId(isa)};
+  std::vector<Int> slots(length);
+  for (Int token = 0; token < length; token++) slots[token] = table[token / block_tokens] * block_tokens + token % block_tokens;
+  const StoreJob store = {cache, Dtype(dtype), {keys.data, heads * row, row}, {values.data, heads * row, row}, slots.data()};
+  report("cache", nano_store_in_cache(&store, length), pages);
+  const Int token_bytes = heads * group * row;
+  const float* extras = is_plain ? nullptr : as_floats(by_head);
+  const AttentionJob job = {cache, Dtype(dtype), {x.data, token_bytes, row}, {out.data, token_bytes, row}, queries, heads * group,
+                            1, starts, &length, table, blocks, blocks, is_plain ? 0 : 100, 0.002, is_plain ? 0.0 : 5.0, extras, extras};
+  report("attention", nano_attend(&job), out);
+}
+
 int main(int, char** arguments) {
   isa = atoi(arguments[1]);
   if (nano_support(isa) != kUsable) return puts("unsupported"), 0;
@@ -118,4 +142,10 @@ int main(int, char** arguments) {
   }
   for (Activation activation : {kSiluGate, kGeluGate, kGeluTanhGate, kReluSquared, kClampedGate})
     for (Int tokens : {1, 40}) run_experts(activation, tokens);
+  for (Int head_size : {32, 96, 128}) {
+    for (int32_t queries : {1, 2, 11}) {
+      threads = 1 + draw(3);
+      for (bool is_plain : {true, false}) run_attention(head_size, 1 + draw(4), queries, draw(3), is_plain);
+    }
+  }
 }

@@ -6,7 +6,7 @@
 #include <immintrin.h>
 #endif
 
-#include "nano.h"
+#include "cache.h"
 
 namespace nano {
 namespace {
@@ -70,7 +70,7 @@ struct Tiles {
 }  // namespace
 
 const Routines& routines(IsaId) {
-  static const Routines plain = {encode, multiply_with_tiles, mix, normalize};
+  static const Routines plain = {encode, multiply_with_tiles, mix, normalize, store_in_cache, attend, merge_partials};
   return plain;
 }
 

@@ -45,7 +45,7 @@ def measure_speed(
     revision: str | None = None,
     **engine: Any,
 ) -> SpeedReport:
-    """`options` are the serving options, and `engine` holds arguments for both engines."""
+    """`options` are for serving. `engine` holds arguments for both engines, but the baseline's cache is float."""
     source, progress = Checkpoint(model, revision), Progress(True)
     engine |= engine_size(workloads)
     with ExitStack() as stack:
@@ -53,6 +53,7 @@ def measure_speed(
         ours = MeasuredEngine(str(source.folder), quantization=QUANT_METHOD, hf_overrides={"nano": options}, **engine)
         engines = {QUANT_METHOD: stack.enter_context(ours)}
         baseline = source.folder
+        engine |= {"kv_cache_dtype": "auto"}
         if source.manifest.modules:  # no float weights are at hand, and speed does not depend on their values
             with writing_to_temporary_folder():
                 baseline = Path(stack.enter_context(tempfile.TemporaryDirectory()))

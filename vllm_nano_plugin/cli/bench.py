@@ -5,7 +5,7 @@ import typer
 from rich.filesize import decimal
 
 from ..errors import OptionError
-from .common import Activations, AsJson, Revision, TextField, print_json, print_table
+from .common import Activations, AsJson, KvCacheDtype, Revision, TextField, print_json, print_table
 
 if TYPE_CHECKING:
     from ..bench.drafting import DraftReport, DraftTrial
@@ -30,6 +30,7 @@ def bench(
     draft_length: Annotated[int | None, typer.Option(min=1, max=8, help="Try the head at this length alone.")] = None,
     temperature: Annotated[float, typer.Option(min=0, max=2, help="Of the answers to the prompts.")] = 0,
     activations: Activations = None,
+    kv_cache_dtype: KvCacheDtype = "auto",
     enforce_eager: Annotated[
         bool, typer.Option("--enforce-eager", help="Skip compilation, which takes minutes on a CPU.")
     ] = False,
@@ -40,6 +41,7 @@ def bench(
     from ..bench.workloads import Decode, Prefill, Workload
 
     options = {"activations": activations or "auto"}
+    engine = {"enforce_eager": enforce_eager, "kv_cache_dtype": kv_cache_dtype}
     if (draft or temperature) and not prompts:
         raise OptionError("--draft and --temperature need --prompts: acceptance depends on the text.")
     if prompts:
@@ -51,11 +53,11 @@ def bench(
             raise OptionError("--prompts measures one size of batch. Give --batch once.")
         traffic = Traffic(TextFile(prompts, text_field), max(num_prompts, size), size, temperature)
         lengths = [draft_length] if draft_length else range(1, max_draft_length + 1)
-        found = measure_drafting(model, draft, traffic, lengths, options, revision, enforce_eager=enforce_eager)
+        found = measure_drafting(model, draft, traffic, lengths, options, revision, **engine)
         (print_json if as_json else _print_drafting)(found)
         return
     workloads: list[Workload] = [*map(Decode, sorted(set(batch or (1, 16)))), Prefill(prefill)]
-    report = measure_speed(model, workloads, rounds, options, revision, enforce_eager=enforce_eager)
+    report = measure_speed(model, workloads, rounds, options, revision, **engine)
     (print_json if as_json else _print_speed)(report)
 
 

@@ -19,6 +19,9 @@ Copy = Annotated[
     typer.Option(metavar="PATTERN", help="Also copy these files or folders of the source, as in '*.png'; repeatable."),
 ]
 Activations = Annotated[Preset | None, typer.Option(case_sensitive=False, help="The serving option of this name.")]
+KvCacheDtype = Annotated[
+    Literal["auto", "int8_per_token_head"], typer.Option(case_sensitive=False, help="The engine's KV cache.")
+]
 Policy = Annotated[
     Literal["all", "full", "state_safe"] | None,
     typer.Option(case_sensitive=False, help="Every module; the MLPs and the head; or the last MLP and the head."),

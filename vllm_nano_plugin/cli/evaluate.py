@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from ..errors import OptionError
-from .common import Activations, AsJson, Policy, TextField, print_json, print_table
+from .common import Activations, AsJson, KvCacheDtype, Policy, TextField, print_json, print_table
 
 
 def evaluate(
@@ -30,6 +30,7 @@ def evaluate(
     ] = None,
     activations: Activations = None,
     policy: Policy = None,
+    kv_cache_dtype: KvCacheDtype = "auto",
     dtype: Annotated[
         Literal["float32", "float16", "bfloat16"] | None,
         typer.Option(help="The engine's dtype. [default: float32 for a CPU, else the model's]"),
@@ -47,14 +48,18 @@ def evaluate(
     given = {"activations": activations, "policy": policy, "as_device": as_device}
     options = {name: value for name, value in given.items() if value}
     engine = engine or as_device is not None
-    if (options or dtype) and not engine:
-        raise OptionError("--activations, --policy and --dtype are settings of the engine. Add --engine.")
+    if (options or dtype or kv_cache_dtype != "auto") and not engine:
+        raise OptionError(
+            "--activations, --policy, --kv-cache-dtype and --dtype are settings of the engine. Add --engine."
+        )
+    if as_device and kv_cache_dtype != "auto":
+        raise OptionError("--as-device does not simulate another device's KV cache. Leave one of the options out.")
     if report and report.suffix.lower() not in (".html", ".htm"):
         raise OptionError(f"--report: {report} is replaced by a web page, so its name must end in .html.")
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(sys.stderr))
         page = stack.enter_context(staged_file(report, [reference, candidate, text])) if report else None
-        start = _engine_starter(options, dtype or ("auto" if as_device else None)) if engine else None
+        start = _engine_starter(options, dtype or ("auto" if as_device else None), kv_cache_dtype) if engine else None
         result = evaluate_checkpoint(
             reference,
             candidate,
@@ -79,8 +84,9 @@ def evaluate(
         raise typer.Exit(1)
 
 
-def _engine_starter(options: dict[str, Any], dtype: str | None) -> Callable[[str, int], Any]:
+def _engine_starter(options: dict[str, Any], dtype: str | None, kv_cache_dtype: str) -> Callable[[str, int], Any]:
     from ..checkpoint.format.schema import QUANT_METHOD
     from ..serving.offline.engine import EngineScorer
 
-    return partial(EngineScorer, dtype=dtype, quantization=QUANT_METHOD, hf_overrides={"nano": options})
+    settings: dict[str, Any] = {"dtype": dtype, "kv_cache_dtype": kv_cache_dtype, "hf_overrides": {"nano": options}}
+    return partial(EngineScorer, quantization=QUANT_METHOD, **settings)

@@ -19,7 +19,7 @@ from ..numerics.rows import Rows
 from .ops import opaque
 from .recording import RECORDER
 
-_DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _ACTIVATIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3, "relu2_no_mul": 4, "swigluoai": 5}
 _HUGE_PAGE = 2 << 20
 _WHY_UNUSABLE = (  # in the order of `Support`, in nano.h
@@ -45,6 +45,8 @@ _CHECKED_SIGNATURES = {
     "nano_norm_encode": "iiiiiiidiiii",
     "nano_multiply": "iiiiiiiii",
     "nano_experts": "iiiiiiiiiiiii",
+    "nano_store_in_cache": "ii",
+    "nano_attend": "i",
 }
 
 
@@ -110,7 +112,7 @@ def pack(
         raise ValueError("nano_int8: the new rows have more bits than those that they replace. Restart the engine.")
     packed = mapped_bytes(size or needed)
     for (q, scale), bias, source, start in zip(matrices, biases, sources, starts, strict=True):
-        rows = _address(scale), _vector_address(bias, len(q), torch.float32)
+        rows = _address(scale), vector_address(bias, len(q), torch.float32)
         library().nano_pack(*source, *rows, isa, wide_quads(q.shape[1]), *static, rotates, packed.data_ptr() + start)
     return packed, starts
 
@@ -146,7 +148,7 @@ def _packed(matrix: torch.Tensor) -> tuple[int, int]:
     return _address(matrix), matrix.nbytes
 
 
-def _vector_address(vector: torch.Tensor | None, size: int, dtype: torch.dtype) -> int:
+def vector_address(vector: torch.Tensor | None, size: int, dtype: torch.dtype) -> int:
     if vector is None:
         return 0
     _require(vector.dtype is dtype and vector.numel() == size)
@@ -160,8 +162,8 @@ def cpu_linear(
     x = x.contiguous()
     (count, width), dtype = x.shape, x.dtype
     out = x.new_empty((count, rows))
-    bias_address = _vector_address(bias, rows, dtype)
-    tokens = _DTYPES[dtype], _address(x), count, width
+    bias_address = vector_address(bias, rows, dtype)
+    tokens = DTYPES[dtype], _address(x), count, width
     _run("nano_linear", *_packed(matrix), *tokens, gated, bias_address, out.data_ptr(), rows)
     return out
 
@@ -184,8 +186,8 @@ def cpu_norm_encode(
     x, residual = x.contiguous(), residual.contiguous()
     (count, width), dtype = x.shape, x.dtype
     tokens, total = x.new_empty((count, token_bytes), dtype=torch.int8), torch.empty_like(x)
-    source = (*_packed(matrix), _DTYPES[dtype], _address(x), count, width)
-    norm = (_vector_address(norm_weight, width, dtype), epsilon, _vector_address(residual, count * width, dtype))
+    source = (*_packed(matrix), DTYPES[dtype], _address(x), count, width)
+    norm = (vector_address(norm_weight, width, dtype), epsilon, vector_address(residual, count * width, dtype))
     _run("nano_norm_encode", *source, *norm, total.data_ptr(), tokens.data_ptr(), token_bytes)
     return tokens, total
 
@@ -196,8 +198,8 @@ def cpu_multiply(
 ) -> torch.Tensor:
     count, width = tokens.shape
     out = tokens.new_empty((count, rows), dtype=dtype)
-    source = (*_packed(matrix), _DTYPES[dtype], _vector_address(tokens, count * width, torch.int8), count, width)
-    _run("nano_multiply", *source, _vector_address(bias, rows, dtype), out.data_ptr(), rows)
+    source = (*_packed(matrix), DTYPES[dtype], vector_address(tokens, count * width, torch.int8), count, width)
+    _run("nano_multiply", *source, vector_address(bias, rows, dtype), out.data_ptr(), rows)
     return out
 
 
@@ -222,9 +224,9 @@ def cpu_experts(
     x, ids, weights = x.contiguous(), ids.int().contiguous(), weights.float().contiguous()
     (count, width), slots = x.shape, ids.shape[1]
     out = x.new_empty(x.shape)
-    experts = (*_packed(packed), _vector_address(starts, 2 * len(starts), torch.int64), len(starts))
-    routing = (_vector_address(ids, count * slots, torch.int32), _vector_address(weights, count * slots, torch.float32))
-    tokens = (_DTYPES[x.dtype], _address(x), count, width)
+    experts = (*_packed(packed), vector_address(starts, 2 * len(starts), torch.int64), len(starts))
+    routing = (vector_address(ids, count * slots, torch.int32), vector_address(weights, count * slots, torch.float32))
+    tokens = (DTYPES[x.dtype], _address(x), count, width)
     _run("nano_experts", *experts, _ACTIVATIONS[activation], *tokens, *routing, slots, out.data_ptr())
     return out
 
@@ -246,7 +248,7 @@ def cpu_norm(
     is_in_place = x.ndim == 3 and x.stride()[1:] == (width, 1)
     heads = x if is_in_place else x.contiguous().view(-1, 1, width)
     _require(heads.is_cpu)
-    source = _DTYPES[dtype], heads.data_ptr(), len(heads), heads.stride(0), heads.shape[1], width
-    norm = _vector_address(norm_weight, width, dtype), epsilon, _vector_address(residual, x.numel(), dtype)
+    source = DTYPES[dtype], heads.data_ptr(), len(heads), heads.stride(0), heads.shape[1], width
+    norm = vector_address(norm_weight, width, dtype), epsilon, vector_address(residual, x.numel(), dtype)
     _run("nano_norm", isa, *source, *norm, total.data_ptr(), out.data_ptr())
     return out, total

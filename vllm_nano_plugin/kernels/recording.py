@@ -76,7 +76,7 @@ class Recorder(TorchDispatchMode):
         """One of ours, which may take addresses, since it reports its native calls."""
         self.is_in_own_operator = True
         try:
-            self._sign(function.__name__, arguments)
+            self._sign(function.__name__, tree_leaves(arguments))
             return function(*arguments)
         finally:
             self.is_in_own_operator = False

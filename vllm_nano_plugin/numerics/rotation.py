@@ -14,11 +14,11 @@ def can_rotate(*widths: int) -> bool:
     return all(width % BLOCK == 0 for width in widths)
 
 
-def hadamard(dtype: torch.dtype = torch.float32, device: torch.device | None = None) -> torch.Tensor:
+def hadamard(dtype: torch.dtype = torch.float32, device: torch.device | None = None, size: int = BLOCK) -> torch.Tensor:
     """Sylvester's matrix, orthonormal. It is symmetric, and so its own inverse."""
     pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]], dtype=torch.float32, device="cpu")
-    signs = reduce(torch.kron, [pair] * (BLOCK.bit_length() - 1))
-    return (signs / BLOCK**0.5).to(device, dtype)
+    signs = reduce(torch.kron, [pair] * (size.bit_length() - 1))
+    return (signs / size**0.5).to(device, dtype)
 
 
 _HADAMARD = hadamard()

@@ -49,6 +49,12 @@ ASCEND_PROPOSER = Patch(
     releases=WITH_V1_RUNNER,
     device="npu",
 )
+ATTENTION_BACKEND = Patch(
+    "vllm.model_executor.layers.attention.attention:get_attn_backend",
+    "call",
+    reason="An int8 KV cache needs our attention, and a registered back end would replace vLLM's for every model.",
+    exit="A way for a quantization method to choose a layer's attention back end.",
+)
 RELOAD_MODE = Patch(
     "vllm.envs:VLLM_RELOAD_MODE",
     "call",

@@ -44,11 +44,11 @@ def is_target(policy: str, name: str, last_layer: int | None, lm_head: str | Non
     return is_feed_forward and (policy == "full" or layer == last_layer)
 
 
-def keeps_exact_caches(manifest: Manifest) -> bool:
-    """Whether it is within `full` or `state_safe`, whose caches are the float model's until the first int8 MLP."""
+def is_within(policy: str, manifest: Manifest) -> bool:
+    """Whether every int8 module is one that `policy` would choose."""
     architecture, modules = manifest.architecture, manifest.without_draft_head().modules
     names = {split_module(module)[0] if architecture.is_expert(module) else module for module in modules}
-    return all(is_target("full", name, architecture.layers - 1, architecture.lm_head) for name in names)
+    return all(is_target(policy, name, architecture.layers - 1, architecture.lm_head) for name in names)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#include "nano.h"
+#include "cache.h"
 
 NANO_TARGET("avx2,f16c,avx512f,avx512bw,avx512vl,avx512dq")
 namespace nano {
@@ -29,7 +29,7 @@ struct Isa {
 
 }  // namespace
 
-const Routines kAvx512Routines = {encode, multiply, mix, normalize};
+const Routines kAvx512Routines = {encode, multiply, mix, normalize, store_in_cache, attend, merge_partials};
 
 }  // namespace nano
 NANO_TARGET_END

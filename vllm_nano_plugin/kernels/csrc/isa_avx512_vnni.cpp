@@ -2,7 +2,7 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#include "nano.h"
+#include "cache.h"
 
 NANO_TARGET("avx2,f16c,avx512f,avx512bw,avx512vl,avx512dq,avx512vnni")
 namespace nano {
@@ -56,8 +56,8 @@ constexpr auto multiply_with_tiles = nullptr;
 
 }  // namespace
 
-const Routines kAvx512VnniRoutines = {encode, multiply, mix, normalize};
-const Routines kAmxRoutines = {encode, multiply_with_tiles, mix, normalize};
+const Routines kAvx512VnniRoutines = {encode, multiply, mix, normalize, store_in_cache, attend, merge_partials};
+const Routines kAmxRoutines = {encode, multiply_with_tiles, mix, normalize, store_in_cache, attend, merge_partials};
 
 }  // namespace nano
 NANO_TARGET_END

@@ -2,7 +2,7 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#include "nano.h"
+#include "cache.h"
 
 #if __GNUC__ >= 11 || __clang_major__ >= 12  // older assemblers lack the VEX form of the instruction
 NANO_TARGET("avx2,f16c")
@@ -28,7 +28,7 @@ struct Isa {
 
 }  // namespace
 
-const Routines kAvxVnniRoutines = {encode, multiply, mix, normalize};
+const Routines kAvxVnniRoutines = {encode, multiply, mix, normalize, store_in_cache, attend, merge_partials};
 
 }  // namespace nano
 NANO_TARGET_END

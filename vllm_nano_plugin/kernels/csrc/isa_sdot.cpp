@@ -1,6 +1,6 @@
 // Arm's signed byte dot product: Neoverse, Graviton 2, Kunpeng 920 and later.
 #if defined(__aarch64__)
-#include "nano.h"
+#include "cache.h"
 
 NANO_TARGET("arch=armv8.2-a+dotprod")
 namespace nano {
@@ -26,7 +26,7 @@ struct Isa {
 
 }  // namespace
 
-const Routines kSdotRoutines = {encode, multiply, mix, normalize};
+const Routines kSdotRoutines = {encode, multiply, mix, normalize, store_in_cache, attend, merge_partials};
 
 }  // namespace nano
 NANO_TARGET_END

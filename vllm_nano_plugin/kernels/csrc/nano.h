@@ -177,12 +177,20 @@ struct Range {
   int64_t begin, end;
 };
 
+struct StoreJob;  // these four are in cache.h
+struct AttentionJob;
+struct AttentionTask;
+struct Partial;
+
 // What each instruction set compiles.
 struct Routines {
   void (*encode)(const EncodeJob&, Range tokens);
   void (*multiply)(const MultiplyJob&, Range tokens, Range strips);
   void (*mix)(const MixJob&, Range tokens);
   void (*normalize)(const NormJob&, Range rows);
+  void (*store_in_cache)(const StoreJob&, Range rows);
+  void (*attend)(const AttentionJob&, const AttentionTask&, Partial* partials);
+  void (*merge_partials)(const AttentionJob&, const AttentionTask&, const Partial* partials);
 };
 extern const Routines kAvx2Routines, kAvxVnniRoutines, kAvx512VnniRoutines, kAvx512Routines, kAmxRoutines, kSdotRoutines;
 

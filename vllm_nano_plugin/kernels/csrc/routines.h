@@ -4,3 +4,4 @@
 #include "encode.h"
 #include "multiply.h"
 #include "mix.h"
+#include "attend.h"

@@ -11,7 +11,7 @@ from vllm.distributed import get_pp_group
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
 from ... import __version__
-from ...checkpoint.format.policy import keeps_exact_caches
+from ...checkpoint.format.policy import is_within
 from ...checkpoint.format.schema import PACKED_BITS
 from ...errors import CheckpointError, OptionError
 from .. import compat
@@ -21,6 +21,7 @@ from ..cpu.norms import use_native_norms
 from ..cpu.replay.replayer import Replayer
 from ..cpu.replay.rule import why_no_replay
 from ..fusion import describe_fusion, fuse_layers
+from ..kv_cache.refusals import has_int8_cache, refusal
 from ..layers.linear import NanoLinearMethod
 from ..quantization.config import NanoConfig
 from ..quantization.placement import Placement
@@ -79,7 +80,8 @@ def finish_model(model: Any, vllm_config: Any, model_config: Any) -> None:
 
 def _shorten_cpu_steps(model: Any, placement: Placement, vllm_config: Any, model_config: Any) -> None:
     is_compiled = vllm_config.compilation_config.mode  # the compiler fuses norms by itself
-    if not (is_compiled or keeps_exact_caches(placement.plan.served)):  # our norms round otherwise than vLLM's
+    keeps_exact_caches = is_within("full", placement.plan.served)  # until its first int8 MLP
+    if not (is_compiled or keeps_exact_caches):  # our norms round otherwise than vLLM's
         use_native_norms(model, [match.layer.quant_method.kernel for match in placement.matches])
     if reason := why_no_replay(vllm_config, model_config):
         compat.logger.info("nano_int8: steps are not replayed, since %s", reason)
@@ -94,6 +96,8 @@ def _reads_rows_of_head(hf_config: Any) -> bool:
 def _check_settings(vllm_config: Any, plan: Plan, is_pooling: bool) -> None:
     if not is_pooling:
         plan.served.architecture.require_lm_head(plan.model_name, "generating text, unlike --runner pooling,")
+    if has_int8_cache(vllm_config) and plan.served.modules and is_within("state_safe", plan.served):
+        raise refusal("with the policy state_safe, which promises the float model's cache bit for bit")
     if plan.served.info.smoothed and vllm_config.lora_config:
         raise OptionError(
             f"{plan.model_name} is smoothed, so adapters trained on its source model would be silently wrong. "

@@ -7,6 +7,7 @@ from ...checkpoint.format.schema import QUANT_METHOD
 from ...errors import OptionError
 from .. import compat, roles
 from ..cpu.replay.rule import why_no_replay
+from ..kv_cache.refusals import check_int8_cache, has_int8_cache
 from ..options import DRAFTING_OPTIONS, OPTIONS_KEY, read_options
 from ..patch import require_installed
 from ..spec_decode.methods import choose_speculator
@@ -26,6 +27,8 @@ def configuring_nano_engines(complete: Callable[[Any], None]) -> Callable[[Any],
         require_installed()
         if vllm_config.speculative_config:
             check_drafting(vllm_config)
+        if has_int8_cache(vllm_config):
+            check_int8_cache(vllm_config)
         _set_defaults(vllm_config)
         complete(vllm_config)
         _check_loading(vllm_config)

@@ -6,11 +6,13 @@ import torch
 
 from ...errors import OptionError
 from .. import compat, roles
+from ..kv_cache.balance import balance_keys, require_our_attention
+from ..kv_cache.refusals import has_int8_cache
 from ..patch import require_installed
 from ..weights.reloading import reloading_from
 from .model_loader import loading_through_us
 from .states import StateRecorder
-from .tuning import start_overrides, step_overrides, tune_runner
+from .tuning import load_overrides, start_overrides, step_overrides, tune_runner
 
 if TYPE_CHECKING:
     PlatformWorker = Any
@@ -20,6 +22,7 @@ else:
 
 class NanoWorker(PlatformWorker):
     _state_recorder: StateRecorder | None = None
+    _has_stale_balance = False
 
     def init_device(self) -> None:
         with start_overrides(self.vllm_config):  # the model runner is made here
@@ -28,8 +31,11 @@ class NanoWorker(PlatformWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         require_installed()
         self._step_overrides = step_overrides(self.vllm_config)
-        with loading_through_us(self.vllm_config) as self._models:
+        with loading_through_us(self.vllm_config) as self._models, load_overrides(self.vllm_config):
             super().load_model(*args, **kwargs)
+        if has_int8_cache(self.vllm_config):
+            require_our_attention(self.vllm_config)
+            balance_keys(self.model_runner)
         self._has_our_draft_head = roles.uses_our_draft_head(self.vllm_config)
         self._trim_drafts = tune_runner(self.model_runner, self._models)
         if self.rank == 0:
@@ -44,6 +50,9 @@ class NanoWorker(PlatformWorker):
             return super().compile_or_warm_up_model()
 
     def execute_model(self, scheduler_output: Any) -> Any:
+        if self._has_stale_balance:  # only now is an update sure to be whole
+            balance_keys(self.model_runner)
+            self._has_stale_balance = False
         with self._step_overrides:
             output = super().execute_model(scheduler_output)
         if self._state_recorder and scheduler_output.total_num_scheduled_tokens:
@@ -71,6 +80,7 @@ class NanoWorker(PlatformWorker):
     def take_weights_changed(self) -> bool:
         loader = self._models.target.load_weights
         has_changed, loader.has_changed = loader.has_changed, False
+        self._has_stale_balance |= has_changed and has_int8_cache(self.vllm_config)
         return has_changed
 
     def save_sharded_state(self, *args: Any, **kwargs: Any) -> None:

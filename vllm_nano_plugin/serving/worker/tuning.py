@@ -11,6 +11,8 @@ from ..cpu.attention import keeping_short_contexts_whole
 from ..cpu.replay.replayer import Replayer
 from ..cpu.replay.rule import why_no_replay
 from ..cpu.sampling import sparing_generators, use_quick_sampling
+from ..kv_cache.refusals import has_int8_cache
+from ..kv_cache.selection import choosing_int8_backends
 from ..patch import Overrides, Patch, Wrap
 from ..spec_decode.delta_nets import padding_drafts
 from ..spec_decode.gating import why_not_gated
@@ -24,6 +26,10 @@ def start_overrides(vllm_config: Any) -> Overrides:
     from ..spec_decode.v1.ascend import AscendLookupProposer
 
     return Overrides([(patches.ASCEND_PROPOSER, lambda _: AscendLookupProposer)])
+
+
+def load_overrides(vllm_config: Any) -> Overrides:
+    return Overrides([(patches.ATTENTION_BACKEND, choosing_int8_backends)] if has_int8_cache(vllm_config) else [])
 
 
 def step_overrides(vllm_config: Any) -> Overrides:

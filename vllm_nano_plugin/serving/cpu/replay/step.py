@@ -10,7 +10,7 @@ import torch
 MAX_TOKENS = 64  # beyond this, Python is a small part of a step
 MAX_TOKENS_A_REQUEST = 8  # a token and its drafts. Prompts seldom come twice in one length
 
-_METADATA_CLASS = "CPUAttentionMetadata"
+_METADATA_CLASSES = ("CPUAttentionMetadata", "Int8AttentionMetadata")
 # Attention is handed each step's own of these, so that steps with as many tokens share a recording, whatever their
 # number of requests. The last also holds pointers into itself.
 _HANDED_OVER = ("query_start_loc", "seq_lens", "block_table", "scheduler_metadata")
@@ -46,7 +46,7 @@ class Step:
         for slots in self._slot_mappings().values():
             self._add("slot_mapping", slots)
         for group in self._groups:
-            if type(group).__name__ != _METADATA_CLASS:
+            if type(group).__name__ not in _METADATA_CLASSES:
                 raise UnknownStep(f"a layer uses {type(group).__name__}")
             for name, value in vars(group).items():
                 self._add(name, value)

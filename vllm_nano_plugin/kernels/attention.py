@@ -1,0 +1,153 @@
+"""Attention over an int8 KV cache on a CPU. csrc/cache.h has the layout, and the structures that these mirror."""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import c_double, c_int64, c_void_p
+from functools import wraps
+from typing import Any, NamedTuple
+
+import torch
+
+from . import native
+from .recording import RECORDER
+
+TILE_WIDTH, LARGEST_HEAD = 32, 512  # a block's tokens and a head's columns are multiples of the first
+STEP_BYTES = 8  # for each token and head: the steps of its key and its value
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class _Cache(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "bytes"),
+        *_fields(c_int64, "blocks block_stride heads head_stride block_tokens head_size"),
+        *_fields(c_void_p, "key_mean balance"),
+        *_fields(c_int64, "isa"),
+    )
+
+
+class _Heads(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "start"), *_fields(c_int64, "token_stride head_stride"))
+
+
+class _StoreJob(ctypes.Structure):
+    _fields_ = (("cache", _Cache), ("dtype", c_int64), *_fields(_Heads, "keys values"), ("slots", c_void_p))
+
+
+class _AttentionJob(ctypes.Structure):
+    _fields_ = (
+        ("cache", _Cache),
+        ("dtype", c_int64),
+        *_fields(_Heads, "queries out"),
+        *_fields(c_int64, "tokens query_heads requests"),
+        *_fields(c_void_p, "query_starts context_lengths block_table"),
+        *_fields(c_int64, "table_width table_stride window"),
+        *_fields(c_double, "scale soft_cap"),
+        *_fields(c_void_p, "alibi_slopes sinks"),
+    )
+
+
+class Cache(NamedTuple):
+    """One layer's."""
+
+    pages: torch.Tensor  # int8 [blocks, heads, tokens of a block, 2 * head size + STEP_BYTES]
+    key_mean: torch.Tensor  # float32 [heads, head size], which is taken out of the keys
+    balance: torch.Tensor  # the same. It divides the keys and multiplies the queries
+    isa: int
+
+
+class Requests(NamedTuple):
+    """As vLLM describes a step, in int32. A request's queries are the last tokens of its context."""
+
+    query_starts: torch.Tensor
+    context_lengths: torch.Tensor
+    block_table: torch.Tensor
+
+
+class Scoring(NamedTuple):
+    scale: float
+    window: int = 0  # how many tokens a query sees, itself included; 0 for all
+    soft_cap: float = 0.0
+    alibi_slopes: torch.Tensor | None = None  # float32, for each query head
+    sinks: torch.Tensor | None = None  # the same: a score that takes its share of the softmax, and has no value
+
+
+def _require(holds: object) -> None:
+    if not holds:
+        raise ValueError("nano_int8: an input's shape or dtype does not match the int8 KV cache")
+
+
+def _cache(cache: Cache) -> _Cache:
+    pages, (heads, head_size) = cache.pages, cache.key_mean.shape
+    blocks, _, block_tokens, token_bytes = pages.shape
+    _require(pages.is_cpu and pages.itemsize == 1 and pages.stride()[2:] == (token_bytes, 1))
+    _require((pages.shape[1], token_bytes) == (heads, 2 * head_size + STEP_BYTES))
+    vectors = (_floats(vector, heads * head_size) for vector in (cache.key_mean, cache.balance))
+    sizes = blocks, pages.stride(0), heads, pages.stride(1), block_tokens, head_size
+    return _Cache(pages.data_ptr(), *sizes, *vectors, cache.isa)
+
+
+def _floats(vector: torch.Tensor | None, size: int) -> int:
+    return native.vector_address(vector, size, torch.float32)
+
+
+def _heads(x: torch.Tensor, like: torch.Tensor, head_size: int) -> _Heads:
+    _require(
+        x.is_cpu and (x.shape, x.dtype) == (like.shape, like.dtype) and (x.shape[2], x.stride(2)) == (head_size, 1)
+    )
+    return _Heads(x.data_ptr(), x.stride(0) * x.itemsize, x.stride(1) * x.itemsize)
+
+
+def _recorded(prepare: Callable[..., Callable[[], None]]) -> Callable[..., None]:
+    """Runs the call that `prepare` returns, and adds it to the step that is being recorded, if one is."""
+
+    @wraps(prepare)
+    def run(*arguments: Any) -> None:
+        recorder = RECORDER.get()
+        if recorder is None:
+            return prepare(*arguments)()
+        call = recorder.run_own_operator(prepare, arguments)
+        recorder.run_own_operator(call, ())
+        recorder.recording.calls.append(call)
+
+    return run
+
+
+@_recorded
+def store_in_cache(cache: Cache, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor) -> Callable[[], None]:
+    """`keys` and `values` are [tokens, heads, head size]. Tokens past the slots, or in slot -1, are padding."""
+    layout, tokens = _cache(cache), len(slots)
+    _require(keys.shape[1] == layout.heads and tokens <= len(keys))
+    sources = (_heads(x, keys, layout.head_size) for x in (keys, values))
+    job = _StoreJob(layout, native.DTYPES[keys.dtype], *sources, native.vector_address(slots, tokens, torch.int64))
+
+    def store() -> None:
+        native.library().nano_store_in_cache(ctypes.addressof(job), tokens)
+
+    return store
+
+
+@_recorded
+def attend(
+    cache: Cache, queries: torch.Tensor, requests: Requests, scoring: Scoring, out: torch.Tensor
+) -> Callable[[], None]:
+    """Causal attention of `queries`, [tokens, heads, head size], whose own keys and values are in the cache."""
+    layout, (tokens, query_heads, _) = _cache(cache), queries.shape
+    job = _AttentionJob(layout, native.DTYPES[queries.dtype], tokens=tokens, query_heads=query_heads)
+    job.queries, job.out = (_heads(x, queries, layout.head_size) for x in (queries, out))
+    job.window, job.scale, job.soft_cap = scoring.window, scoring.scale, scoring.soft_cap
+    job.alibi_slopes, job.sinks = _floats(scoring.alibi_slopes, query_heads), _floats(scoring.sinks, query_heads)
+    starts, lengths, table = requests
+
+    def attend_to_requests() -> None:
+        """A replay points those three at its own step's, so they are read anew."""
+        count = job.requests = len(lengths)
+        job.query_starts = native.vector_address(starts, count + 1, torch.int32)
+        job.context_lengths = native.vector_address(lengths, count, torch.int32)
+        _require(table.is_cpu and table.dtype == torch.int32 and len(table) >= count and table.stride(1) == 1)
+        job.block_table, job.table_width, job.table_stride = table.data_ptr(), table.shape[1], table.stride(0)
+        native.library().nano_attend(ctypes.addressof(job))
+
+    return attend_to_requests

@@ -1,0 +1,101 @@
+// The C entry points of the int8 KV cache, and how attention is shared between threads.
+// Each returns 0, before it writes anything, if a slot or a block lies outside the cache.
+#include <atomic>
+
+#include "cache.h"
+
+namespace nano {
+namespace {
+
+constexpr int64_t kTasksAThread = 2;  // with fewer, contexts are shared too
+
+bool is_usable(const Cache& cache) {
+  const bool has_whole_tiles = cache.block_tokens > 0 && cache.block_tokens % kTileWidth == 0;
+  return has_whole_tiles && cache.head_size > 0 && cache.head_size % kTileWidth == 0 && cache.head_size <= kLargestHead;
+}
+
+bool lies_in_cache(const AttentionJob& job, int64_t request) {
+  const int64_t first = job.query_starts[request], end = job.query_starts[request + 1], length = job.context_lengths[request];
+  if (first == end) return true;
+  const int64_t blocks = round_up(length, job.cache.block_tokens) / job.cache.block_tokens;
+  if (first < 0 || first > end || end > job.tokens || end - first > length || blocks > job.table_width) return false;
+  const int32_t* table = job.block_table + request * job.table_stride;
+  const int64_t first_block = visible_tokens(job, request, 0).begin / job.cache.block_tokens;
+  return std::all_of(table + first_block, table + blocks, [&](int32_t block) { return 0 <= block && block < job.cache.blocks; });
+}
+
+// A request's later rows come first: they take longest, so the threads then end together.
+std::vector<AttentionTask> list_tasks(const AttentionJob& job) {
+  std::vector<AttentionTask> tasks;
+  for (int64_t request = 0; request < job.requests; request++) {
+    const int64_t rows = (job.query_starts[request + 1] - job.query_starts[request]) * job.group();
+    for (int64_t head = 0; head < job.cache.heads; head++) {
+      for (int64_t end = rows; end > 0; end -= kTaskRows) {
+        const int64_t begin = std::max<int64_t>(0, end - kTaskRows);
+        const Range tokens = {visible_tokens(job, request, begin).begin, visible_tokens(job, request, end - 1).end};
+        const Range segments = {tokens.begin / kSegmentTokens, round_up(tokens.end, kSegmentTokens) / kSegmentTokens};
+        tasks.push_back({request, head, {begin, end}, segments});
+      }
+    }
+  }
+  return tasks;
+}
+
+// Calls function(index) for each, from whichever thread is free.
+template <class Function>
+void in_turn(int64_t count, Function function) {
+  std::atomic<int64_t> next = 0;
+  parallel_for(std::min(count, thread_count()), 1, [&](int64_t, int64_t) {
+    for (int64_t index = next++; index < count; index = next++) function(index);
+  });
+}
+
+void attend_by_segments(const AttentionJob& job, const std::vector<AttentionTask>& tasks) {
+  std::vector<AttentionTask> parts;
+  std::vector<int64_t> part_starts, task_starts;  // in `partials`
+  int64_t needed = 0;
+  for (const AttentionTask& task : tasks) {
+    task_starts.push_back(needed);
+    for (int64_t segment = task.segments.begin; segment < task.segments.end; segment++) {
+      parts.push_back({task.request, task.head, task.rows, {segment, segment + 1}});
+      part_starts.push_back(needed);
+      needed += task.rows.end - task.rows.begin;
+    }
+  }
+  static thread_local std::vector<Partial> memory;
+  memory.resize(std::max<size_t>(memory.size(), needed));
+  Partial* partials = memory.data();
+  const Routines& own = routines(job.cache.isa);
+  in_turn(parts.size(), [&](int64_t index) { own.attend(job, parts[index], partials + part_starts[index]); });
+  in_turn(tasks.size(), [&](int64_t index) { own.merge_partials(job, tasks[index], partials + task_starts[index]); });
+}
+
+}  // namespace
+
+NANO_API int64_t nano_store_in_cache(const StoreJob* job, int64_t tokens) try {
+  const Cache& cache = job->cache;
+  const auto is_inside = [&](int64_t slot) { return slot < cache.blocks * cache.block_tokens; };
+  if (!is_usable(cache) || !std::all_of(job->slots, job->slots + tokens, is_inside)) return 0;
+  parallel_for(tokens * cache.heads, 1 + kGrainValues / cache.head_size,
+               [&](int64_t begin, int64_t end) { routines(cache.isa).store_in_cache(*job, {begin, end}); });
+  return 1;
+} catch (const std::bad_alloc&) {
+  return kOutOfMemory;
+}
+
+NANO_API int64_t nano_attend(const AttentionJob* job) try {
+  if (!is_usable(job->cache) || job->group() < 1 || job->query_heads % job->cache.heads) return 0;
+  for (int64_t request = 0; request < job->requests; request++)
+    if (!lies_in_cache(*job, request)) return 0;
+  const std::vector<AttentionTask> tasks = list_tasks(*job);
+  const auto is_long = [](const AttentionTask& task) { return task.segments.end - task.segments.begin > 1; };
+  if (static_cast<int64_t>(tasks.size()) < kTasksAThread * thread_count() && std::any_of(tasks.begin(), tasks.end(), is_long))
+    attend_by_segments(*job, tasks);
+  else
+    in_turn(tasks.size(), [&](int64_t index) { routines(job->cache.isa).attend(*job, tasks[index], nullptr); });
+  return 1;
+} catch (const std::bad_alloc&) {
+  return kOutOfMemory;
+}
+
+}  // namespace nano

@@ -1,0 +1,142 @@
+"""vLLM's attention back end for our CPU kernel. Prompts read the rounded cache too, so a prefix hit changes nothing."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+from vllm.v1.attention.backend import AttentionImpl, AttentionMetadataBuilder, MultipleOf
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+from ...kernels import attention
+from ...kernels.attention import LARGEST_HEAD, STEP_BYTES, TILE_WIDTH, Cache, Requests, Scoring
+from ...kernels.base import LayerConfig
+from ...kernels.cpu import NativeKernel
+from ...kernels.selection import CPU_KERNELS, choose_kernel
+from . import INT8_CACHE
+from .balance import BalancedKeys
+from .refusals import refusal
+
+
+@dataclass
+class Int8AttentionMetadata:
+    """Its fields have vLLM's names, which drafters and replay know."""
+
+    num_actual_tokens: int
+    max_query_len: int
+    query_start_loc: torch.Tensor
+    max_seq_len: int
+    seq_lens: torch.Tensor
+    block_table: torch.Tensor
+    slot_mapping: torch.Tensor
+
+
+class Int8MetadataBuilder(AttentionMetadataBuilder):
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        if kv_cache_spec.block_size % TILE_WIDTH:
+            raise refusal(f"with a --block-size that {TILE_WIDTH} does not divide")
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
+        step = common_attn_metadata
+        if step.causal is not True:
+            raise refusal("with attention that is not causal")
+        return Int8AttentionMetadata(
+            step.num_actual_tokens,
+            step.max_query_len,
+            step.query_start_loc,
+            step.max_seq_len,
+            step.seq_lens,
+            step.block_table_tensor,
+            step.slot_mapping,
+        )
+
+
+class Int8Attention(BalancedKeys, AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        logits_soft_cap: float | None = None,
+        attn_type: str = "decoder",
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
+    ) -> None:
+        if head_size % TILE_WIDTH or head_size > LARGEST_HEAD:
+            raise refusal(f"on a CPU with heads of {head_size}, but only multiples of {TILE_WIDTH} to {LARGEST_HEAD}")
+        self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, scale
+        self.kv_cache_dtype, self.kv_sharing_target_layer_name = kv_cache_dtype, kv_sharing_target_layer_name
+        slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
+        self._scoring = Scoring(float(scale), sliding_window or 0, float(logits_soft_cap or 0), slopes)
+        self._sinks, self._isa = sinks, _instruction_set()
+        self.make_balance()
+
+    def do_kv_cache_update(
+        self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
+    ) -> None:
+        attention.store_in_cache(self._cache(kv_cache), key, value, slot_mapping)
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: Int8AttentionMetadata | None,
+        output: torch.Tensor,
+        **fused_output_scales: None,
+    ) -> torch.Tensor:
+        if attn_metadata is None:
+            return self.without_a_cache(query, key, value, output)
+        requests = Requests(attn_metadata.query_start_loc, attn_metadata.seq_lens, attn_metadata.block_table)
+        scoring = self._scoring if self._sinks is None else self._scoring._replace(sinks=self._sinks.float())
+        attention.attend(self._cache(kv_cache), query, requests, scoring, output)
+        return output
+
+    def _cache(self, pages: torch.Tensor) -> Cache:
+        return Cache(pages, self.key_mean, self.balance, self._isa)
+
+
+def _instruction_set() -> int:
+    kernel, why = choose_kernel(LayerConfig(TILE_WIDTH, TILE_WIDTH, torch.float32, "cpu", "dynamic"), CPU_KERNELS)
+    if not isinstance(kernel, NativeKernel):
+        raise refusal(f"without our CPU kernels ({why})")
+    return kernel.isa
+
+
+class Int8CpuBackend(CPUAttentionBackend):
+    forward_includes_kv_cache_update = False
+    supported_kv_cache_dtypes: ClassVar[list[Any]] = [INT8_CACHE]
+
+    @staticmethod
+    def get_impl_cls() -> Any:
+        return Int8Attention
+
+    @staticmethod
+    def get_builder_cls() -> Any:
+        return Int8MetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+        return [MultipleOf(TILE_WIDTH)]
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return False
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        if spec.head_size_v != spec.head_size:
+            raise refusal("on a CPU with keys and values of different sizes")
+        # vLLM also asks what a page of the layers that it keeps in float would take.
+        return replace(spec, state_content_bytes=2 * spec.head_size + STEP_BYTES) if spec.dtype.itemsize == 1 else spec
+
+    @staticmethod
+    def get_kv_cache_shape(num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, **_: Any) -> Any:
+        """vLLM 0.23 asks this in the place of `customize_spec`."""
+        return num_blocks, num_kv_heads, block_size, 2 * head_size + STEP_BYTES
