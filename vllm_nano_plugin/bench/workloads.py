@@ -22,6 +22,7 @@ def _random_prompt(llm: Any, tokens: int, seed: int) -> dict[str, list[int]]:
 class Decode:
     batch: int
     steps: int = 16
+    prompt_tokens: int = DECODE_PROMPT_TOKENS
 
     @property
     def name(self) -> str:
@@ -29,12 +30,12 @@ class Decode:
 
     @property
     def tokens(self) -> int:
-        return DECODE_PROMPT_TOKENS + self.steps + 1
+        return self.prompt_tokens + self.steps + 1
 
     def __call__(self, llm: Any) -> float:
         engine = llm.llm_engine
         for seed in range(self.batch):
-            prompt = _random_prompt(llm, DECODE_PROMPT_TOKENS, seed)
+            prompt = _random_prompt(llm, self.prompt_tokens, seed)
             engine.add_request(uuid4().hex, prompt, sampling(self.steps + 1, ignore_eos=True))
         # The clock starts once every prompt has been read.
         made: dict[str, int] = {}
