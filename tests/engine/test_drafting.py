@@ -61,7 +61,7 @@ def test_greedy_output_is_unchanged_with_chunks_mixed_lengths_and_cached_prefixe
     with engine(target, FIXED_LENGTH | options, **settings, **drafting(head)) as llm:
         assert greedy(llm, prompts) == expected and greedy(llm, prompts) == expected
         assert acceptance(llm)[0] > 0.6 and acceptance(llm)[2] > 0.3
-    with engine(target, **settings, **drafting(head)) as llm:
+    with engine(target, options, **settings, **drafting(head)) as llm:
         assert greedy(llm, prompts) == expected and greedy(llm, prompts) == expected
         assert acceptance(llm)[0] > 0.5
 

@@ -32,7 +32,6 @@ def saved(model, path):
         ("gpt2", {}),
         ("gemma2", {"sliding_window": 8, "attn_logit_softcapping": 2.0}),
         ("gemma3", {}),  # in a wrapper with a tower
-        ("lfm2", {}),  # a hybrid
         pytest.param("bloom", {}, id="alibi"),
         pytest.param("gpt_oss", {}, id="sinks"),
         pytest.param("llama", {}, marks=pytest.mark.slow),  # the Transformers back end, from 0.35
@@ -44,6 +43,11 @@ def test_it_gives_the_float_caches_answers(family, sizes, tmp_path):
     settings = {"language_model_only": True} if family == "gemma3" else {}
     served = served_logprobs(tmp_path / "nano", **INT8 | settings)
     assert 1e-6 < mean_kl(logprobs(load_model(tmp_path / "nano")), served) < MAX_KL
+
+
+def test_a_hybrid_gives_its_float_caches_answers(tmp_path):
+    source, settings = saved_type("lfm2", tmp_path / "float")[1], {"quantization": "nano_int8"}
+    assert 1e-6 < mean_kl(served_logprobs(source, **settings), served_logprobs(source, **INT8 | settings)) < MAX_KL
 
 
 def with_large_key_channels():

@@ -10,11 +10,11 @@ from vllm_nano_plugin.cli import app
 from ..support.engine import served_logprobs
 from ..support.experts import saved_mixture
 from ..support.kernels import rounded
-from ..support.models import ROTATABLE, Folder, encode, logprobs, mean_kl, tiny_model, with_large_column, with_tokenizer
+from ..support.models import ROTATABLE, Folder, encode, logprobs, mean_kl, tiny_model, with_tokenizer
 
 
-def test_a_smoothed_model_gets_ascends_fused_norm_and_its_second_terms(tmp_path, nano_log):
-    model = with_large_column(tiny_model())  # 64 does not divide the width of `down_proj`, so it is weight-only
+def test_a_smoothed_model_gets_ascends_fused_norm_and_its_rounding(tmp_path, nano_log):
+    model = tiny_model()  # 64 does not divide the width of `down_proj`, so it is weight-only
     folder = encode(model, {"o_proj": "float"})
     folder.config["quantization_config"] |= {"smoothed": True, "format_version": 2}
     served = served_logprobs(folder.save(tmp_path / "nano"), nano={"as_device": "ascend"})

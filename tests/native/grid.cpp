@@ -145,7 +145,8 @@ int main(int, char** arguments) {
   for (Int head_size : {32, 96, 128}) {
     for (int32_t queries : {1, 2, 11}) {
       threads = 1 + draw(3);
-      for (bool is_plain : {true, false}) run_attention(head_size, 1 + draw(4), queries, draw(3), is_plain);
+      const Int group = 1 + draw(4), dtype = draw(3);
+      for (bool is_plain : {true, false}) run_attention(head_size, group, queries, dtype, is_plain);
     }
   }
 }
