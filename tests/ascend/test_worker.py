@@ -52,7 +52,7 @@ def test_a_mixture_of_experts(tmp_path):
     _, source = saved_mixture("qwen3_moe", tmp_path / "float")
     quantize_checkpoint(source, tmp_path / "nano")
     (result,) = run_worker(tmp_path / "nano", tmp_path)
-    assert "grouped_matmul_swiglu_quant_weight_nz" in result["calls"]
+    assert {call for call in result["calls"] if "grouped" in call} == {"npu_grouped_matmul"}  # weight-only
     assert mean_kl(reference_steps(load_model(tmp_path / "nano"), result), result["logprobs"]) < MAX_KL
 
 

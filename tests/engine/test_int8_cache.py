@@ -130,8 +130,12 @@ def test_an_adapter(tmp_path, unpinned_memory):
         assert mean_kl(logprobs(model), score_prefixes(llm, lora=adapter)) < MAX_KL
 
 
+# On a CPU, 0.32's pipeline fails for any model that is not at least traced.
+PIPELINE = {"pipeline_parallel_size": 2, "compiled": True, "compilation_config": {"mode": 2, "backend": "eager"}}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [{"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}, {"compiled": True}])
+@pytest.mark.parametrize("settings", [{"tensor_parallel_size": 2}, PIPELINE, {"compiled": True}])
 def test_several_ranks_and_compiled_mode(settings, tmp_path):
     model = with_large_key_channels()
     served, _ = logprobs_in_new_process(saved(model, tmp_path / "nano"), tmp_path, **INT8 | settings)
