@@ -90,3 +90,6 @@ def _random_tensors(config: dict):
             yield f"{name}.weight", values.view(matrix.rows, matrix.columns).clone()
     for name, shape in architecture.other_tensors.items():
         yield name, torch.ones(shape, dtype=torch.bfloat16)
+    for experts in architecture.experts.values():  # routers are carried, so the architecture does not describe them
+        router = 0.02 * torch.randn(experts.count, experts.hidden_size)
+        yield f"{experts.layer}.mlp.gate.weight", router.bfloat16()

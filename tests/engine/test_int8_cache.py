@@ -7,6 +7,7 @@ import torch
 
 from vllm_nano_plugin import load_model, quantize_checkpoint
 from vllm_nano_plugin.cli import app
+from vllm_nano_plugin.serving.compat import vllm_is
 
 from ..support.drafts import FIXED_LENGTH, acceptance, drafting, looking_up, one_layer_model, oracle_head
 from ..support.engine import engine, generate, model_of, score, score_prefixes, served_logprobs
@@ -45,6 +46,7 @@ def test_it_gives_the_float_caches_answers(family, sizes, tmp_path):
     assert 1e-6 < mean_kl(logprobs(load_model(tmp_path / "nano")), served) < MAX_KL
 
 
+@pytest.mark.skipif(vllm_is("<0.25"), reason="this vLLM cannot run it on a CPU")
 def test_a_hybrid_gives_its_float_caches_answers(tmp_path):
     source, settings = saved_type("lfm2", tmp_path / "float")[1], {"quantization": "nano_int8"}
     assert 1e-6 < mean_kl(served_logprobs(source, **settings), served_logprobs(source, **INT8 | settings)) < MAX_KL
