@@ -6,6 +6,7 @@ from ..numerics.activations import add_rms_norm, quantize_static, rounded_input
 from ..numerics.rotation import rotate
 from ..numerics.rows import multiply_rows
 from .base import Gated, Kernel, Layer, LayerConfig, Quantized, add_rotation, set_tensors
+from .experts import activate
 from .ops import opaque
 
 
@@ -31,8 +32,7 @@ class PortableKernel(Kernel):
         return self.multiply(layer, self._quantize(x), bias)
 
     def gated_linear(self, layer: Layer, x: Gated, bias: torch.Tensor | None) -> torch.Tensor:
-        gate, up = x.gate_up.float().chunk(2, dim=-1)
-        return self.linear(layer, torch.nn.functional.silu(gate) * up, bias)
+        return self.linear(layer, activate("silu", x.gate_up.float()), bias)
 
     def why_not_fused(self) -> str | None:
         return "the linear is weight-only" if self.config.activations in ("weight_only", "outliers") else None
@@ -44,8 +44,12 @@ class PortableKernel(Kernel):
         return self._quantize(normed), residual
 
     def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
-        out = portable_multiply(x.codes, layer.qweight, layer.weight_scale)
+        out = self._product(layer, x.codes)
         return (out if bias is None else out + bias).to(self.config.dtype)
+
+    def _product(self, layer: Layer, x: torch.Tensor) -> torch.Tensor:
+        """In float32."""
+        return portable_multiply(x, layer.qweight, layer.weight_scale)
 
     def _quantize(self, x: torch.Tensor) -> Quantized:
         """In place of codes it has the float32 values that they stand for."""

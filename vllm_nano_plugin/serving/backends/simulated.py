@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...errors import OptionError
-from ...kernels.base import Kernel, Layer, LayerConfig, Quantized, rows_with_scales_in, set_tensors
+from ...kernels.base import Kernel, Layer, LayerConfig, rows_with_scales_in, set_tensors
 from ...kernels.experts import ExpertsConfig, ExpertsKernel, PortableExperts
 from ...kernels.portable import PortableKernel
 from ...kernels.selection import CPU_KERNELS, choose_kernel
@@ -27,20 +27,19 @@ class SimulatedKernel(PortableKernel):
     def __init__(self, config: LayerConfig) -> None:
         super().__init__(config)
         exact = replace(config, dtype=torch.float32, activations="weight_only", static=None, rotated=False)
-        self._product: Kernel = choose_kernel(exact, CPU_KERNELS).kernel
+        self._exact: Kernel = choose_kernel(exact, CPU_KERNELS).kernel
 
     def prepare(self, layer: Layer) -> None:
         if self.config.activations == "weight_only":  # the vendors' kernels take such scales in the model's dtype
             q, scale = rows_with_scales_in(self.config.dtype, layer.qweight.data, layer.weight_scale.data)
             set_tensors(layer, qweight=q, weight_scale=scale.float()[:, None])
-        self._product.prepare(layer)
+        self._exact.prepare(layer)
 
-    def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
-        out = self._product.linear(layer, x.codes, None)
-        return (out if bias is None else out + bias).to(self.config.dtype)
+    def _product(self, layer: Layer, x: torch.Tensor) -> torch.Tensor:
+        return self._exact.linear(layer, x, None)
 
     def lookup(self, layer: Layer, ids: torch.Tensor) -> torch.Tensor:
-        rows = self._product.lookup(layer, ids)
+        rows = self._exact.lookup(layer, ids)
         return (rotate(rows) if self.config.rotated else rows).to(self.config.dtype)
 
 

@@ -10,10 +10,6 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_pp_group
 from vllm.forward_context import set_forward_context
-from vllm.platforms import current_platform
-
-from . import INT8_CACHE
-from .refusals import refusal
 
 _PROBE_TOKENS = 64
 _FLOOR = 0.01  # of a head's median channel, so that a dead one is not blown up
@@ -63,17 +59,6 @@ class BalancedKeys:
 
 def _relative(sizes: torch.Tensor) -> torch.Tensor:
     return sizes / sizes.median(dim=-1, keepdim=True).values + _FLOOR
-
-
-def require_our_attention(vllm_config: Any) -> None:
-    """Some kinds of layer choose their back end by themselves, and would misread or refuse the cache later."""
-    for name, layer in vllm_config.compilation_config.static_forward_context.items():
-        if not hasattr(layer, "attn_backend") or isinstance(layer.impl, BalancedKeys):
-            continue
-        if layer.kv_cache_dtype == INT8_CACHE:
-            raise refusal(f"with {name}, a {type(layer).__name__} that does not take our attention")
-        if current_platform.is_cpu() and vllm_config.cache_config.cache_dtype == INT8_CACHE:
-            raise refusal(f"on a CPU while {name} has a float cache, which vLLM would read as FP8")
 
 
 @torch.inference_mode()

@@ -6,6 +6,8 @@ from typing import Any
 from vllm.platforms import current_platform
 
 from . import INT8_CACHE
+from .balance import BalancedKeys
+from .refusals import refusal
 
 
 def choosing_int8_backends(choose: Callable[..., Any]) -> Callable[..., Any]:
@@ -23,3 +25,14 @@ def choosing_int8_backends(choose: Callable[..., Any]) -> Callable[..., Any]:
         return BalancedTritonBackend if chosen in BalancedTritonBackend.__bases__ else chosen
 
     return choose_backend
+
+
+def require_our_attention(vllm_config: Any) -> None:
+    """Some kinds of layer choose their back end by themselves, and would misread or refuse the cache later."""
+    for name, layer in vllm_config.compilation_config.static_forward_context.items():
+        if not hasattr(layer, "attn_backend") or isinstance(layer.impl, BalancedKeys):
+            continue
+        if layer.kv_cache_dtype == INT8_CACHE:
+            raise refusal(f"with {name}, a {type(layer).__name__} that does not take our attention")
+        if current_platform.is_cpu() and vllm_config.cache_config.cache_dtype == INT8_CACHE:
+            raise refusal(f"on a CPU while {name} has a float cache, which vLLM would read as FP8")

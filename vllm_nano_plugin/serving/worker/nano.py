@@ -6,8 +6,9 @@ import torch
 
 from ...errors import OptionError
 from .. import compat, roles
-from ..kv_cache.balance import balance_keys, require_our_attention
+from ..kv_cache.balance import balance_keys
 from ..kv_cache.refusals import has_int8_cache
+from ..kv_cache.selection import require_our_attention
 from ..patch import require_installed
 from ..weights.reloading import reloading_from
 from .model_loader import loading_through_us

@@ -6,8 +6,9 @@ from vllm.triton_utils import tl, triton
 from ....kernels.ops import opaque
 from ....numerics.activations import GROUP
 from ....numerics.rotation import BLOCK
+from .rotate_quantize import BLOCKS_A_STEP
 
-_PROGRAM_COLUMNS = 16 * BLOCK  # `tl.dot` takes at least 16 rows
+_PROGRAM_COLUMNS = BLOCKS_A_STEP * BLOCK
 
 
 @triton.jit(do_not_specialize=["tokens"])
