@@ -6,19 +6,11 @@ constexpr float kHidden = -__builtin_inff();
 
 // Multiplies each block by Sylvester's Hadamard matrix, unscaled. Doing that twice multiplies by the block's size.
 inline void rotate_head(float* values, const Cache& cache) {
-  const int64_t block = cache.rotation_block(), half = block / 2;
+  const int64_t block = cache.rotation_block();
   float spare[kLargestHead];
   float *in = values, *out = spare;
-  for (int64_t size = 1; size < block; size *= 2, std::swap(in, out)) {
-    for (int64_t first = 0; first < cache.head_size; first += block) {
-      const float* __restrict pairs = in + first;
-      float *__restrict sums = out + first, *__restrict differences = sums + half;
-      for (int64_t i = 0; i < half; i++) {
-        sums[i] = pairs[2 * i] + pairs[2 * i + 1];
-        differences[i] = pairs[2 * i] - pairs[2 * i + 1];
-      }
-    }
-  }
+  for (int64_t size = 1; size < block; size *= 2, std::swap(in, out))
+    for (int64_t first = 0; first < cache.head_size; first += block) butterflies(in + first, out + first, block);
   if (in != values) memcpy(values, in, cache.head_size * sizeof(float));
 }
 
@@ -136,10 +128,10 @@ void add_values(QueryRow* rows, int64_t count, CacheTile tile, int64_t index, co
 inline void begin_row(const AttentionJob& job, const AttentionTask& task, int64_t number, QueryRow& row) {
   const Cache& cache = job.cache;
   const int64_t size = cache.head_size;
-  row.head = task.head * job.group() + number % job.group();
+  row.head = job.query_head_of(task.head, number);
   row.visible = visible_tokens(job, task.request, number);
   float query[kLargestHead];
-  load_floats(job.queries.at(job.query_starts[task.request] + number / job.group(), row.head), job.dtype, size, query);
+  load_floats(job.queries.at(job.token_of(task.request, number), row.head), job.dtype, size, query);
   const float *mean = cache.key_mean + task.head * size, *balance = cache.balance + task.head * size;
   row.offset = 0;  // a softmax alone is blind to it
   if (job.soft_cap || job.sinks)
@@ -250,7 +242,7 @@ inline void write_row(const AttentionJob& job, const AttentionTask& task, int64_
   const float factor = 1 / (whole.total * job.cache.rotation_block());
   rotate_head(whole.sums, job.cache);
   for (int64_t i = 0; i < job.cache.head_size; i++) whole.sums[i] *= factor;
-  const int64_t token = job.query_starts[task.request] + number / job.group(), head = task.head * job.group() + number % job.group();
+  const int64_t token = job.token_of(task.request, number), head = job.query_head_of(task.head, number);
   store_floats(whole.sums, job.cache.head_size, job.dtype, job.out.at(token, head));
 }
 
@@ -280,7 +272,7 @@ void merge_partials(const AttentionJob& job, const AttentionTask& task, const Pa
   const int64_t count = task.rows.end - task.rows.begin, segments = task.segments.end - task.segments.begin;
   for (int64_t r = 0; r < count; r++) {
     Partial whole;
-    begin_total(job, task.head * job.group() + (task.rows.begin + r) % job.group(), whole);
+    begin_total(job, job.query_head_of(task.head, task.rows.begin + r), whole);
     for (int64_t segment = 0; segment < segments; segment++) merge(partials[segment * count + r], job.cache.head_size, whole);
     write_row(job, task, task.rows.begin + r, whole);
   }

@@ -70,6 +70,9 @@ struct AttentionJob {
   const float *alibi_slopes, *sinks;  // for each query head, or null
 
   int64_t group() const { return query_heads / cache.heads; }
+  // Of a row of an `AttentionTask`.
+  int64_t token_of(int64_t request, int64_t row) const { return query_starts[request] + row / group(); }
+  int64_t query_head_of(int64_t kv_head, int64_t row) const { return kv_head * group() + row % group(); }
 };
 
 // Some rows of a request that share a KV head. Row r is query r / group, in head r % group of those that share it.

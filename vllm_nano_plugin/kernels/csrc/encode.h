@@ -21,12 +21,12 @@ inline void activate(Activation activation, float* __restrict row, const float* 
   }
 }
 
-// Takes sums and differences of neighbours. Six such passes multiply a block by Sylvester's Hadamard matrix.
-NANO_INLINE void butterflies(const float* __restrict in, float* __restrict out) {
-  constexpr int kHalf = kRotationBlock / 2;
-  _Pragma("GCC unroll 1") for (int i = 0; i < kHalf; i++) {
+// Takes sums and differences of neighbours. log2(size) such passes multiply a block by Sylvester's Hadamard matrix.
+NANO_INLINE void butterflies(const float* __restrict in, float* __restrict out, int size = kRotationBlock) {
+  const int half = size / 2;
+  _Pragma("GCC unroll 1") for (int i = 0; i < half; i++) {
     out[i] = in[2 * i] + in[2 * i + 1];
-    out[kHalf + i] = in[2 * i] - in[2 * i + 1];
+    out[half + i] = in[2 * i] - in[2 * i + 1];
   }
 }
 
