@@ -126,6 +126,19 @@ def test_the_input_of_rotated_rows_is_rotated_before_it_is_rounded(kernel_class,
         assert ((out - sylvester(inputs)).abs() <= 0.51 * step_of(sylvester(inputs), activations) + 1e-5).all()
 
 
+@every_kernel
+@given(seed=st.integers(0, 2**31), columns=st.integers(64, 700), spike=st.sampled_from([300.0, -1e5]))
+def test_only_a_sink_gets_a_second_term(kernel_class, seed, columns, spike):
+    torch.manual_seed(seed)
+    kernel, layer = prepared(kernel_class, torch.eye(columns), torch.ones(columns), activations="sinks")
+    x = torch.rand(7, columns) - 0.5
+    x[::3, seed % columns] = spike
+    error = (kernel.linear(layer, x, None) - x).abs().amax(1)
+    steps = step_of(x, "dynamic")[:, 0]
+    assert (error[::3] < steps[::3] / 200).all()
+    assert ((steps / 4 < error) & (error < 0.51 * steps))[[1, 2, 4, 5]].all()
+
+
 @native_kernels
 def test_outliers_do_not_coarsen_the_rest_of_a_token(kernel_class):
     torch.manual_seed(0)

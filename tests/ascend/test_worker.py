@@ -35,6 +35,14 @@ def run_worker(folder, scratch, environments=({},), **settings):
     return [torch.load(f"{out}.{rank}") for rank in range(len(processes))]
 
 
+def two_ranks():
+    """Their environments, and the engine's settings."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
+    ranks = [meeting | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+    return ranks, {"tensor_parallel_size": 2, "distributed_executor_backend": "external_launcher"}
+
+
 def reference_steps(model, result):
     """What transformers gives at each step of the worker's answers."""
     return logprobs(model, torch.cat([IDS, result["tokens"]], dim=1))[:, IDS.shape[1] - 1 : -1]
@@ -75,10 +83,7 @@ def test_drafting(drafter, tmp_path):
 
 def test_two_ranks_one_of_whose_shards_cannot_be_rotated(tmp_path):
     model = tiny_model("qwen2", **ROTATABLE, num_key_value_heads=2)  # o_proj's shards have 64 columns, down_proj's 96
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
-    ranks = [meeting | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
-    settings = {"tensor_parallel_size": 2, "distributed_executor_backend": "external_launcher"}
+    ranks, settings = two_ranks()
     for result in run_worker(Folder.of(model).save(tmp_path / "float"), tmp_path, ranks, **settings):
         assert "npu_rotate_quant" in result["calls"]
         assert mean_kl(reference_steps(model, result), result["logprobs"]) < MAX_KL

@@ -21,17 +21,36 @@ from . import expert_operators, operators, stack  # noqa: F401 (it registers the
 def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, **_):
     slots = slot_mapping[slot_mapping >= 0].long()
     for new, cache in ((key, key_cache), (value, value_cache)):
+        if cache.ndim == 5:  # NZ: [block, head, 32 channels' place, token, 32 channels]
+            assert new.dtype == cache.dtype == torch.int8
+            cache, new = cache.permute(0, 3, 1, 2, 4), new.unflatten(-1, (-1, 32))
         cache[slots // cache.shape[1], slots % cache.shape[1]] = new[slot_mapping >= 0]
 
 
-def npu_fused_infer_attention_score(
+def attend_to_int8_pages(query, key, value, *, key_antiquant_scale, value_antiquant_scale, input_layout, **rest):
+    """One token for each request, as [request, head, 1, channel], with a scale as [head, 1, channel]."""
+    operators.CALLS.append("attention_to_int8_pages")
+    assert input_layout == "BNSD" and key.dtype == torch.int8 and key_antiquant_scale.dtype == query.dtype
+    pages = (
+        (cache.permute(0, 3, 1, 2, 4).flatten(3) * scale[:, 0].float()).flatten(2)
+        for cache, scale in ((key, key_antiquant_scale), (value, value_antiquant_scale))
+    )
+    out, _ = attend_to_floats(query[:, :, 0], *pages, actual_seq_lengths=range(1, len(query) + 1), **rest)
+    return out[:, :, None], None
+
+
+def npu_fused_infer_attention_score(*arguments, **options):
+    return (attend_to_int8_pages if "key_antiquant_scale" in options else attend_to_floats)(*arguments, **options)
+
+
+def attend_to_floats(
     query, key, value, *, block_table, actual_seq_lengths, actual_seq_lengths_kv, scale, sparse_mode, **_
 ):
     """Causal, over each request's own keys, or over its pages of the cache."""
-    out, start = torch.zeros_like(query), 0
+    out, start, key_start = torch.zeros_like(query), 0, 0
     for request, (end, length) in enumerate(zip(actual_seq_lengths, actual_seq_lengths_kv, strict=False)):
         if block_table is None:
-            keys, values = key[start:end], value[start:end]
+            keys, values, key_start = key[key_start:length], value[key_start:length], length
         else:
             pages = (cache[block_table[request].long()].flatten(0, 1)[:length] for cache in (key, value))
             keys, values = (page.unflatten(1, (-1, query.shape[-1])) for page in pages)
@@ -121,9 +140,13 @@ def main(folder, out, settings):
     inspect_models_in_process()
     replace_the_device()
     settings |= {"dtype": "bfloat16", "async_scheduling": False, "additional_config": {"enable_cpu_binding": False}}
+    new_weights = settings.pop("reload", None)
     is_drafting = "speculative_config" in settings
     with OnTheHost(), engine(folder, **settings) as llm:
         runner = llm.llm_engine.model_executor.driver_worker.worker.model_runner
+        if new_weights:
+            generate(llm, IDS, max_tokens=2)
+            llm.collective_rpc("reload_weights", kwargs={"weights_path": new_weights})
         outputs = generate(llm, IDS, max_tokens=12, ignore_eos=True, logprobs=None if is_drafting else -1)
         answers = [output.outputs[0] for output in outputs]
         result = {"runner": type(runner).__name__, "calls": sorted(set(operators.CALLS))}

@@ -9,6 +9,7 @@ from vllm_nano_plugin import load_model, quantize_checkpoint
 from vllm_nano_plugin.cli import app
 from vllm_nano_plugin.serving.compat import vllm_is
 
+from ..support.cache import INT8, with_cache_scales, with_large_key_channels
 from ..support.drafts import FIXED_LENGTH, acceptance, drafting, looking_up, one_layer_model, oracle_head
 from ..support.engine import engine, generate, model_of, score, score_prefixes, served_logprobs
 from ..support.experts import saved_mixture
@@ -18,7 +19,6 @@ from ..support.process import logprobs_in_new_process
 from ..support.tiny import saved_type
 from .test_replay import TEXT, answers, busy_traffic
 
-INT8 = {"kv_cache_dtype": "int8_per_token_head"}
 MAX_KL = 0.002  # the tiny models' rounding gives 0.0005, and a misplaced token or step 0.05
 
 
@@ -50,16 +50,6 @@ def test_it_gives_the_float_caches_answers(family, sizes, tmp_path):
 def test_a_hybrid_gives_its_float_caches_answers(tmp_path):
     source, settings = saved_type("lfm2", tmp_path / "float")[1], {"quantization": "nano_int8"}
     assert 1e-6 < mean_kl(served_logprobs(source, **settings), served_logprobs(source, **INT8 | settings)) < MAX_KL
-
-
-def with_large_key_channels():
-    """As in Qwen3: the same function, with one rotary pair of every key a hundred times the rest."""
-    model = tiny_model("qwen3")
-    for layer in model.model.layers:
-        pair = [5, 5 + layer.self_attn.head_dim // 2]
-        layer.self_attn.k_norm.weight[pair] *= 128
-        layer.self_attn.q_norm.weight[pair] /= 128
-    return model
 
 
 def with_key_bias():
@@ -175,3 +165,17 @@ def test_eval_takes_the_option(tmp_path, capfd):
         return json.loads(printed[printed.rindex('{\n  "reference"') :])["kl_mean"]
 
     assert kl() + 1e-4 < kl("--kv-cache-dtype", "int8_per_token_head") < MAX_KL
+
+
+AS_ASCEND = {"nano": {"as_device": "ascend", "activations": "weight_only"}}
+
+
+def test_a_cpu_simulates_ascends_cache(tmp_path):
+    folder = with_cache_scales(with_large_key_channels(), tmp_path / "nano")
+    assert 1e-5 < mean_kl(logprobs(load_model(folder)), served_logprobs(folder, **INT8 | AS_ASCEND)) < MAX_KL
+
+
+def test_ascends_cache_refuses_a_window_that_it_would_ignore(tmp_path):
+    folder = with_cache_scales(tiny_model("mistral", sliding_window=8), tmp_path / "nano")
+    with pytest.raises(ValueError, match="cannot be used on Ascend with a sliding window"):
+        served_logprobs(folder, **INT8 | AS_ASCEND)

@@ -12,7 +12,7 @@ void nano_use_threads(int32_t (*)(Int, Int, Int, Body, void*), int32_t (*)(uint3
 Int nano_support(Int);
 Int nano_token_bytes(Int);
 Int nano_packed_bytes(void*, Int, Int, Int);
-Int nano_pack(void*, Int, Int, Int, void*, void*, Int, Int, double, double, Int, void*);
+Int nano_pack(void*, Int, Int, Int, void*, void*, Int, Int, double, double, Int, Int, void*);
 Int nano_linear(void*, Int, Int, void*, Int, Int, Int, void*, void*, Int);
 Int nano_norm_encode(void*, Int, Int, void*, Int, Int, void*, double, void*, void*, void*, Int);
 Int nano_multiply(void*, Int, Int, void*, Int, Int, void*, void*, Int);
@@ -64,7 +64,7 @@ Buffer matrix(Int rows, Int columns, int bits, Rounding rounding) {
   }
   Buffer packed(nano_packed_bytes(q.data, rows, columns, 1));
   nano_pack(q.data, rows, columns, 1, scales.data(), nullptr, isa, rounding.wide_quads, rounding.static_step,
-            rounding.static_offset, rounding.rotates, packed.data);
+            rounding.static_offset, rounding.rotates, rounding.spares_sinks, packed.data);
   return packed;
 }
 
@@ -132,7 +132,8 @@ int main(int, char** arguments) {
   const auto serially = [](Int begin, Int end, Int, Body body, void* context) { return body(begin, end, context), 0; };
   nano_use_threads(serially, [](uint32_t* count) { return *count = threads, 0; });
   for (int bits : {8, 7, 6, 5, 4, 3, 2, 0}) {
-    for (Rounding rounding : {Rounding{0}, Rounding{16}, Rounding{1 << 17}, Rounding{0, 0.03f, -5}, Rounding{0, 0, 0, true}}) {
+    for (Rounding rounding : {Rounding{0}, Rounding{16}, Rounding{1 << 17}, Rounding{0, 0.03f, -5}, Rounding{0, 0, 0, true},
+                              Rounding{0, 0, 0, false, true}}) {
       for (Int tokens : {1, 2, 3, 5, 9, 33, 70}) {
         threads = 1 + draw(3);
         const Int rows = 1 + draw(300), columns = draw(2) && !rounding.rotates ? 1 + draw(300) : 64 + 64 * draw(4), dtype = draw(3);

@@ -12,6 +12,7 @@ from ..kernels.base import Kernel, Layer, LayerConfig, set_tensors
 from ..kernels.portable import PortableKernel
 from ..numerics.activations import StaticScale
 from ..numerics.rows import Rows, quantize_rows
+from ..numerics.schemes import InputRule
 from ..serving.backends import Backend
 
 EXAMPLE_SCALE = StaticScale(1 / 16, 9)
@@ -37,6 +38,7 @@ def layer_configs(backend: Backend, base: LayerConfig) -> list[LayerConfig]:
     """`base` under each rule that some scheme gives a linear on this device."""
     presets = backend.rules.presets().values()
     rules = dict.fromkeys(rule for preset in presets for rule in (preset.after_norm, preset.other, preset.lm_head))
+    rules[InputRule("weight_only", rotated=True)] = None  # rows may be stored rotated, whatever the scheme
     configs = [replace(base, activations=rule.rounding, rotated=rule.rotated) for rule in rules]
     return [*configs, replace(base, activations="static", static=EXAMPLE_SCALE)]
 

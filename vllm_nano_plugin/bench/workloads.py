@@ -75,5 +75,5 @@ Workload = Decode | Prefill
 def engine_size(workloads: Sequence[Workload]) -> dict[str, int]:
     """Arguments of `start_engine` with which every workload's prompts fit one step."""
     tokens, sequences = max(w.tokens for w in workloads), max(w.batch for w in workloads)
-    step_tokens = max(tokens, sequences * DECODE_PROMPT_TOKENS)
+    step_tokens = max([tokens, *(w.batch * w.prompt_tokens for w in workloads if isinstance(w, Decode))])
     return {"tokens": tokens, "sequences": sequences, "max_num_batched_tokens": step_tokens}

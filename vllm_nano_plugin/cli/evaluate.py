@@ -52,8 +52,6 @@ def evaluate(
         raise OptionError(
             "--activations, --policy, --kv-cache-dtype and --dtype are settings of the engine. Add --engine."
         )
-    if as_device and kv_cache_dtype != "auto":
-        raise OptionError("--as-device does not simulate another device's KV cache. Leave one of the options out.")
     if report and report.suffix.lower() not in (".html", ".htm"):
         raise OptionError(f"--report: {report} is replaced by a web page, so its name must end in .html.")
     with ExitStack() as stack:

@@ -39,6 +39,9 @@ def quantize(
     ] = None,
     text_field: TextField = None,
     calibration_tokens: Annotated[int, typer.Option(min=16, help="How much of the text is used.")] = 16384,
+    kv_cache_scales: Annotated[
+        bool, typer.Option("--kv-cache-scales", help="Also calibrate the scales of Ascend's int8 KV cache.")
+    ] = False,
     max_kl: Annotated[
         float | None, typer.Option(help="Fail if the KL from the source is higher. [default: 0.015 at 8 bits]")
     ] = None,
@@ -64,6 +67,7 @@ def quantize(
         calibration=calibration,
         text_field=text_field,
         calibration_tokens=calibration_tokens,
+        kv_cache_scales=kv_cache_scales,
         max_kl=max_kl,
         copy=copy or (),
         overwrite=overwrite,

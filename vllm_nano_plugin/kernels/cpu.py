@@ -37,8 +37,8 @@ class NativeKernel(Kernel):
             return str(error)
         if (cap := os.environ.get("ATEN_CPU_CAPABILITY")) in cls.excluded_by:
             return f"ATEN_CPU_CAPABILITY is {cap}"
-        if config.activations in ("grouped", "sinks"):
-            return f"it has no {config.activations} activations"
+        if config.activations == "grouped":
+            return "it has no grouped activations"
         if config.columns > MAX_COLUMNS:
             return f"it takes at most {MAX_COLUMNS} columns"
         return None
@@ -60,6 +60,7 @@ class NativeKernel(Kernel):
             wide_quads=self._wide_quads,
             static=self.config.static or (0.0, 0),
             rotates=self.config.rotated,
+            spares_sinks=self.config.activations == "sinks",
             size=self._packed_bytes,
         )
         self._packed_bytes = len(packed)

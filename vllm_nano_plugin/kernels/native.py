@@ -38,7 +38,7 @@ _SIGNATURES = {
 }
 # These return a status: 0 if their arguments do not fit, and a negative number if memory ran out.
 _CHECKED_SIGNATURES = {
-    "nano_pack": "iiiiiiiiddii",
+    "nano_pack": "iiiiiiiiddiii",
     "nano_lookup": "iiiiii",
     "nano_linear": "iiiiiiiiii",
     "nano_norm": "iiiiiiiidiii",
@@ -94,6 +94,7 @@ def pack(
     wide_quads: Callable[[int], int],
     static: tuple[float, int],
     rotates: bool,
+    spares_sinks: bool,
     size: int | None = None,
 ) -> tuple[torch.Tensor, list[int]]:
     """The matrices in the library's layout, each with the way that its inputs are rounded, and where each starts.
@@ -113,13 +114,14 @@ def pack(
     packed = mapped_bytes(size or needed)
     for (q, scale), bias, source, start in zip(matrices, biases, sources, starts, strict=True):
         rows = _address(scale), vector_address(bias, len(q), torch.float32)
-        library().nano_pack(*source, *rows, isa, wide_quads(q.shape[1]), *static, rotates, packed.data_ptr() + start)
+        rounding = wide_quads(q.shape[1]), *static, rotates, spares_sinks
+        library().nano_pack(*source, *rows, isa, *rounding, packed.data_ptr() + start)
     return packed, starts
 
 
 def _require(holds: object) -> None:
     if not holds:
-        raise ValueError("nano_int8: an input's shape, dtype or range does not match the packed weight")
+        raise ValueError("nano_int8: an input's shape, dtype or range does not match the packed weight or cache")
 
 
 def _check_status(status: int) -> int:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from rich.filesize import decimal
 
+from ..checkpoint.format.cache_scales import write_cache_scales
 from ..checkpoint.format.manifest import Manifest
 from ..checkpoint.format.origin import Step, digest, used_options
 from ..checkpoint.format.policy import Selection, plan
@@ -24,6 +25,7 @@ from ..errors import CheckpointError, OptionError
 from ..numerics.rotation import BLOCK
 from ..progress import Progress
 from .calibration.budget import WIDTHS, Budget
+from .calibration.cache_scales import CALIBRATION_TOKENS, check_has_cache, measure_cache_scales
 from .calibration.rounding import Calibration
 from .calibration.sensitivity import measure_costs
 from .calibration.text import passage_lengths, split_text, write_passages
@@ -55,6 +57,7 @@ class Recipe:
     bits: float | None = None
     size: int | None = None
     widths: Sequence[int] | None = None
+    kv_cache_scales: bool = False
 
     def __post_init__(self) -> None:
         if self.activations not in (None, "static", "dynamic", "rotated"):
@@ -121,6 +124,9 @@ def quantize_checkpoint(
     usual_limit = math.inf if recipe.fits_a_size else DEFAULT_MAX_KL
     quality = QualityCheck(source, max_kl or usual_limit, bool(max_kl) and max_kl != math.inf, reporter)
     quality.check_in_advance()
+    if recipe.kv_cache_scales:
+        check_has_cache(source)
+        cache_text = split_text(source, recipe.text, min(recipe.calibration_tokens, CALIBRATION_TOKENS))
     disk, held_shard = output_bytes(source, target, recipe.bits, recipe.size, max_shard_bytes)
     text_paths = [user_path(recipe.calibration)] if recipe.calibration else []
     with publishing(out, overwrite, source, copy, text_paths) as output:
@@ -132,7 +138,11 @@ def quantize_checkpoint(
             names, held_out = names_to_write(source, target), None
             entries = round_entries(source, target, reporter.track(names, "Quantizing", len(names)))
         write_checkpoint(output.folder, entries, target, source.config, source.name_map, max_shard_bytes)
-        output.describe_nano(recipe.as_step(), target, quality.judge(Checkpoint(output.folder), held_out))
+        written = Checkpoint(output.folder)
+        score = quality.judge(written, held_out)
+        if recipe.kv_cache_scales:  # of what was written, since smoothing rescales the values
+            write_cache_scales(output.folder, measure_cache_scales(written, cache_text.windows, reporter))
+        output.describe_nano(recipe.as_step(), target, score)
         summary = inspect_checkpoint(output.folder)  # before it replaces anything
     return QuantizeResult(source.tensors.nbytes, replace(summary, path=str(out)), output.side_files.left_out)
 

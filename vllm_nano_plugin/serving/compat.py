@@ -231,3 +231,16 @@ def add_to_compile_key(vllm_config: Any, digest: str) -> None:
     # `additional_config`, where vllm-ascend refuses keys that it does not know.
     if compile_key() == before:
         vllm_config.additional_config = {**vllm_config.additional_config, "nano_digest": digest}
+
+
+def ascend_c8_method() -> Any:
+    """0.30 moved it into a package."""
+    module = "kv_c8" if vllm_is("<0.30") else "kv_cache.kv_c8"
+    return import_module(f"vllm_ascend.quantization.methods.{module}").AscendC8KVCacheAttentionMethod
+
+
+def c8_cache_dtype() -> str:
+    """What vLLM is told of Ascend's int8 cache. Before 0.30 the layers alone say so, and a simulated one is float."""
+    from vllm.platforms import current_platform
+
+    return "int8" if current_platform.device_type == "npu" and vllm_is(">=0.30") else "auto"

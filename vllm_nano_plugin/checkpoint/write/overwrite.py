@@ -15,7 +15,7 @@ _MAX_LINKS = 40  # as in Linux
 _KNOWN_FOLDERS = ("additional_chat_templates", ".cache")
 # The model itself, which is what `--overwrite` is asked to replace.
 _MODEL_FILES = (
-    files.CONFIG, files.ORIGIN, files.WEIGHTS, files.INDEX, "model-[0-9]*-of-[0-9]*.safetensors",
+    files.CONFIG, files.ORIGIN, files.CACHE_SCALES, files.WEIGHTS, files.INDEX, "model-[0-9]*-of-[0-9]*.safetensors",
     files.MODELSLIM_DESCRIPTION, files.MODELSLIM_FILES, f"{files.MODELSLIM_STEM}.safetensors.index.json",
 )  # fmt: skip
 

@@ -30,7 +30,7 @@ _WEIGHT_STEMS = ("model", "*_model", "consolidated", "quant_model_weight")
 _WEIGHT_ENDINGS = ("safetensors", "bin", "pt", "pth", "ckpt", "h5", "msgpack", "ot", "npz", "xml", "index.json")
 _WEIGHT_FILES = tuple(f"{stem}*.{ending}" for stem in _WEIGHT_STEMS for ending in _WEIGHT_ENDINGS)
 # These describe the source's weights. The first would make vllm-ascend take the copy for its own kind.
-_WEIGHT_DESCRIPTIONS = (files.MODELSLIM_DESCRIPTION, "nano_compact_spec.json")
+_WEIGHT_DESCRIPTIONS = (files.MODELSLIM_DESCRIPTION, files.CACHE_SCALES, "nano_compact_spec.json")
 _OTHER_SETTINGS = (
     "tokenizer.model.v[0-9]*", "tekken.json", "*.tiktoken", "tiktoken.model", "spiece.model", "sentencepiece*.model",
     "*.spm", "bpe.codes", "emoji.json", "normalizer.json", "sentence_*_config.json",

@@ -5,14 +5,7 @@ using UnalignedVector = int32_t __attribute__((vector_size(sizeof(Vector)), may_
 constexpr float kHidden = -__builtin_inff();
 
 // Multiplies each block by Sylvester's Hadamard matrix, unscaled. Doing that twice multiplies by the block's size.
-inline void rotate_head(float* values, const Cache& cache) {
-  const int64_t block = cache.rotation_block();
-  float spare[kLargestHead];
-  float *in = values, *out = spare;
-  for (int64_t size = 1; size < block; size *= 2, std::swap(in, out))
-    for (int64_t first = 0; first < cache.head_size; first += block) butterflies(in + first, out + first, block);
-  if (in != values) memcpy(values, in, cache.head_size * sizeof(float));
-}
+inline void rotate_head(float* values, const Cache& cache) { butterflies(values, cache.head_size, cache.rotation_block()); }
 
 struct Rounded {
   float step;  // not finite if a value was not

@@ -21,20 +21,29 @@ inline void activate(Activation activation, float* __restrict row, const float* 
   }
 }
 
-// Takes sums and differences of neighbours. log2(size) such passes multiply a block by Sylvester's Hadamard matrix.
-NANO_INLINE void butterflies(const float* __restrict in, float* __restrict out, int size = kRotationBlock) {
-  const int half = size / 2;
-  _Pragma("GCC unroll 1") for (int i = 0; i < half; i++) {
-    out[i] = in[2 * i] + in[2 * i + 1];
-    out[half + i] = in[2 * i] - in[2 * i + 1];
+// Multiplies each block, of eight values or more, by Sylvester's Hadamard matrix, unscaled.
+NANO_INLINE void butterflies(float* values, int64_t count, int block) {
+  using Eight = float __attribute__((vector_size(32), aligned(4), may_alias));
+  for (int64_t first = 0; first < count; first += block) {
+    Eight* parts = reinterpret_cast<Eight*>(values + first);
+    NANO_UNROLL for (int i = 0; i < block / 8; i++) {
+      Eight v = parts[i];
+      v = Eight{v[1], v[0], v[3], v[2], v[5], v[4], v[7], v[6]} + v * Eight{1, -1, 1, -1, 1, -1, 1, -1};
+      v = Eight{v[2], v[3], v[0], v[1], v[6], v[7], v[4], v[5]} + v * Eight{1, 1, -1, -1, 1, 1, -1, -1};
+      parts[i] = Eight{v[4], v[5], v[6], v[7], v[0], v[1], v[2], v[3]} + v * Eight{1, 1, 1, 1, -1, -1, -1, -1};
+    }
+    NANO_UNROLL for (int distance = 1; distance < block / 8; distance *= 2) {
+      NANO_UNROLL for (int i = 0; i < block / 8; i++) {
+        if (i & distance) continue;
+        const Eight sum = parts[i] + parts[i + distance], difference = parts[i] - parts[i + distance];
+        parts[i] = sum, parts[i + distance] = difference;
+      }
+    }
   }
 }
 
-inline void rotate(float* __restrict row, float* __restrict other, int64_t columns) {
-  for (int pass = 0; pass < 6; pass += 2) {
-    for (int64_t first = 0; first < columns; first += kRotationBlock) butterflies(row + first, other + first);
-    for (int64_t first = 0; first < columns; first += kRotationBlock) butterflies(other + first, row + first);
-  }
+inline void rotate(float* row, int64_t columns) {
+  butterflies(row, columns, kRotationBlock);
   for (int64_t i = 0; i < columns; i++) row[i] *= 0.125f;
 }
 
@@ -46,7 +55,7 @@ inline void load_row(const EncodeJob& job, int64_t index, float* __restrict row,
   if (input_parts(job.activation) == 2) load_floats(source + row_bytes, job.dtype, columns, other);
   activate(job.activation, row, other, columns);
   if (job.gamma) add_and_normalize(job, index, columns, row, other);
-  if (job.matrix->rounding.rotates) rotate(row, other, columns);
+  if (job.matrix->rounding.rotates) rotate(row, columns);
 }
 
 // Magnitudes are compared as integers, which puts infinity and NaN above every finite value.
@@ -72,15 +81,31 @@ inline int32_t largest_after(const int32_t* peaks, int64_t count, int64_t skippe
   return result;
 }
 
+// A few huge values have left the rest too few bits.
+inline bool is_sink(const float* row, int64_t columns, float largest) {
+  const float per_step = 1 / clamp(largest / 127, __FLT_MIN__, __FLT_MAX__);
+  int32_t total = 0;
+  for (int64_t i = 0; i < columns; i++) total += static_cast<int32_t>(__builtin_fabsf(row[i]) * per_step + 0.5f);
+  return total < kSinkMeanCode * columns;
+}
+
+struct Step {
+  float size;
+  bool has_high_term;
+};
+
 // NaN for a row that is not finite, so that the fault reaches the output as it would in float.
-inline float choose_step(const float* row, int64_t padded, Rounding rounding, int32_t* __restrict peaks) {
+inline Step choose_step(const float* row, const Matrix& matrix, int32_t* __restrict peaks) {
+  const int64_t padded = matrix.padded_columns();
+  const Rounding rounding = matrix.rounding;
   int32_t largest = 0;
   for (int64_t i = 0; i < padded; i++) largest = larger(largest, magnitude(row[i]));
-  if (largest >= magnitude(__builtin_inff())) return __builtin_nanf("");
-  if (rounding.static_step > 0) return rounding.static_step;
+  if (largest >= magnitude(__builtin_inff())) return {__builtin_nanf(""), false};
+  if (rounding.static_step > 0) return {rounding.static_step, false};
 
   const int64_t quads = padded / kQuad;
-  int32_t narrow = rounding.wide_quads ? 0 : largest;
+  const bool is_spared = rounding.spares_sinks && is_sink(row, matrix.columns, bits_as<float>(largest));
+  int32_t narrow = rounding.wide_quads || is_spared ? 0 : largest;
   if (0 < rounding.wide_quads && rounding.wide_quads < quads) {
     for (int64_t quad = 0; quad < quads; quad++) {
       const float* four = row + quad * kQuad;
@@ -89,7 +114,7 @@ inline float choose_step(const float* row, int64_t padded, Rounding rounding, in
     narrow = largest_after(peaks, quads, rounding.wide_quads, largest);
   }
   const float finest = clamp(bits_as<float>(largest) / kLargestCode, __FLT_MIN__, __FLT_MAX__);
-  return clamp(bits_as<float>(narrow) / 127, finest, __FLT_MAX__);
+  return {clamp(bits_as<float>(narrow) / 127, finest, __FLT_MAX__), narrow < largest};
 }
 
 // Adds the quads that are not zero to a list, and returns its new end.
@@ -120,16 +145,22 @@ inline void separate_large_pairs(int8_t* __restrict codes, int64_t padded, int8_
   }
 }
 
-inline void round_row(const float* __restrict row, const Matrix& matrix, Token* token, int8_t* scratch) {
-  const int64_t padded = matrix.padded_columns();
-  const bool is_static = matrix.rounding.static_step > 0;
-  const float least = is_static ? -128 : -kLargestCode, most = is_static ? 127 : kLargestCode;
-  const float step = token->step, offset = matrix.rounding.static_offset;
-  int8_t* __restrict low = token->dense(kLow, padded);
-  int8_t* __restrict high = matrix.is_all_wide() ? token->dense(kHigh, padded) : scratch + padded;
+// These two return the sums of their codes.
+inline int32_t round_to_one_term(const float* __restrict row, int64_t padded, float step, float offset, int8_t* __restrict low) {
+  int32_t sum = 0;
+  for (int64_t i = 0; i < padded; i++) {
+    const int32_t code = static_cast<int32_t>(__builtin_rintf(clamp(row[i] / step + offset, -128, 127)));
+    low[i] = code;
+    sum += code;
+  }
+  return sum;
+}
+
+inline std::pair<int32_t, int32_t> round_to_two_terms(const float* __restrict row, int64_t padded, float step,
+                                                      int8_t* __restrict low, int8_t* __restrict high) {
   int32_t low_sum = 0, high_sum = 0;
   for (int64_t i = 0; i < padded; i++) {
-    const float code = __builtin_rintf(clamp(row[i] / step + offset, least, most));
+    const float code = __builtin_rintf(clamp(row[i] / step, -kLargestCode, kLargestCode));
     const int32_t upper = static_cast<int32_t>(__builtin_rintf(code * (1.0f / kHighUnit)));
     const int32_t lower = static_cast<int32_t>(code) - upper * kHighUnit;
     low[i] = lower;
@@ -137,17 +168,32 @@ inline void round_row(const float* __restrict row, const Matrix& matrix, Token* 
     low_sum += lower;
     high_sum += upper;
   }
-  for (Term term : {kLow, kHigh}) {
-    int8_t* codes = term == kLow ? low : high;
-    Extra *first = token->extras(term, padded), *end = first;
-    if constexpr (Isa::kAddsPairsIn16Bits) {
-      separate_large_pairs(codes, padded, scratch);
-      end = append_quads(scratch, padded, end);
-    }
-    if (term == kHigh && !matrix.is_all_wide()) end = append_quads(codes, padded, end);
-    token->sum[term] = term == kLow ? low_sum : high_sum;
-    token->extra_count[term] = end - first;
+  return {low_sum, high_sum};
+}
+
+// Lists what the dense product of a term leaves out: its large pairs, and all of it unless it `is_dense`.
+inline void list_extras(Token* token, Term term, int8_t* codes, int64_t padded, bool is_dense, int8_t* scratch) {
+  Extra *first = token->extras(term, padded), *end = first;
+  if constexpr (Isa::kAddsPairsIn16Bits) {
+    separate_large_pairs(codes, padded, scratch);
+    end = append_quads(scratch, padded, end);
   }
+  if (!is_dense) end = append_quads(codes, padded, end);
+  token->extra_count[term] = end - first;
+}
+
+inline void round_row(const float* row, const Matrix& matrix, Step step, Token* token, int8_t* scratch) {
+  const int64_t padded = matrix.padded_columns();
+  int8_t* low = token->dense(kLow, padded);
+  *token = {step.size};
+  if (step.has_high_term || matrix.is_all_wide()) {
+    int8_t* high = matrix.is_all_wide() ? token->dense(kHigh, padded) : scratch + padded;
+    std::tie(token->sum[kLow], token->sum[kHigh]) = round_to_two_terms(row, padded, step.size, low, high);
+    list_extras(token, kHigh, high, padded, matrix.is_all_wide(), scratch);
+  } else {
+    token->sum[kLow] = round_to_one_term(row, padded, step.size, matrix.rounding.static_offset, low);
+  }
+  list_extras(token, kLow, low, padded, true, scratch);
 }
 
 void encode(const EncodeJob& job, Range tokens) {
@@ -158,7 +204,7 @@ void encode(const EncodeJob& job, Range tokens) {
   for (int64_t index = tokens.begin; index < tokens.end; index++) {
     auto* token = reinterpret_cast<Token*>(job.tokens + index * Token::bytes(padded));
     load_row(job, index, row, other);
-    token->step = choose_step(row, padded, job.matrix->rounding, peaks.data());
-    round_row(row, *job.matrix, token, reinterpret_cast<int8_t*>(other));
+    const Step step = choose_step(row, *job.matrix, peaks.data());
+    round_row(row, *job.matrix, step, token, reinterpret_cast<int8_t*>(other));
   }
 }

@@ -11,6 +11,7 @@
 #include <cstring>
 #include <limits>
 #include <new>
+#include <tuple>
 #include <vector>
 
 namespace nano {
@@ -25,6 +26,7 @@ constexpr int kSlabBytes = kPanelRows * kQuad;  // one byte for each row and col
 constexpr int kHalfSlabBytes = kSlabBytes / 2;
 constexpr int kCacheLine = 64;
 constexpr int kRotationBlock = 64;
+constexpr int kSinkMeanCode = 10;
 constexpr int kHighUnit = 255;
 constexpr int kLargestCode = 127 * kHighUnit + 127;
 
@@ -53,6 +55,7 @@ struct Rounding {
   float static_step;   // a calibrated step, or 0 to choose one for each row
   float static_offset;
   bool rotates;        // first, in blocks of kRotationBlock, as the weights were
+  bool spares_sinks;   // all quads may exceed int8 in a row whose codes would average less than kSinkMeanCode
 };
 
 // 64 rows. Their weights follow, a group of 16 columns after another, as slabs of [row][4 columns]:

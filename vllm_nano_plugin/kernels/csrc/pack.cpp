@@ -132,9 +132,10 @@ NANO_API int64_t nano_packed_bytes(const int8_t* weights, int64_t rows, int64_t 
 
 NANO_API int64_t nano_pack(const int8_t* weights, int64_t rows, int64_t columns, int64_t may_narrow, const float* scales,
                            const float* bias, IsaId isa, int64_t wide_quads, double static_step, double static_offset,
-                           int64_t rotates, Matrix* matrix) try {
+                           int64_t rotates, int64_t spares_sinks, Matrix* matrix) try {
   const Plan plan(weights, rows, columns, may_narrow);
-  const Rounding rounding = {wide_quads, static_cast<float>(static_step), static_cast<float>(static_offset), rotates != 0};
+  const Rounding rounding = {wide_quads, static_cast<float>(static_step), static_cast<float>(static_offset),
+                             rotates != 0, spares_sinks != 0};
   *matrix = {Matrix::kMark, rows, columns, static_cast<int64_t>(plan.panel_bits.size()), isa, rounding, plan.reordered};
   std::copy(plan.offsets.begin(), plan.offsets.end(), const_cast<int64_t*>(matrix->offsets()));
   if (plan.reordered)

@@ -72,11 +72,14 @@ class DeviceRules:
 
 class CpuRules(DeviceRules):
     name = "a CPU"
-    roundings = _EVERYWHERE | {"outliers"}
+    roundings = _EVERYWHERE | {"outliers", "sinks"}
     accurate_rounding = "outliers"
 
     def default_scheme(self, model: ModelTraits) -> ChosenScheme:
-        return _automatic("outliers", "that is as accurate as weight-only, and faster")
+        if model.is_float or model.has_rotated_rows:
+            head = InputRule("outliers", rotated=True)  # half the work of an unrounded one
+            return _automatic("rotated_sinks", "that is as accurate as weight-only, and the fastest", lm_head=head)
+        return _automatic("outliers", "the rows are stored plain, and rotating would round them again")
 
 
 class CudaRules(DeviceRules):

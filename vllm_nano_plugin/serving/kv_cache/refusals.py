@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...errors import OptionError
+from ..options import read_options
 from . import INT8_CACHE
 
 
@@ -15,15 +16,37 @@ def refusal(cause: str) -> OptionError:
     return OptionError(f"--kv-cache-dtype {INT8_CACHE} cannot be used {cause}. Leave the option out.")
 
 
+def has_calibrated_cache(vllm_config: Any) -> bool:
+    """Whether the int8 cache is Ascend's. vLLM has then been told of another dtype."""
+    return getattr(vllm_config.quant_config, "enable_c8_quant", False)
+
+
+def needs_calibrated_cache(vllm_config: Any) -> bool:
+    from vllm.platforms import current_platform
+
+    is_simulated = read_options(vllm_config.model_config.hf_config).as_device == "ascend"
+    return has_int8_cache(vllm_config) and (current_platform.device_type == "npu" or is_simulated)
+
+
 def check_int8_cache(vllm_config: Any) -> None:
     from vllm.platforms import current_platform
 
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
     causes = {
-        "on this device: it needs a CPU or CUDA": not (current_platform.is_cpu() or current_platform.is_cuda()),
+        "on this device: it needs a CPU, CUDA or Ascend": current_platform.device_type not in ("cpu", "cuda", "npu"),
         "with latent attention": model.use_mla,
-        "with a KV connector, since another engine would balance its keys otherwise": vllm_config.kv_transfer_config,
-        "with a mixture on several data-parallel ranks": model.is_moe and parallel.data_parallel_size > 1,
+        "with a KV connector, since another engine would round its keys otherwise": vllm_config.kv_transfer_config,
     }
+    if needs_calibrated_cache(vllm_config):
+        context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+        causes |= {
+            "on Ascend with drafting, since C8 decodes one token of a request": vllm_config.speculative_config,
+            "on Ascend with pooling": model.runner_type == "pooling",
+            "on Ascend with a soft cap": getattr(model.hf_text_config, "attn_logit_softcapping", None),
+            "on Ascend with context parallelism": context_ranks > 1,
+            "on Ascend with float layers beside it": vllm_config.cache_config.kv_cache_dtype_skip_layers,
+        }
+    else:
+        causes["with a mixture on several data-parallel ranks"] = model.is_moe and parallel.data_parallel_size > 1
     if cause := next((cause for cause, holds in causes.items() if holds), None):
         raise refusal(cause)

@@ -21,7 +21,7 @@ from ..cpu.norms import use_native_norms
 from ..cpu.replay.replayer import Replayer
 from ..cpu.replay.rule import why_no_replay
 from ..fusion import describe_fusion, fuse_layers
-from ..kv_cache.refusals import has_int8_cache, refusal
+from ..kv_cache.refusals import has_calibrated_cache, has_int8_cache, refusal
 from ..layers.linear import NanoLinearMethod
 from ..quantization.config import NanoConfig
 from ..quantization.placement import Placement
@@ -96,7 +96,8 @@ def _reads_rows_of_head(hf_config: Any) -> bool:
 def _check_settings(vllm_config: Any, plan: Plan, is_pooling: bool) -> None:
     if not is_pooling:
         plan.served.architecture.require_lm_head(plan.model_name, "generating text, unlike --runner pooling,")
-    if has_int8_cache(vllm_config) and plan.served.modules and is_within("state_safe", plan.served):
+    rounds_cache = has_int8_cache(vllm_config) or has_calibrated_cache(vllm_config)
+    if rounds_cache and plan.served.modules and is_within("state_safe", plan.served):
         raise refusal("with the policy state_safe, which promises the float model's cache bit for bit")
     if plan.served.info.smoothed and vllm_config.lora_config:
         raise OptionError(

@@ -7,7 +7,7 @@ from ...checkpoint.format.schema import QUANT_METHOD
 from ...errors import OptionError
 from .. import compat, roles
 from ..cpu.replay.rule import why_no_replay
-from ..kv_cache.refusals import check_int8_cache, has_int8_cache
+from ..kv_cache.refusals import check_int8_cache, has_int8_cache, needs_calibrated_cache
 from ..options import DRAFTING_OPTIONS, OPTIONS_KEY, read_options
 from ..patch import require_installed
 from ..spec_decode.methods import choose_speculator
@@ -29,8 +29,12 @@ def configuring_nano_engines(complete: Callable[[Any], None]) -> Callable[[Any],
             check_drafting(vllm_config)
         if has_int8_cache(vllm_config):
             check_int8_cache(vllm_config)
+        if is_calibrated := needs_calibrated_cache(vllm_config):
+            vllm_config.cache_config.cache_dtype = compat.c8_cache_dtype()
         _set_defaults(vllm_config)
         complete(vllm_config)
+        if is_calibrated:
+            vllm_config.quant_config.enable_c8_quant = True
         _check_loading(vllm_config)
         if vllm_config.speculative_config:
             choose_speculator(vllm_config)

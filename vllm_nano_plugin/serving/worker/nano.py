@@ -1,13 +1,17 @@
 """What a Nano engine's worker does around the methods of the platform's own."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from vllm.config import set_current_vllm_config
 
+from ...checkpoint.format.cache_scales import CacheScales
 from ...errors import OptionError
 from .. import compat, roles
 from ..kv_cache.balance import balance_keys
-from ..kv_cache.refusals import has_int8_cache
+from ..kv_cache.calibrated import CalibratedCache
+from ..kv_cache.refusals import has_calibrated_cache, has_int8_cache
 from ..kv_cache.selection import require_our_attention
 from ..patch import require_installed
 from ..weights.reloading import reloading_from
@@ -23,6 +27,7 @@ else:
 
 class NanoWorker(PlatformWorker):
     _state_recorder: StateRecorder | None = None
+    _calibrated_cache: CalibratedCache | None = None
     _has_stale_balance = False
 
     def init_device(self) -> None:
@@ -32,8 +37,13 @@ class NanoWorker(PlatformWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         require_installed()
         self._step_overrides = step_overrides(self.vllm_config)
+        cache_scales = self._read_cache_scales() if has_calibrated_cache(self.vllm_config) else None
         with loading_through_us(self.vllm_config) as self._models, load_overrides(self.vllm_config):
             super().load_model(*args, **kwargs)
+        if cache_scales:
+            with set_current_vllm_config(self.vllm_config):
+                cache = self._calibrated_cache = CalibratedCache(self.vllm_config)
+            cache.set_scales(cache.scales_in(cache_scales))
         if has_int8_cache(self.vllm_config):
             require_our_attention(self.vllm_config)
             balance_keys(self.model_runner)
@@ -41,6 +51,12 @@ class NanoWorker(PlatformWorker):
         self._trim_drafts = tune_runner(self.model_runner, self._models)
         if self.rank == 0:
             compat.warn_if_untested()
+
+    def _read_cache_scales(self, model: str | None = None) -> CacheScales:
+        if model:
+            return CacheScales(model)
+        is_folder = Path(self.model_config.model).exists()
+        return CacheScales(self.model_config.model, None if is_folder else self.model_config.revision)
 
     def determine_available_memory(self) -> Any:
         with self._step_overrides:
@@ -75,8 +91,12 @@ class NanoWorker(PlatformWorker):
     ) -> None:
         if weights_iterator is not None or not roles.is_nano(self.model_config):
             return super().reload_weights(weights_iterator, weights_path, *args, **kwargs)
+        cache = self._calibrated_cache
+        scales = cache.scales_in(self._read_cache_scales(weights_path)) if cache else []  # before anything changes
         with reloading_from(weights_path, self._models.target, self._models.draft_head, self.vllm_config):
-            return super().reload_weights(None, weights_path, *args, **kwargs)
+            super().reload_weights(None, weights_path, *args, **kwargs)
+        if cache:
+            cache.set_scales(scales)
 
     def take_weights_changed(self) -> bool:
         loader = self._models.target.load_weights

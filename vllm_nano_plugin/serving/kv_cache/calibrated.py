@@ -1,0 +1,91 @@
+"""Ascend's int8 KV cache, C8, which has a calibrated scale for each channel. A CPU can simulate its rounding."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
+from vllm.model_executor.models.utils import extract_layer_index
+from vllm.platforms import current_platform
+
+from ...checkpoint.format.cache_scales import CacheScales
+from .. import compat
+from ..backends import current_backend
+from .refusals import refusal
+
+_TILE = 32  # of the vendor's layout, along both a head and a block
+
+
+class CalibratedCache:
+    def __init__(self, vllm_config: Any) -> None:
+        """Once the model is built, and before its cache is sized."""
+        self._model_config = vllm_config.model_config
+        self._layers = dict(_checked_attention_layers(vllm_config))
+        prepare = _use_c8 if current_platform.device_type == "npu" else _simulate_c8
+        for layer in self._layers.values():
+            prepare(layer)
+            _hold_scales(layer, vllm_config.device_config.device)
+
+    def scales_in(self, stored: CacheScales) -> list[torch.Tensor]:
+        """This rank's, for each layer. A head is repeated where there are more ranks than heads."""
+        heads = self._model_config.get_total_num_kv_heads()
+        first = get_tensor_model_parallel_rank() * heads // get_tensor_model_parallel_world_size()
+        return [
+            stored.of_layer(extract_layer_index(name), heads, layer.head_size).narrow(1, first, layer.num_kv_heads)
+            for name, layer in self._layers.items()
+        ]
+
+    @torch.inference_mode()
+    def set_scales(self, scales: list[torch.Tensor]) -> None:
+        """In place, since graphs hold their addresses. The vendor keeps views of them, and their inverses."""
+        for layer, both in zip(self._layers.values(), scales, strict=True):
+            for kind, new in zip("kv", both, strict=True):
+                held = getattr(layer, f"{kind}_cache_scale").copy_(new.flatten())
+                if (inverse := getattr(layer, f"_c8_{kind}_inv_scale", None)) is not None:
+                    inverse.copy_(1 / held.view_as(inverse))
+
+
+def _checked_attention_layers(vllm_config: Any) -> Iterator[tuple[str, Any]]:
+    """The vendor's attention would silently ignore most of these."""
+    block_size = vllm_config.cache_config.block_size
+    for name, layer in vllm_config.compilation_config.static_forward_context.items():
+        if not hasattr(layer, "attn_backend"):
+            continue
+        causes = {
+            "a 310P": current_backend().rules.name.endswith("310P"),
+            f"a {type(layer).__name__}": type(layer).__name__ != "Attention" or layer.attn_type != "decoder",
+            "a sliding window": layer.sliding_window,
+            "attention sinks": layer.has_sink,
+            "ALiBi": getattr(layer.impl, "alibi_slopes", None) is not None,
+            "a cache that layers share": layer.kv_sharing_target_layer_name,
+            f"heads or blocks that {_TILE} does not divide": (layer.head_size | vllm_config.cache_config.block_size)
+            % _TILE,
+        }
+        if cause := next((cause for cause, holds in causes.items() if holds), None):
+            raise refusal(f"on Ascend with {cause} ({name})")
+        yield name, layer
+
+
+def _use_c8(layer: Any) -> None:
+    compat.ascend_c8_method()({}, layer.layer_name).create_weights(layer)
+
+
+def _hold_scales(layer: Any, device: torch.device) -> None:
+    """Not as parameters, which a reload or a sleep would discard. The vendor's decoding ignores an offset."""
+    size = layer.num_kv_heads * layer.head_size
+    for name in ("k_cache_scale", "v_cache_scale", "k_cache_offset", "v_cache_offset"):
+        layer._parameters.pop(name, None)
+        setattr(layer, name, torch.zeros(size, dtype=layer.dtype, device=device))
+
+
+def _simulate_c8(layer: Any) -> None:
+    """Every key and value is rounded, as for decoding there. A prompt's first chunk would see its own unrounded."""
+
+    def rounded(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        return ((x.flatten(1) * (1 / scale)).round().clamp(-128, 127) * scale).view(x.shape)
+
+    def round_inputs(_: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        query, key, value, *rest = inputs
+        return query, rounded(key, layer.k_cache_scale), rounded(value, layer.v_cache_scale), *rest
+
+    layer.register_forward_pre_hook(round_inputs)
