@@ -21,9 +21,8 @@ from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
 from vllm_nano_plugin.progress import Progress
 
 ENGINES = {
-    "nano_int8": (nano_model, {}),
-    "nano_int8 W8A8": (nano_model, {"hf_overrides": {"nano": {"activations": "dynamic"}}}),
-    "nano_int8 rotated": (nano_model, {"hf_overrides": {"nano": {"activations": "rotated"}}}),
+    "nano_int8": (float_model, {"quantization": "nano_int8"}),
+    "nano_int8, plain checkpoint": (nano_model, {}),
     "vLLM bf16": (float_model, {}),
     "vLLM fp32": (float_model, {"dtype": "float32"}),
     "compressed-tensors W8A8": (compressed_tensors_model, {}),
@@ -78,7 +77,7 @@ def compare(
     workloads = (
         [Decode(1, 32), Decode(16, 16), Prefill(512)]
         if name == MODELS[0]
-        else [Decode(1, 10), Decode(16, 8), Prefill(512)]
+        else [Decode(1, 24), Decode(16, 8), Prefill(512)]
     )
     progress, runners = Progress(True), {}
     if LLAMA in contenders:

@@ -11,7 +11,7 @@ from pathlib import Path
 import gguf
 import torch
 
-from vllm_nano_plugin.bench.workloads import DECODE_PROMPT_TOKENS, Decode, Workload
+from vllm_nano_plugin.bench.workloads import Decode, Workload
 from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
 from vllm_nano_plugin.corpus.tokens import load_tokenizer
 
@@ -131,11 +131,16 @@ class LlamaCpp:
         self.peak_bytes = 0
 
     def run(self, workload: Workload) -> float:
-        decoding = isinstance(workload, Decode)
-        prompt, steps = (DECODE_PROMPT_TOKENS, workload.steps) if decoding else (workload.length, 1)
-        sizes = f"-c 4096 -npp {prompt} -ntg {steps} -npl {workload.batch} --output-format jsonl".split()
+        if isinstance(workload, Decode):
+            return self.rates(workload.prompt_tokens, workload.steps, workload.batch)["speed_tg"]
+        return self.rates(workload.length, 1, 1)["speed_pp"]
+
+    def rates(self, prompt: int, steps: int, batch: int) -> dict[str, float]:
+        """Tokens a second for the prompt, as `speed_pp`, and for decoding, as `speed_tg`."""
+        context = max(4096, batch * (prompt + steps + 256))
+        sizes = f"-c {context} -npp {prompt} -ntg {steps} -npl {batch} --output-format jsonl".split()
         # From a small parent, since a child's peak memory starts at its parent's.
         result = subprocess.run(["time", "-f", "%M", *self.command, *sizes], capture_output=True, text=True, check=True)
         self.peak_bytes = max(self.peak_bytes, int(result.stderr.split()[-1]) << 10)
         (line,) = (line for line in result.stdout.splitlines() if line.startswith("{"))
-        return json.loads(line)["speed_tg" if decoding else "speed_pp"]
+        return json.loads(line)

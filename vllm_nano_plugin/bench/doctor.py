@@ -88,7 +88,9 @@ def diagnose(backend: Backend, device: torch.device) -> Diagnosis:
                     declined[f"{kernel_class.name}: {reason}"] = None
                 else:
                     checks += _check_kernel(backend, kernel_class(config), rows, device)
-    experts_rules = {backend.rules.for_experts(preset.other) for preset in backend.rules.presets().values()}
+    experts_rules = {
+        backend.rules.for_experts(preset.experts or preset.other) for preset in backend.rules.presets().values()
+    }
     for rule, dtype in product(sorted(experts_rules), (torch.float16, torch.bfloat16)):
         experts = ExpertsConfig(*_EXPERT_SIZES, dtype, backend.device_type, rule.rounding, rotated=rule.rotated)
         try:

@@ -58,8 +58,7 @@ def _checked_attention_layers(vllm_config: Any) -> Iterator[tuple[str, Any]]:
             "attention sinks": layer.has_sink,
             "ALiBi": getattr(layer.impl, "alibi_slopes", None) is not None,
             "a cache that layers share": layer.kv_sharing_target_layer_name,
-            f"heads or blocks that {_TILE} does not divide": (layer.head_size | vllm_config.cache_config.block_size)
-            % _TILE,
+            f"heads or blocks that {_TILE} does not divide": layer.head_size % _TILE or block_size % _TILE,
         }
         if cause := next((cause for cause, holds in causes.items() if holds), None):
             raise refusal(f"on Ascend with {cause} ({name})")
