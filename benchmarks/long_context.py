@@ -1,4 +1,4 @@
-"""The int8 KV cache against our float one and llama.cpp's, taking turns. docs/kv-cache.md has the method and the results."""
+"""The int8 KV cache against our float one and llama.cpp's. docs/kv-cache.md has the method and the results."""
 
 import argparse
 import statistics
