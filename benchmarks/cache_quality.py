@@ -37,6 +37,7 @@ def main():
     parser.add_argument("model", help="a Nano checkpoint of a chat model")
     parser.add_argument("text", type=Path)
     parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--as-device", choices=["ascend"], help="its cache, for a checkpoint that has the scales")
     given = parser.parse_args()
 
     tokenizer = load_tokenizer(files.locate(given.model))
@@ -44,7 +45,8 @@ def main():
     questions, logits = {place: question(tokenizer, passage, place) for place in codes}, []
     for cache in CACHES:
         settings = {"kv_cache_dtype": cache, "enable_prefix_caching": True}  # so that the text is read once
-        settings["hf_overrides"] = {"nano": {"activations": "weight_only"}}  # any other rounding would add noise
+        options = {"activations": "weight_only", "as_device": given.as_device}  # any other rounding would add noise
+        settings["hf_overrides"] = {"nano": options}
         with closing(EngineScorer(given.model, given.tokens - 1, **settings)) as scorer:
             logits.append(scorer.logits(questions[PLACES[0]]))
             answers = {place: tokenizer.decode(scorer.greedy(ids, ANSWER_TOKENS)) for place, ids in questions.items()}
