@@ -8,7 +8,7 @@ from vllm_nano_plugin import load_model, quantize_checkpoint
 from vllm_nano_plugin.serving.compat import vllm_is
 
 from ..support.drafts import FIXED_LENGTH, verified_drafts
-from ..support.engine import engine, generate, model_of, score, served_logprobs
+from ..support.engine import PLAINLY, engine, generate, model_of, score, served_logprobs
 from ..support.experts import as_fp8, saved_mixture, with_extra_layer_head
 from ..support.families import float_share
 from ..support.models import IDS, Folder, assert_close, logprobs, mean_kl, tiny_model, with_tokenizer
@@ -39,7 +39,7 @@ def test_a_checkpoint_and_a_float_model(family, tmp_path, nano_log):
         offline = score(llm)
         assert float_share(llm) < 0.05 and "2 layers of experts use kernel" in nano_log.text
     assert_close(offline, expected, *LIMITS)
-    assert torch.equal(served_logprobs(source, quantization="nano_int8"), offline)
+    assert torch.equal(served_logprobs(source, **PLAINLY), offline)
 
 
 @pytest.mark.skipif(IS_OLDEST, reason="vLLM 0.23 cannot run this model in float on a CPU either")
@@ -48,7 +48,7 @@ def test_interleaved_experts_with_biases(ranks, tmp_path):
     source, nano, expected = quantized("gpt_oss", tmp_path, num_key_value_heads=2)
     serve = served_logprobs if ranks == 1 else lambda *a, **k: logprobs_in_new_process(*a, tmp_path, **k)[0]
     for model in (nano, source):
-        assert_close(serve(model, quantization="nano_int8", tensor_parallel_size=ranks), expected, *LIMITS)
+        assert_close(serve(model, **PLAINLY, tensor_parallel_size=ranks), expected, *LIMITS)
 
 
 @pytest.mark.slow
@@ -62,7 +62,7 @@ def test_stacks_that_this_familys_loader_may_not_know(tmp_path):
     model, _ = saved_mixture("qwen3_moe", tmp_path / "saved")
     source = Folder.of(model).save(tmp_path / "float")
     quantize_checkpoint(source, tmp_path / "nano")
-    served = served_logprobs(source, quantization="nano_int8", nano={"kernel": "portable"})
+    served = served_logprobs(source, quantization="nano_int8", nano=PLAINLY["nano"] | {"kernel": "portable"})
     assert_close(served, logprobs(load_model(tmp_path / "nano")), *LIMITS)
 
 
@@ -92,7 +92,7 @@ def test_narrow_experts_stay_packed(tmp_path):
 def test_an_fp8_model_is_quantized_as_it_loads(family, block, tmp_path):
     fp8, plain = as_fp8(Folder.read(saved_mixture(family, tmp_path / "saved")[1]), block)
     quantize_checkpoint(plain.save(tmp_path / "plain"), tmp_path / "nano")
-    served = served_logprobs(fp8.save(tmp_path / "fp8", shards=3), quantization="nano_int8")
+    served = served_logprobs(fp8.save(tmp_path / "fp8", shards=3), **PLAINLY)
     assert_close(served, logprobs(load_model(tmp_path / "nano")), *LIMITS)
 
 
@@ -142,7 +142,11 @@ def test_a_models_own_head_drafts_in_int8(tmp_path, nano_log):
     def drafts(model):
         drafting = {"method": "mtp", "num_speculative_tokens": 1}
         with engine(
-            model, FIXED_LENGTH, quantization="nano_int8", kv_cache_memory_bytes=64 << 20, speculative_config=drafting
+            model,
+            PLAINLY["nano"] | FIXED_LENGTH,
+            quantization="nano_int8",
+            kv_cache_memory_bytes=64 << 20,
+            speculative_config=drafting,
         ) as llm:
             answers, proposals = zip(*(verified_drafts(llm, prompt, 12) for prompt in IDS), strict=True)
         assert list(answers) == expected
@@ -165,11 +169,11 @@ def test_a_models_own_head_is_reloaded_with_it(tmp_path):
         folder = Folder.read(saved_mixture("glm4_moe", tmp_path / f"saved {seed}", seed=seed)[1])
         with_extra_layer_head(folder).save(tmp_path / f"float {seed}")
     quantize_checkpoint(tmp_path / "float 0", tmp_path / "nano")
-    settings = {"quantization": "nano_int8", "kv_cache_memory_bytes": 64 << 20}
+    settings = PLAINLY | {"nano": PLAINLY["nano"] | FIXED_LENGTH, "kv_cache_memory_bytes": 64 << 20}
     settings |= {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
-    with engine(tmp_path / "float 1", FIXED_LENGTH, **settings) as llm:
+    with engine(tmp_path / "float 1", **settings) as llm:
         fresh = verified_drafts(llm, IDS[0], 8)
-    with engine(tmp_path / "nano", FIXED_LENGTH, **settings) as llm:
+    with engine(tmp_path / "nano", **settings) as llm:
         assert verified_drafts(llm, IDS[0], 8) != fresh
         llm.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path / "float 1")})
         assert verified_drafts(llm, IDS[0], 8) == fresh
@@ -191,5 +195,5 @@ def test_a_models_own_head_is_reloaded_with_it(tmp_path):
 @pytest.mark.parametrize("on_load", [False, True])
 def test_odd_sizes_in_other_processes(settings, on_load, tmp_path):
     source, nano, expected = quantized("qwen2_moe", tmp_path, num_experts=5, moe_intermediate_size=86)
-    served, _ = logprobs_in_new_process(source if on_load else nano, tmp_path, quantization="nano_int8", **settings)
+    served, _ = logprobs_in_new_process(source if on_load else nano, tmp_path, **PLAINLY, **settings)
     assert_close(served, expected, *LIMITS)

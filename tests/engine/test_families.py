@@ -14,7 +14,7 @@ from vllm_nano_plugin.serving.fusion import describe_fusion
 from vllm_nano_plugin.serving.quantization.placement import Placement
 from vllm_nano_plugin.serving.quantization.plan import make_plan
 
-from ..support.engine import engine, model_of, score, served_logprobs
+from ..support.engine import PLAINLY, engine, model_of, score, served_logprobs
 from ..support.families import engine_settings_for, float_share
 from ..support.models import EVERY_KIND, Folder, assert_close, encode, logprobs, mean_kl, tiny_model, with_tokenizer
 from ..support.process import logprobs_in_new_process
@@ -46,7 +46,7 @@ def test_a_checkpoint_and_a_float_model_are_served_under_their_own_name(family, 
         assert_close(score(llm), expected, 0.02, 0.002)
         assert float_share(llm) < 0.05
         assert describe_fusion(model_of(llm)).startswith(f"{fused_norms} of" if fused_norms else "no norm")
-    assert_close(served_logprobs(source, quantization="nano_int8", **settings), expected, 0.02, 0.002)
+    assert_close(served_logprobs(source, **PLAINLY, **settings), expected, 0.02, 0.002)
 
 
 def test_gpt2_as_the_hub_spells_it(tmp_path):
@@ -63,7 +63,7 @@ def test_a_model_that_is_published_in_mistrals_format_too(hub, tmp_path):
     params = sizes | {"norm_eps": 1e-6, "vocab_size": 256, "rope_theta": 10000.0, "max_seq_len": 256}
     (tmp_path / "both/params.json").write_text(json.dumps(params))
     save_file({"tok_embeddings.weight": torch.zeros(256, 128)}, tmp_path / "both/consolidated.safetensors")
-    served = served_logprobs(tmp_path / "both", quantization="nano_int8")
+    served = served_logprobs(tmp_path / "both", **PLAINLY)
     assert mean_kl(logprobs(model), served) < 0.004
     hub.publish("acme/both", tmp_path / "both")
     plan = make_plan("acme/both", get_config(tmp_path / "both", False), None)

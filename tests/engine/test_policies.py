@@ -9,7 +9,7 @@ from vllm_nano_plugin.checkpoint.io.files import locate
 from vllm_nano_plugin.cli import app
 
 from ..support.data import SMOL
-from ..support.engine import engine, generate, model_of, score, served_logprobs, shares_table
+from ..support.engine import PLAINLY, engine, generate, model_of, score, served_logprobs, shares_table
 from ..support.families import engine_settings, family_model, saved
 from ..support.models import IDS, Folder, assert_close, encode, logprobs, tiny_model, with_tokenizer
 
@@ -89,7 +89,7 @@ def test_a_policy_on_load_equals_the_offline_one_and_writes_nothing(options, tmp
     source = Folder.of(tiny_model()).save(tmp_path / "float")
     files = {path: path.read_bytes() for path in source.iterdir()}
     quantize_checkpoint(source, tmp_path / "nano", **options)
-    on_load = served_logprobs(source, quantization="nano_int8", nano=options)
+    on_load = served_logprobs(source, quantization="nano_int8", nano=PLAINLY["nano"] | options)
     assert torch.equal(on_load, served_logprobs(tmp_path / "nano"))
     assert_close(on_load, logprobs(load_model(tmp_path / "nano")))
     assert files == {path: path.read_bytes() for path in source.iterdir()}

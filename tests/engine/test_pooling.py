@@ -6,7 +6,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 
 from vllm_nano_plugin import load_model, quantize_checkpoint
 
-from ..support.engine import engine, model_of
+from ..support.engine import PLAINLY, engine, model_of
 from ..support.families import float_share
 from ..support.models import IDS, with_tokenizer
 from ..support.tiny import saved_type
@@ -44,7 +44,7 @@ def test_embeddings(family, auto, tied, way, tmp_path):
 @pytest.mark.parametrize("way", ["offline", "on load"])
 def test_a_classifier(way, tmp_path):
     model, source = saved_type("llama", tmp_path / "float", auto=AutoModelForSequenceClassification, num_labels=3)
-    with engine(prepared(source, way, tmp_path), **POOLING) as llm:
+    with engine(prepared(source, way, tmp_path), **POOLING | PLAINLY) as llm:
         served = torch.tensor([output.outputs.probs for output in llm.classify(PROMPTS, use_tqdm=False)])
         assert model_of(llm).model.embed_tokens.qweight.dtype == torch.int8
     torch.testing.assert_close(served, model(IDS).logits.softmax(-1), rtol=0, atol=0.02)

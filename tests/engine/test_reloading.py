@@ -7,7 +7,7 @@ from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, i
 
 from vllm_nano_plugin import quantize_checkpoint
 
-from ..support.engine import as_row, engine, generate, model_of, score, served_logprobs
+from ..support.engine import PLAINLY, as_row, engine, generate, model_of, score, served_logprobs
 from ..support.models import (
     EVERY_KIND,
     IDS,
@@ -49,8 +49,8 @@ def transfer(llm, calls):
 def test_another_folder(old, new, tied, tmp_path):
     first = FORMS[old](tiny_model("qwen2", tie_word_embeddings=tied)).save(tmp_path / "first")
     second = FORMS[new](tiny_model("qwen2", seed=1, tie_word_embeddings=tied)).save(tmp_path / "second", shards=3)
-    fresh = served_logprobs(second, quantization="nano_int8")
-    with engine(first, quantization="nano_int8") as llm:
+    fresh = served_logprobs(second, **PLAINLY)
+    with engine(first, **PLAINLY) as llm:
         before, addresses = score(llm), [parameter.data_ptr() for parameter in model_of(llm).parameters()]
         reload(llm, weights_path=str(second))
         assert torch.equal(score(llm), fresh) and not torch.equal(before, fresh)
@@ -85,8 +85,8 @@ def test_a_head_with_heavy_columns_is_rounded_on_load_and_on_reload_as_it_is_off
     source = with_table_as_head(Folder.of(with_heavy_columns(tiny_model()))).save(tmp_path / "float")
     quantize_checkpoint(source, tmp_path / "nano")
     offline = served_logprobs(tmp_path / "nano")
-    assert torch.equal(served_logprobs(source, quantization="nano_int8"), offline)
-    with engine(Folder.of(tiny_model()).save(tmp_path / "first"), quantization="nano_int8") as llm:
+    assert torch.equal(served_logprobs(source, **PLAINLY), offline)
+    with engine(Folder.of(tiny_model()).save(tmp_path / "first"), **PLAINLY) as llm:
         reload(llm, weights_path=str(source))
         assert torch.equal(score(llm), offline)
 
@@ -96,7 +96,7 @@ def test_such_a_head_waits_for_a_final_norm_that_cannot_be_read_ahead(tmp_path):
     quantize_checkpoint(folder.save(tmp_path / "float"), tmp_path / "nano")
     (tmp_path / "float/model.safetensors").unlink()
     torch.save(folder.tensors, tmp_path / "float/pytorch_model.bin")
-    on_load = served_logprobs(tmp_path / "float", quantization="nano_int8")
+    on_load = served_logprobs(tmp_path / "float", **PLAINLY)
     assert torch.equal(on_load, served_logprobs(tmp_path / "nano"))
 
 
@@ -114,10 +114,8 @@ def test_waking_from_a_level_2_sleep(tmp_path):
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])
 def test_a_trainers_updates_come_a_tensor_at_a_time(load_format, tmp_path):
     forms = [Folder.of(tiny_model(seed=1)), encode(tiny_model(seed=2)), encode(tiny_model(seed=3))]
-    fresh = [served_logprobs(f.save(tmp_path / str(n)), quantization="nano_int8") for n, f in enumerate(forms)]
-    with engine(
-        Folder.of(tiny_model()).save(tmp_path / "first"), quantization="nano_int8", load_format=load_format
-    ) as llm:
+    fresh = [served_logprobs(f.save(tmp_path / str(n)), **PLAINLY) for n, f in enumerate(forms)]
+    with engine(Folder.of(tiny_model()).save(tmp_path / "first"), **PLAINLY, load_format=load_format) as llm:
         for folder, expected in zip(forms, fresh, strict=True):
             transfer(llm, ([item] for item in folder.tensors.items()))
             assert torch.equal(score(llm), expected)

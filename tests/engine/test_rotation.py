@@ -41,6 +41,23 @@ def test_stored_rows_match_transformers_and_rounding_on_load(family, kernel, tmp
     assert torch.equal(served_logprobs(source, quantization="nano_int8", nano=ROTATED | {"kernel": kernel}), by_default)
 
 
+@pytest.mark.parametrize("family", ["qwen3", "gpt_oss"])
+def test_by_default_a_float_model_is_served_as_its_rotated_checkpoint(family, tmp_path, nano_log):
+    _, source = (saved_mixture if family == "gpt_oss" else saved_type)(family, tmp_path / "float")
+    nano = rotated(source, tmp_path / "nano")
+    on_load = served_logprobs(source, quantization="nano_int8")
+    assert "with sinks, rotated activations" in nano_log.text and torch.equal(on_load, served_logprobs(nano))
+    assert mean_kl(logprobs(load_model(nano)), on_load) < 0.01  # a token may go to another expert
+
+
+def test_a_float_engine_reloads_float_weights_as_a_fresh_one_has_them(tmp_path):
+    first, second = (Folder.of(tiny_model(seed=seed, **ROTATABLE)).save(tmp_path / str(seed)) for seed in (0, 1))
+    fresh = served_logprobs(second, quantization="nano_int8")
+    with engine(first, quantization="nano_int8") as llm:
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second)})
+        assert torch.equal(score(llm), fresh)
+
+
 def test_rotation_spares_inputs_with_a_few_large_columns(tmp_path):
     model = with_large_column(tiny_model(**ROTATABLE))
     source, expected = Folder.of(model).save(tmp_path / "float"), logprobs(model)

@@ -4,7 +4,7 @@ import torch
 from vllm_nano_plugin import quantize_checkpoint
 
 from ..support.data import GOLDEN_CASES, golden
-from ..support.engine import as_row, engine, generate, model_of, score, served_logprobs, shares_table
+from ..support.engine import PLAINLY, as_row, engine, generate, model_of, score, served_logprobs, shares_table
 from ..support.models import (
     EVERY_KIND,
     IDS,
@@ -67,7 +67,7 @@ def test_quantizing_on_load_equals_the_offline_checkpoint(family, tied, tmp_path
     folder.tensors["lm_head.weight"] = model.lm_head.weight.bfloat16()  # Qwen3 stores a tied head again
     source = folder.save(tmp_path / "float")
     quantize_checkpoint(source, tmp_path / "nano")
-    with engine(source, quantization="nano_int8") as llm:
+    with engine(source, **PLAINLY) as llm:
         assert shares_table(model_of(llm)) == tied
         on_load = score(llm)
     assert torch.equal(on_load, served_logprobs(tmp_path / "nano"))

@@ -20,6 +20,8 @@ DEFAULTS = dict(
     max_logprobs=-1,
     enable_prefix_caching=False,
 )
+# A float model is then rounded and served as its plain checkpoint is. By default its rows would be rotated.
+PLAINLY = {"quantization": "nano_int8", "nano": {"activations": "outliers"}}
 
 
 @contextmanager

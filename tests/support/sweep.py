@@ -263,7 +263,7 @@ class Sweep:
                 options = {"nano": {"activations": "static"}} if has_scales else {}
                 self.cell(f"{name}, served", self._serve, name, name, WRONG_KL, **options)
         for source in ("16-bit", "FP8"):
-            self.cell(f"{source}, rounded on load", self._serve, source, "plain", WRONG_KL, quantization="nano_int8")
+            self.cell(f"{source}, rounded on load", self._serve, source, "16-bit", WRONG_KL, quantization="nano_int8")
 
     def serve_exports(self):
         for name in [name for name in self.expected if "export" in name]:
