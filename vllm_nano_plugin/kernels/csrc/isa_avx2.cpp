@@ -12,6 +12,7 @@ struct Isa {
   using Vector = int32_t __attribute__((vector_size(32), may_alias));
   using Bytes = uint32_t __attribute__((vector_size(32), may_alias));
   static constexpr int kTileTokens = 5;
+  static constexpr int kStreams = 4;  // Zen 3 reads four a tenth faster than one
   static constexpr bool kAddsPairsIn16Bits = true;
   static constexpr int vectors(int tokens) { return tokens == 1 ? 8 : tokens == 2 ? 4 : 2; }
   static constexpr int bias(int bits) { return zero_point(bits); }

@@ -12,6 +12,7 @@ struct Isa {
   using Vector = int32_t __attribute__((vector_size(64), may_alias));
   using Bytes = uint32_t __attribute__((vector_size(64), may_alias));
   static constexpr int kTileTokens = 6;
+  static constexpr int kStreams = 1;
   static constexpr bool kAddsPairsIn16Bits = true;
   static constexpr int vectors(int) { return 4; }
   static constexpr int bias(int bits) { return zero_point(bits); }

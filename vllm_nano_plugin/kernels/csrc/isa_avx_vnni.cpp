@@ -13,6 +13,7 @@ struct Isa {
   using Vector = int32_t __attribute__((vector_size(32), may_alias));
   using Bytes = uint32_t __attribute__((vector_size(32), may_alias));
   static constexpr int kTileTokens = 6;
+  static constexpr int kStreams = 1;
   static constexpr bool kAddsPairsIn16Bits = false;
   static constexpr int vectors(int tokens) { return tokens == 1 ? 8 : tokens == 2 ? 4 : 2; }
   static constexpr int bias(int bits) { return zero_point(bits); }

@@ -10,6 +10,7 @@ struct Isa {
   using Vector = int32_t __attribute__((vector_size(16), may_alias));
   using Bytes = uint32_t __attribute__((vector_size(16), may_alias));
   static constexpr int kTileTokens = 5;
+  static constexpr int kStreams = 1;
   static constexpr bool kAddsPairsIn16Bits = false;
   static constexpr int vectors(int tokens) { return tokens == 1 ? 16 : tokens == 2 ? 8 : 4; }
   static constexpr int bias(int bits) { return bits == 8 ? 0 : zero_point(bits); }

@@ -1,6 +1,7 @@
 // Tokens times panels (see nano.h). Included once for each instruction set, after a struct `Isa` with:
 //   Vector, Bytes              its register, as 32-bit lanes and as unsigned 32-bit lanes for unpacking
 //   kTileTokens, vectors(n)    the tile that its registers hold: tokens, and weight vectors for n tokens
+//   kStreams                   how many parts of a panel one token reads side by side, where nothing is prefetched
 //   kAddsPairsIn16Bits         whether `dot` is exact only for codes that encode.h has separated
 //   bias(bits)                 what `dot` adds to each weight
 //   dot<Bits>(sums, w, x)      sums + the products of stored weights and int8 codes, four to a lane
@@ -71,7 +72,7 @@ inline const Panel& widened(const Panel& panel, Range rows, int64_t padded) {
 
 constexpr int64_t kStreamDistance = 4096;
 
-// AMD's own prefetcher follows one stream best when it is left alone. Intel's stops at the end of each page.
+// AMD's own prefetcher follows a stream best when it is left alone. Intel's stops at the end of each page.
 inline bool streams_unaided() {
 #if defined(__x86_64__)
   return __builtin_cpu_is("amd");
@@ -92,17 +93,23 @@ NANO_INLINE void dense_tile(const uint8_t* weights, int offset, const int8_t* co
   Vector sums[Tokens][Vectors] = {};
   const uint8_t* next = lookahead.next;
   const int64_t advance = lookahead.group_bytes;
-  for (int64_t group = 0; group < groups; group++, weights += Panel::group_bytes(Bits)) {
+  const auto add_quad = [&](int64_t group, int quad) __attribute__((always_inline)) {
+    const uint8_t* stored = weights + group * Panel::group_bytes(Bits);
+    Vector w[Vectors];
+    NANO_UNROLL for (int v = 0; v < Vectors; v++) w[v] = Vector(unpack<Bits>(stored, offset + v * sizeof(Vector), quad));
+    NANO_UNROLL for (int t = 0; t < Tokens; t++) {
+      const Vector x = broadcast(codes[t] + group * kGroupColumns + quad * kQuad);
+      NANO_UNROLL for (int v = 0; v < Vectors; v++) sums[t][v] = Isa::dot<Bits>(sums[t][v], w[v], x);
+    }
+  };
+  const int64_t stream_groups = Tokens == 1 && Isa::kStreams > 1 && !advance ? groups / Isa::kStreams : 0;
+  for (int64_t group = 0; group < stream_groups; group++)
+    NANO_UNROLL for (int quad = 0; quad < kGroupQuads; quad++)
+      NANO_UNROLL for (int stream = 0; stream < Isa::kStreams; stream++) add_quad(stream * stream_groups + group, quad);
+  for (int64_t group = Isa::kStreams * stream_groups; group < groups; group++) {
     for (int64_t line = 0; line < advance; line += kCacheLine) __builtin_prefetch(next + line, 0, 2);
     next += advance;
-    NANO_UNROLL for (int quad = 0; quad < kGroupQuads; quad++) {
-      Vector w[Vectors];
-      NANO_UNROLL for (int v = 0; v < Vectors; v++) w[v] = Vector(unpack<Bits>(weights, offset + v * sizeof(Vector), quad));
-      NANO_UNROLL for (int t = 0; t < Tokens; t++) {
-        const Vector x = broadcast(codes[t] + group * kGroupColumns + quad * kQuad);
-        NANO_UNROLL for (int v = 0; v < Vectors; v++) sums[t][v] = Isa::dot<Bits>(sums[t][v], w[v], x);
-      }
-    }
+    NANO_UNROLL for (int quad = 0; quad < kGroupQuads; quad++) add_quad(group, quad);
   }
   lookahead.next = next;
   NANO_UNROLL for (int t = 0; t < Tokens; t++)
