@@ -10,7 +10,7 @@ import torch
 from vllm_nano_plugin.checkpoint.io import files
 from vllm_nano_plugin.corpus.tokens import load_tokenizer, render
 from vllm_nano_plugin.numerics.divergence import token_kl
-from vllm_nano_plugin.serving.offline.engine import EngineScorer
+from vllm_nano_plugin.serving.offline.scorer import EngineScorer
 
 CACHES = ("auto", "int8_per_token_head")
 PLACES = ("harbour", "library", "stable", "bakery", "tower", "mill", "school", "garden")
@@ -48,7 +48,7 @@ def main():
         options = {"activations": "weight_only", "as_device": given.as_device}  # any other rounding would add noise
         settings["hf_overrides"] = {"nano": options}
         with closing(EngineScorer(given.model, given.tokens - 1, **settings)) as scorer:
-            logits.append(scorer.logits(questions[PLACES[0]]))
+            logits.append(scorer.predictions(questions[PLACES[0]]))
             answers = {place: tokenizer.decode(scorer.greedy(ids, ANSWER_TOKENS)) for place, ids in questions.items()}
         found = [place for place, code in codes.items() if code in answers[place]]
         print(f"{cache}: finds {len(found)} of {len(codes)} codes: {', '.join(found)}")

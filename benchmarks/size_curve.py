@@ -62,7 +62,9 @@ class Curve:
         for module in network.modules():
             if isinstance(module, torch.nn.Linear):
                 module.__class__ = Linear  # the same product, but quicker
-        return self._point(THEIRS, kind, weight_bytes(path), self.judge.kl(lambda row: network(row[None]).logits[0]))
+        return self._point(
+            THEIRS, kind, weight_bytes(path), self.judge.kl(lambda row: network(row[None, :-1]).logits[0])
+        )
 
     def _point(self, maker: str, label: str, size: int, kl: float) -> dict:
         point = {"maker": maker, "label": label, "bytes": size, "bits": 8 * size / self.weights, "kl": kl}

@@ -63,7 +63,7 @@ def test_quantize_then_inspect_without_vllm(run, tmp_path):
 
     (tmp_path / "nano" / "model.safetensors").write_bytes(b"")
     refused = run("inspect", "nano")
-    assert refused.returncode == 1 and "model.safetensors" in refused.stderr and "Traceback" not in refused.stderr
+    assert refused.returncode == 2 and "model.safetensors" in refused.stderr and "Traceback" not in refused.stderr
 
 
 def test_peak_memory_does_not_grow_with_depth(run, tmp_path):

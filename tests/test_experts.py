@@ -13,7 +13,8 @@ from vllm_nano_plugin.checkpoint.format.policy import plan
 from vllm_nano_plugin.checkpoint.format.schema import ExpertsLayout
 from vllm_nano_plugin.checkpoint.format.tensor_checker import TensorChecker
 from vllm_nano_plugin.checkpoint.read.config import read_manifest
-from vllm_nano_plugin.evaluate.job import evaluate_checkpoint
+from vllm_nano_plugin.corpus.samples import TextFile
+from vllm_nano_plugin.evaluate.job import Inputs, evaluate_checkpoint
 
 from .support.experts import LAYOUTS, round_experts, saved_mixture, with_extra_layer_head
 from .support.models import Folder, assert_close, logprobs, mean_kl, round_rows, with_tokenizer
@@ -183,7 +184,7 @@ def test_calibrating_fitting_and_judging(family, text, tmp_path):
     assert any(not torch.equal(plain[name], calibrated[name]) for name in plain if ".experts." in name)
     fitted = quantize_checkpoint(source, tmp_path / "nano", calibration=text, bits=7).output
     assert fitted.bits_per_weight == pytest.approx(7, rel=0.01) and fitted.kinds["expert_linear"].bits_per_weight < 8
-    assert evaluate_checkpoint(source, tmp_path / "nano", text).kl_mean < 0.03
+    assert evaluate_checkpoint(source, tmp_path / "nano", Inputs(TextFile(text))).findings.details["kl_mean"] < 0.03
 
 
 def test_an_expert_that_no_token_reaches_is_rounded_plainly_with_a_warning(text, tmp_path):

@@ -12,7 +12,8 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 import vllm_nano_plugin as nano
 from vllm_nano_plugin import CheckpointError, inspect_checkpoint, load_model, policies, quantize_checkpoint
 from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
-from vllm_nano_plugin.evaluate.job import evaluate_checkpoint
+from vllm_nano_plugin.corpus.samples import TextFile
+from vllm_nano_plugin.evaluate.job import Inputs, evaluate_checkpoint
 from vllm_nano_plugin.quantize.calibration.folds import FoldFinder, NormFold
 from vllm_nano_plugin.quantize.calibration.layerwise import LayerwiseModel
 from vllm_nano_plugin.quantize.calibration.observe import observe_layer
@@ -152,8 +153,8 @@ def test_calibrating_smoothing_fitting_and_judging(family, tmp_path):
     bits = inspect_checkpoint(tmp_path / "smooth").bits_per_weight - 0.5
     fitted = quantize_checkpoint(source, tmp_path / "nano", calibration=text, bits=bits).output
     assert fitted.bits_per_weight == pytest.approx(bits, rel=0.01) and fitted.origin.held_out.kl < 0.02
-    judged = evaluate_checkpoint(source, tmp_path / "nano", text)
-    assert judged.kl_mean < 0.02 and len(judged.layer_errors) == 2
+    judged = evaluate_checkpoint(source, tmp_path / "nano", Inputs(TextFile(text))).as_json()
+    assert judged["kl_mean"] < 0.02 and len(judged["layer_errors"]) == 2
 
 
 @pytest.mark.parametrize("format", ["compressed-tensors", "ascend", "float"])

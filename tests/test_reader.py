@@ -93,7 +93,7 @@ def _config(**fields):
         ),
         (_config(num_hidden_layers=10**9), "num_hidden_layers"),
         (_config(model_type="gpt9"), "gpt9.*not supported"),
-        (_config(model_type="bert"), "bert.*decoder-only"),
+        (_config(model_type="vit"), "vit.*not supported"),
         (_config(model_type="llama"), "architectures says Qwen3ForCausalLM, but model_type says llama"),
         (_config(quantization_config={"quant_method": "gptq"}), "another method.*gptq"),
     ],

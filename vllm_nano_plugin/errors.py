@@ -19,3 +19,7 @@ class TextError(NanoError):
 
 class OutputError(NanoError):
     """The output cannot be written. Whatever was there before is untouched."""
+
+
+class ServerError(NanoError):
+    """A server that is being judged cannot be reached, or does not answer as it should."""

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import traceback
 from typing import Annotated
 
 import typer
@@ -11,7 +12,10 @@ from ..errors import NanoError
 from . import bench, convert, doctor, draft, evaluate, export, inspect, quantize
 
 # The extra that installs each optional dependency.
-_EXTRAS = {"torch": "torch", "transformers": "torch", "vllm": "vllm"}
+_EXTRAS = {"torch": "torch", "transformers": "torch", "vllm": "vllm"} | dict.fromkeys(
+    ("PIL", "soundfile", "soxr"), "media"
+)
+_ERROR_STATUS = 2  # as for a wrong option. 1 is for a model or a device that was judged, and failed
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -67,10 +71,14 @@ def main() -> None:
 def _run() -> None:
     try:
         app()
-    except (NanoError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except ModuleNotFoundError as error:
-        if error.name not in _EXTRAS:
-            raise
-        extra = _EXTRAS[error.name]
-        sys.exit(f"error: this command needs {error.name}. Install it, or the plugin's [{extra}] extra.")
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
+            extra = _EXTRAS[error.name]
+            print(
+                f"error: this command needs {error.name}. Install it, or the plugin's [{extra}] extra.", file=sys.stderr
+            )
+        elif isinstance(error, NanoError | OSError):
+            print("error:", *str(error).splitlines(), file=sys.stderr)
+        else:
+            traceback.print_exc()
+        sys.exit(_ERROR_STATUS)

@@ -48,7 +48,7 @@ def parse_size(text: str, option: str) -> int:
 
 
 def print_json(result: Any) -> None:
-    print(json.dumps(dataclasses.asdict(result), indent=2))
+    print(json.dumps(result, indent=2, default=dataclasses.asdict))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -11,16 +11,38 @@ from ..errors import OptionError
 from .common import Activations, AsJson, KvCacheDtype, Policy, TextField, print_json, print_table
 
 
+def _limit(text: str, most: float | None = None) -> Any:
+    return typer.Option(min=0, max=most, help=text)
+
+
 def evaluate(
+    context: typer.Context,
     reference: Annotated[str, typer.Argument(metavar="REFERENCE", help="The float model: a folder or a hub name.")],
-    candidate: Annotated[str, typer.Argument(metavar="CANDIDATE", help="The model to judge.")],
-    text: Annotated[Path, typer.Option(metavar="FILE", help="Text or records that calibration did not see.")],
+    candidate: Annotated[
+        str | None,
+        typer.Argument(metavar="[CANDIDATE]", help="The model to judge. [default: REFERENCE, rounded on load]"),
+    ] = None,
+    text: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Text or records that calibration did not see. [default: built in]"),
+    ] = None,
     text_field: TextField = None,
+    images: Annotated[
+        list[Path] | None, typer.Option(metavar="PATH", help="An image, or a folder; repeatable.")
+    ] = None,
+    audio: Annotated[
+        list[Path] | None, typer.Option(metavar="PATH", help="A recording, or a folder; repeatable.")
+    ] = None,
+    language: Annotated[str, typer.Option(help="Of the recordings.")] = "en",
     revision: Annotated[
         str | None, typer.Option(help="The reference's revision on the hub. [default: the candidate's source]")
     ] = None,
     candidate_revision: Annotated[str | None, typer.Option(help="The candidate's revision on the hub.")] = None,
-    max_tokens: Annotated[int, typer.Option(min=0, help="How much of the text is scored; 0 for all.")] = 16384,
+    max_tokens: Annotated[int, typer.Option(min=0, help="How much of the text is read; 0 for all.")] = 16384,
+    window: Annotated[int, typer.Option("--context", min=8, help="The tokens in a window of plain text.")] = 512,
+    server: Annotated[str | None, typer.Option(metavar="URL", help="Judge the model that this server runs.")] = None,
+    served_model: Annotated[str | None, typer.Option(metavar="NAME", help="If the server has several.")] = None,
+    timeout: Annotated[float, typer.Option(min=0.1, max=86400, help="Seconds for each request to the server.")] = 120,
     engine: Annotated[
         bool, typer.Option("--engine", help="Run the candidate in vLLM, which quantizes a float one as it loads.")
     ] = False,
@@ -36,55 +58,73 @@ def evaluate(
         typer.Option(help="The engine's dtype. [default: float32 for a CPU, else the model's]"),
     ] = None,
     device: Annotated[str, typer.Option(help="Where transformers runs.")] = "cpu",
-    max_kl: Annotated[float | None, typer.Option(min=0, help="Fail if the mean KL is higher.")] = None,
+    max_kl: Annotated[
+        float | None, _limit("Fail if the mean KL is higher. Limits that you give replace all defaults.")
+    ] = None,
+    max_kl_p99: Annotated[float | None, _limit("Fail if the 99th percentile of the KL is higher.")] = None,
+    min_top1: Annotated[float | None, _limit("Fail if a smaller share of top tokens agree, as 0.9.", 1)] = None,
+    max_perplexity_rise: Annotated[float | None, _limit("Fail if it rises by a larger share, as 0.02.", 1)] = None,
+    min_cosine: Annotated[float | None, _limit("Fail if an embedding's cosine is lower.", 1)] = None,
+    min_rank_correlation: Annotated[float | None, _limit("Fail if a reranker's order agrees less.", 1)] = None,
+    max_word_difference: Annotated[float | None, _limit("Fail if a larger share of words differ, as 0.01.", 1)] = None,
     report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Also write a page.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show what quantizing cost: perplexity, KL divergence, agreement and size."""
+    """Judge a quantized model against its float source. Exits with 1 if it fails, and with 2 on an error."""
     from ..checkpoint.write.staging import staged_file
-    from ..evaluate.job import evaluate_checkpoint
-    from ..evaluate.report import render_page, summary_rows
+    from ..corpus.samples import TextFile
+    from ..evaluate.gate import LIMITS
+    from ..evaluate.job import Inputs, evaluate_checkpoint
+    from ..evaluate.report import render_page, summary_rows, verdict_lines
+    from ..evaluate.server import Server
 
     given = {"activations": activations, "policy": policy, "as_device": as_device}
     options = {name: value for name, value in given.items() if value}
-    engine = engine or as_device is not None
+    engine = engine or as_device is not None or not (candidate or server)
+    if server and (candidate or engine):
+        raise OptionError("--server runs the candidate. Give only the float model, without --engine or --as-device.")
     if (options or dtype or kv_cache_dtype != "auto") and not engine:
+        remedy = "Give them to `vllm serve`" if server else "Add --engine"
         raise OptionError(
-            "--activations, --policy, --kv-cache-dtype and --dtype are settings of the engine. Add --engine."
+            f"--activations, --policy, --kv-cache-dtype and --dtype are settings of the engine. {remedy}."
         )
+    if text_field and not text:
+        raise OptionError("--text-field names a field of --text. Give that file, or leave the field out.")
     if report and report.suffix.lower() not in (".html", ".htm"):
         raise OptionError(f"--report: {report} is replaced by a web page, so its name must end in .html.")
+    text_file, outputs = TextFile(text, text_field) if text else None, [report] if report else []
+    inputs = Inputs(text_file, images or (), audio or (), language, max_tokens or None, window, outputs)
+    named: list[Any] = [path for path in (reference, candidate, text) if path]
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(sys.stderr))
-        page = stack.enter_context(staged_file(report, [reference, candidate, text])) if report else None
+        page = stack.enter_context(staged_file(report, named)) if report else None
         start = _engine_starter(options, dtype or ("auto" if as_device else None), kv_cache_dtype) if engine else None
         result = evaluate_checkpoint(
             reference,
-            candidate,
-            text,
+            Server(server, served_model, timeout) if server else candidate or reference,
+            inputs,
+            limits={name: context.params[name] for name in LIMITS if context.params[name] is not None},
             revision=revision,
-            candidate_revision=candidate_revision,
-            text_field=text_field,
-            max_tokens=max_tokens or None,
-            outputs=[report] if report else [],
-            start_candidate=start,
+            candidate_revision=candidate_revision if candidate else revision,
+            start_engine=start,
             device=device,
             progress=True,
         )
         if page:
             page.write_text(render_page(result), encoding="utf-8")
     if as_json:
-        print_json(result)
+        print_json(result.as_json())
     else:
-        print_table(["", f"{candidate} against {reference}"], summary_rows(result))
-    if max_kl is not None and not result.kl_mean <= max_kl:
-        print(f"error: the mean KL, {result.kl_mean:.5f}, is above --max-kl {max_kl}.", file=sys.stderr)
+        judged = result.candidate if candidate or server else "rounding on load"
+        print_table(["", f"{judged} against {reference}"], summary_rows(result))
+    print(*verdict_lines(result), sep="\n", file=sys.stderr if as_json else sys.stdout)
+    if not result.passed:
         raise typer.Exit(1)
 
 
-def _engine_starter(options: dict[str, Any], dtype: str | None, kv_cache_dtype: str) -> Callable[[str, int], Any]:
+def _engine_starter(options: dict[str, Any], dtype: str | None, kv_cache_dtype: str) -> Callable[..., Any]:
     from ..checkpoint.format.schema import QUANT_METHOD
-    from ..serving.offline.engine import EngineScorer
+    from ..serving.offline.scorer import EngineScorer
 
     settings: dict[str, Any] = {"dtype": dtype, "kv_cache_dtype": kv_cache_dtype, "hf_overrides": {"nano": options}}
     return partial(EngineScorer, quantization=QUANT_METHOD, **settings)

@@ -1,25 +1,96 @@
 import re
 from collections import Counter
-from typing import TYPE_CHECKING, Annotated
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from rich.filesize import decimal
 
-from .common import AsJson, Revision, print_json, print_table
+from .common import AsJson, Revision, parse_size, print_json, print_table
 
 if TYPE_CHECKING:
     from ..checkpoint.read.summary import CheckpointSummary
+    from ..sizing.fit import Fit
+    from ..sizing.weights import WeightSizes
 
 
 def inspect(
-    folder: Annotated[str, typer.Argument(metavar="DIR", help="A Nano checkpoint: a folder or a hub name.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A float or Nano model: a folder or a hub name.")],
+    context: Annotated[
+        int | None, typer.Option(min=1, max=1 << 26, help="Tokens in a prompt and its answer. [default: up to 8192]")
+    ] = None,
+    streams: Annotated[int, typer.Option(min=1, max=1 << 16, help="Requests that run at once.")] = 1,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="The device's memory, such as 24GB.")] = None,
+    device: Annotated[
+        Literal["cpu", "cuda", "ascend"] | None,
+        typer.Option(case_sensitive=False, help="Where it will be served. [default: this machine's kind]"),
+    ] = None,
     revision: Revision = None,
     as_json: AsJson = False,
 ) -> None:
-    """Validate a Nano checkpoint and show what it holds."""
+    """Show what a model takes as int8, and whether it fits. A float one is not downloaded; a Nano one is validated."""
     from ..checkpoint.read.summary import inspect_checkpoint
+    from ..numerics.devices import best_device
+    from ..sizing.fit import plan_fit
+    from ..sizing.weights import read_outline, size_weights
 
-    (print_json if as_json else print_summary)(inspect_checkpoint(folder, revision=revision))
+    memory_bytes = parse_size(memory, "--memory") if memory is not None else None
+    kind = device or {"cuda": "cuda", "npu": "ascend"}.get(best_device().type, "cpu")
+    outline = read_outline(model, revision)
+    found: CheckpointSummary | WeightSizes
+    if outline.manifest.modules:
+        found = summary = inspect_checkpoint(model, revision=revision)
+        weight_bytes = summary.bf16_bytes, summary.memory_bytes[kind]
+    else:
+        found = sizes = size_weights(outline)
+        weight_bytes = sizes.float_bytes, sizes.int8_bytes
+    name = [model, "--revision", revision] if revision else [model]
+    wants_fit = context or memory or device or streams > 1 or not outline.manifest.modules
+    fit = plan_fit(outline, name, weight_bytes, kind, context, streams, memory_bytes) if wants_fit else None
+    if as_json:
+        return print_json(asdict(found) | {"fit": fit})
+    if outline.manifest.modules:
+        print_summary(summary)
+    else:
+        print(f"{model}: a float {outline.manifest.architecture.model_type} model of {sizes.weights:,} weights")
+        _print_sizes(sizes)
+    if fit:
+        _print_fit(fit)
+
+
+def _print_sizes(sizes: "WeightSizes") -> None:
+    before, after = sizes.float_bytes, sizes.int8_bytes
+    print(f"Weights: {decimal(before)} in 16 bits, {decimal(after)} as int8 ({after / before:.1%}).\n")
+    print_table(
+        ["stays float", "size", "why"],
+        ([_largest(group.modules), decimal(group.bytes), group.why] for group in sizes.stays_float),
+    )
+
+
+def _largest(names: list[str]) -> str:
+    return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
+
+
+def _print_fit(fit: "Fit") -> None:
+    print(f"\nFor {fit.streams:,} x {fit.context:,} tokens on {fit.device}:")
+    columns = ["weights", "cache", "size of weights", "size of cache", "together"]
+    rows = [
+        [setup.weights, setup.cache, *map(decimal, (setup.weight_bytes, setup.cache_bytes, setup.total_bytes))]
+        + [f"{setup.streams_that_fit or 0:,}"] * bool(fit.memory_bytes)
+        for setup in fit.setups
+    ]
+    print_table(columns + ["streams that fit"] * bool(fit.memory_bytes), rows)
+    if fit.why_no_int8_cache:
+        print(f"No int8 cache is planned: {fit.why_no_int8_cache}.")
+    if fit.memory_bytes and fit.reserved_bytes:
+        verdict = "It fits" if fit.fits else "It does not fit"
+        print(
+            f"{verdict} in {decimal(fit.memory_bytes)}, of which {decimal(fit.reserved_bytes)} is left for vLLM itself."
+        )
+    if not fit.command:
+        print("Try a shorter --context, fewer bits (`vllm-nano quantize --bits 5`), or several devices.")
+    else:
+        print("To serve it:" if fit.fits is not False else "To serve as many streams as fit:", fit.command, sep="\n  ")
 
 
 def print_summary(summary: "CheckpointSummary") -> None:

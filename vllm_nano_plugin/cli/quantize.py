@@ -15,6 +15,9 @@ def quantize(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A float model: a folder or a hub name.")],
     out: Out,
     revision: Revision = None,
+    adapter: Annotated[
+        str | None, typer.Option(metavar="LORA", help="A PEFT adapter to merge first: a folder or a hub name.")
+    ] = None,
     policy: Policy = "all",
     include: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="Also quantize these modules; repeatable.")
@@ -57,6 +60,7 @@ def quantize(
         model,
         out,
         revision=revision,
+        adapter=adapter,
         policy=policy or "all",
         include=include or (),
         exclude=exclude or (),

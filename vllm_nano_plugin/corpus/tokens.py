@@ -23,7 +23,7 @@ _CHUNK_CHARACTERS = 1 << 16  # tokenized at once, which bounds memory
 
 def load_tokenizer(folder: Path) -> Any:
     # Without its files, transformers builds an empty tokenizer and says nothing.
-    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")):
         raise CheckpointError(f"{folder}: there is no tokenizer.json. Copy the model's tokenizer files there.")
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -43,6 +43,22 @@ def render(tokenizer: Any, chat: Chat, add_generation_prompt: bool = False) -> s
         )
     except (TemplateError, TypeError, ValueError) as error:
         raise TextError(f"The model's chat template refuses {chat!r:.200}: {error}. Change that sample.") from error
+
+
+def image_chat(question: str) -> list[dict[str, Any]]:
+    """As a processor's template takes it."""
+    return [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
+
+
+def transcript_opening(tokenizer: Any, language: str) -> list[int]:
+    """The tokens that tell a speech model what to write."""
+    try:
+        tokenizer.set_prefix_tokens(language=language, task="transcribe", predict_timestamps=False)
+        return list(tokenizer.prefix_tokens)
+    except (AttributeError, ValueError) as error:
+        raise TextError(
+            f"--language: the tokenizer has no prompt for {language!r}. Give a code, such as en."
+        ) from error
 
 
 def _for_template(message: dict[str, Any], template: str) -> dict[str, Any]:

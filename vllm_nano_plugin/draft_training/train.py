@@ -83,6 +83,7 @@ def train_draft(
         raise OptionError("--text-field names a field of --prompts. Give that file, or leave the field out.")
     target, reporter = Checkpoint(model, revision), Progress(progress)
     architecture = target.manifest.architecture
+    architecture.require_decoder(model, "a draft head", "Serve it without one.")
     architecture.require_dense(model, "training a draft head")
     architecture.require_lm_head(model, "training a draft head")
     if architecture.attention is None:

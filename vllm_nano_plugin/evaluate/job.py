@@ -1,150 +1,135 @@
-"""`vllm-nano eval` as a function."""
+"""`vllm-nano eval` as a function: it opens the two models, picks the judge for their job, and gives the verdict."""
 
-import heapq
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from itertools import chain, islice
+from dataclasses import dataclass, field
 from typing import Any
-
-import torch
 
 from ..checkpoint.format.origin import read_record
 from ..checkpoint.io import hub
-from ..checkpoint.io.files import PathLike, user_path
+from ..checkpoint.io.files import PathLike, read_json, user_path
 from ..checkpoint.read.reader import Checkpoint
 from ..checkpoint.write.overwrite import protect_inputs
+from ..corpus.built_in import calibration_lines, held_out_lines
+from ..corpus.media import AUDIO_ENDINGS, IMAGE_ENDINGS, media_files
+from ..corpus.records import Sample
 from ..corpus.samples import TextFile
-from ..corpus.tokens import WINDOW_TOKENS, load_tokenizer, model_windows
-from ..errors import CheckpointError
+from ..corpus.tokens import WINDOW_TOKENS, load_tokenizer
+from ..errors import CheckpointError, OptionError
 from ..numerics.devices import check_device
-from ..numerics.divergence import token_kl
 from ..progress import Progress
-from .metrics import Mean, Quantiles, token_agreement
-from .scorers import Scorer, TransformersScorer, layer_outputs
+from .gate import Check, choose_limits, run_checks
+from .in_transformers import TransformersScorer
+from .pooled import EmbeddingJudge, LabelJudge, RankJudge
+from .predictions import ImageJudge, TextJudge
+from .scorers import Findings, Judge, Material, Scorer
+from .server import Server, ServerScorer
+from .settings import find_differences
+from .transcripts import TranscriptJudge
 
-_PASSAGES, _CONTEXT_TOKENS, _LEADING_TOKENS = 8, 40, 3
-_GREEDY_PROMPTS, _GREEDY_TOKENS = 4, 32
-
-
-@dataclass(frozen=True)
-class TokenOdds:
-    token: str
-    reference: float  # the probability that each model gives it
-    candidate: float
+MAX_SEQUENCE_TOKENS = 32768  # both models' logits for a whole sequence are held
 
 
 @dataclass(frozen=True)
-class Passage:
-    kl: float
-    context: str
-    reference_token: str
-    candidate_token: str
-    leading_tokens: list[TokenOdds]  # each model's likeliest, and the one that adds most to the KL
+class Inputs:
+    """The user's files, and how they are read."""
+
+    text: TextFile | None = None
+    images: Sequence[PathLike] = ()
+    audio: Sequence[PathLike] = ()
+    language: str = "en"
+    max_tokens: int | None = None
+    window: int = WINDOW_TOKENS
+    outputs: Sequence[PathLike] = ()  # files that the caller will write, which may not be among these
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Each `_error` is one standard error. KL is in nats, from the reference to the candidate."""
-
     reference: str
     candidate: str
     candidate_runtime: str
-    tokens: int
-    reference_perplexity: float
-    candidate_perplexity: float
-    kl_mean: float
-    kl_mean_error: float
-    kl_p99: float
-    top1_agreement: float
-    top1_agreement_error: float
-    greedy_agreement: float
-    greedy_prefix: float  # the mean number of tokens before the first difference
+    job: str
     reference_bytes: int
-    candidate_bytes: int | None  # None for a float model that the engine quantized
-    layer_errors: list[float]  # of the residual stream after each layer, relative to its size
-    worst_passages: list[Passage]
+    candidate_bytes: int | None  # None for a model that an engine quantized, or that a server holds
+    findings: Findings
+    checks: list[Check]
+    differences: list[str]  # in the tokenizer, the chat template or the generation config
+    unchecked: list[str] = field(default_factory=list)  # those of them that a server does not show
+
+    @property
+    def passed(self) -> bool:
+        return not self.differences and all(check.passed for check in self.checks)
+
+    def as_json(self) -> dict[str, Any]:
+        own = {name: value for name, value in vars(self).items() if name != "findings"}
+        return own | self.findings.details | {"passed": self.passed}
 
 
 def evaluate_checkpoint(
     reference: PathLike,
-    candidate: PathLike,
-    text: PathLike,
+    candidate: PathLike | Server,
+    inputs: Inputs,
     *,
+    limits: Mapping[str, float] | None = None,
     revision: str | None = None,
     candidate_revision: str | None = None,
-    text_field: str | None = None,
-    max_tokens: int | None = None,
-    outputs: Sequence[PathLike] = (),
-    start_candidate: Callable[[str, int], Scorer] | None = None,
+    start_engine: Callable[[str, int, str], Scorer] | None = None,
     device: str = "cpu",
     progress: bool = False,
 ) -> Evaluation:
-    """`start_candidate` is given the candidate's folder and the longest sequence; by default transformers runs it.
-
-    `outputs` are files that the caller will write, which may not be among the inputs.
-    """
+    """`start_engine` takes the candidate's folder, the longest sequence and the job. Without it, transformers runs."""
     check_device(device)
-    text_file, reporter = TextFile(text, text_field), Progress(progress)
-    text_file.check()
-    other = Checkpoint(candidate, candidate_revision)
+    reporter = Progress(progress)
+    images, recordings = media_files(inputs.images, IMAGE_ENDINGS), media_files(inputs.audio, AUDIO_ENDINGS)
+    if inputs.text:
+        inputs.text.check()
+    server = candidate if isinstance(candidate, Server) else None
+    other = None if isinstance(candidate, Server) else Checkpoint(candidate, candidate_revision)
     source = _open_reference(reference, revision, other, reporter)
-    for output in outputs:
-        protect_inputs(output, [text, *source.input_files, *other.input_files])
-    for checkpoint in (source, other):
-        checkpoint.manifest.architecture.require_lm_head(checkpoint.folder, "comparing predictions")
-    sizes = [checkpoint.manifest.architecture.vocabulary_size for checkpoint in (source, other)]
-    if sizes[0] != sizes[1]:
-        raise CheckpointError(
-            f"{candidate} has a vocab_size of {sizes[1]}, and {reference} of {sizes[0]}. "
-            "Compare a model with the one that it was made from."
-        )
-    tokenizer = load_tokenizer(source.folder)
-    if source.manifest.modules and not other.manifest.modules:
-        reporter.warn(f"the reference, {reference}, is quantized and the candidate is not. The float model goes first.")
-    if other.manifest.has_static_scales and not start_candidate:
-        reporter.warn("the stored scales are not used here. Add --engine --activations static to judge them.")
-    count = sum(1 for _ in model_windows(source, tokenizer, text_file.samples(), max_tokens))  # finds faults early
-    rows = model_windows(source, tokenizer, text_file.samples(), max_tokens)
-    first_rows = list(islice(rows, _GREEDY_PROMPTS))
+    checkpoints = [source, other] if other else [source]
+    own_files = [*images, *recordings, *([inputs.text.path] if inputs.text else [])]
+    for output in inputs.outputs:
+        protect_inputs(output, [*own_files, *(path for model in checkpoints for path in model.input_files)])
+    if other:
+        _check_pair(source, other, bool(start_engine), reporter)
 
-    exact = TransformersScorer(source, device)
-    longest = min(WINDOW_TOKENS, len(first_rows[0]))
-    judged = start_candidate(str(other.folder), longest) if start_candidate else TransformersScorer(other, device)
-    with closing(judged):
-        tally = _Tally(tokenizer)
-        for row in reporter.track(chain(first_rows, rows), "Evaluating", count):
-            tally.add(row, exact.logits(row[:-1]), judged.logits(row[:-1]), str(candidate))
-        steps = min(_GREEDY_TOKENS, longest // 2)
-        traces = [token_agreement(exact.greedy(r[:steps], steps), judged.greedy(r[:steps], steps)) for r in first_rows]
-        layer_errors = list(_layer_errors(exact, judged, first_rows[0][:128]))
-    for checkpoint in (source, other):
-        checkpoint.snapshot.require_unchanged()
-    return Evaluation(
-        reference=str(reference),
-        candidate=str(candidate),
-        candidate_runtime=judged.description,
-        tokens=tally.kl.count,
-        reference_perplexity=math.exp(tally.losses[0].value),
-        candidate_perplexity=math.exp(min(700, tally.losses[1].value)),
-        kl_mean=tally.kl.value,
-        kl_mean_error=tally.kl.error,
-        kl_p99=tally.kl_quantiles.at(0.99),
-        top1_agreement=tally.top1.value,
-        top1_agreement_error=tally.top1.error,
-        greedy_agreement=sum(share for share, _ in traces) / len(traces),
-        greedy_prefix=sum(prefix for _, prefix in traces) / len(traces),
-        reference_bytes=source.tensors.nbytes,
-        candidate_bytes=None if start_candidate and not other.manifest.modules else other.tensors.nbytes,
-        layer_errors=layer_errors,
-        worst_passages=tally.worst,
+    judge_class = _judge_for(source, inputs)
+    chosen_limits = choose_limits(limits or {}, judge_class.limits)
+    tokenizer = load_tokenizer(source.folder)
+    longest = _longest_sequence(source, tokenizer, server)
+    samples = inputs.text.samples if inputs.text else _built_in_text(other)
+    reading = inputs.max_tokens, inputs.window, longest
+    judge: Judge = judge_class(
+        Material(source, tokenizer, samples, *reading, reporter, images, recordings, inputs.language)
     )
 
+    judged: Scorer
+    if server:
+        judged = remote = ServerScorer(server, tokenizer, source.manifest.architecture.vocabulary_size)
+        differences, unchecked = remote.compare_settings()
+    else:
+        assert other
+        differences, unchecked = list(find_differences(source.folder, other.folder)), []
+    exact = TransformersScorer(source, tokenizer, device)  # first, since vLLM changes some of transformers' classes
+    if other and start_engine:
+        judged = start_engine(str(other.folder), judge.tokens, judge.job)
+    elif other:
+        judged = TransformersScorer(other, tokenizer, device)
+    with closing(judged):
+        findings = judge.compare(exact, judged)
+    for checkpoint in checkpoints:
+        checkpoint.snapshot.require_unchanged()
+    is_stored = other and (other.manifest.modules or not start_engine)
+    sizes = source.tensors.nbytes, other.tensors.nbytes if other and is_stored else None
+    names = str(reference), str(candidate), judged.description, judge.job
+    return Evaluation(*names, *sizes, findings, run_checks(findings.figures, chosen_limits), differences, unchecked)
 
-def _open_reference(model: PathLike, revision: str | None, candidate: Checkpoint, progress: Progress) -> Checkpoint:
+
+def _open_reference(
+    model: PathLike, revision: str | None, candidate: Checkpoint | None, progress: Progress
+) -> Checkpoint:
     """By default, at the commit that the candidate was made from."""
-    record = read_record(candidate.folder)
+    record = read_record(candidate.folder) if candidate else None
     made_from = (record.origin.base_model, record.origin.revision) if record else (None, None)
     if revision is None and made_from[0] == str(model) and not user_path(model).exists():
         revision = made_from[1]
@@ -158,47 +143,68 @@ def _open_reference(model: PathLike, revision: str | None, candidate: Checkpoint
     return reference
 
 
-class _Tally:
-    def __init__(self, tokenizer: Any) -> None:
-        self._decode = tokenizer.decode
-        self.kl, self.top1, self.losses, self.kl_quantiles = Mean(), Mean(), (Mean(), Mean()), Quantiles()
-        self.worst: list[Passage] = []
-
-    def add(self, row: torch.Tensor, exact: torch.Tensor, judged: torch.Tensor, candidate: str) -> None:
-        kl = token_kl(exact, judged)
-        losses = [_cross_entropy(logits, row[1:]) for logits in (exact, judged)]
-        if not kl.isfinite().all():
-            raise CheckpointError(
-                f"{candidate} or its reference gives NaN or infinite logits. "
-                "Check their weights and, with --engine, try --dtype float32."
-            )
-        choices = exact.argmax(-1).cpu(), judged.argmax(-1).cpu()
-        for mean, values in zip(
-            (self.kl, self.top1, *self.losses), (kl, choices[0] == choices[1], *losses), strict=True
-        ):
-            mean.add(values)
-        self.kl_quantiles.add(kl)
-        at = int(kl.argmax())
-        context = self._decode(row[max(0, at - _CONTEXT_TOKENS) : at + 1])
-        reference_token, candidate_token = (self._decode(choice[at : at + 1]) for choice in choices)
-        passage = Passage(
-            float(kl[at]), context, reference_token, candidate_token, self._leading(exact[at], judged[at])
+def _check_pair(source: Checkpoint, other: Checkpoint, in_engine: bool, progress: Progress) -> None:
+    ours, theirs = source.manifest.architecture, other.manifest.architecture
+    if (ours.kind, ours.vocabulary_size) != (theirs.kind, theirs.vocabulary_size):
+        raise CheckpointError(
+            f"{other.folder} is a {theirs.kind} with a vocab_size of {theirs.vocabulary_size}, and {source.folder} a "
+            f"{ours.kind} with {ours.vocabulary_size}. Compare a model with the one that it was made from."
         )
-        self.worst = heapq.nlargest(_PASSAGES, [*self.worst, passage], key=lambda passage: passage.kl)
+    if ours.lm_head:
+        theirs.require_lm_head(other.folder, "comparing predictions")
+    if not in_engine and _have_the_same_weights(source, other):
+        raise OptionError(
+            f"{other.folder} has the reference's own weights, so nothing would be judged. "
+            "To judge rounding on load, give the float model once: vllm-nano eval MODEL."
+        )
+    if source.manifest.modules and not other.manifest.modules:
+        progress.warn(
+            f"the reference, {source.folder}, is quantized and the candidate is not. The float model goes first."
+        )
+    if other.manifest.has_static_scales and not in_engine:
+        progress.warn("the stored scales are not used here. Add --engine --activations static to judge them.")
 
-    def _leading(self, exact: torch.Tensor, judged: torch.Tensor) -> list[TokenOdds]:
-        p, q = (logits.float().log_softmax(-1).cpu() for logits in (exact, judged))
-        most_changed = int((p.exp() * (p - q)).argmax())
-        tokens = {*p.topk(_LEADING_TOKENS).indices.tolist(), *q.topk(_LEADING_TOKENS).indices.tolist(), most_changed}
-        odds = [TokenOdds(self._decode([token]), float(p[token].exp()), float(q[token].exp())) for token in tokens]
-        return sorted(odds, key=lambda entry: entry.reference, reverse=True)
+
+def _have_the_same_weights(first: Checkpoint, second: Checkpoint) -> bool:
+    pairs = ((first.tensors.read(name), second.tensors.read(name)) for name in first.names)
+    return first.names == second.names and all(one.float().equal(other.float()) for one, other in pairs)
 
 
-def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.cross_entropy(logits.float(), targets.to(logits.device), reduction="none").cpu()
+def _judge_for(model: Checkpoint, inputs: Inputs) -> Any:
+    architecture, label = model.manifest.architecture, str((model.config.get("architectures") or [""])[0])
+    if bool(inputs.audio) != (architecture.kind == "encoder-decoder"):
+        remedy = "Leave --audio out" if inputs.audio else "Add --audio FOLDER"
+        raise OptionError(
+            f"{model.folder}: recordings judge an encoder-decoder such as Whisper, and only that. {remedy}."
+        )
+    if inputs.images and not (model.config.get("vision_config") and architecture.lm_head):
+        raise OptionError(f"{model.folder} does not describe images. Leave --images out.")
+    if inputs.text and (inputs.images or inputs.audio):
+        raise OptionError("--text is judged in a run of its own, without --images or --audio. Leave one out.")
+    if inputs.audio or inputs.images:
+        return TranscriptJudge if inputs.audio else ImageJudge
+    if label.endswith("ForTokenClassification"):
+        raise OptionError(
+            f"{model.folder} labels single tokens, which `eval` does not judge. Test it on your own task."
+        )
+    if label.endswith("ForSequenceClassification"):
+        labels = len(model.config.get("id2label") or ()) or model.config.get("num_labels")
+        return RankJudge if labels == 1 else LabelJudge
+    return TextJudge if architecture.lm_head and not (model.folder / "modules.json").exists() else EmbeddingJudge
 
 
-def _layer_errors(exact: Scorer, judged: Scorer, ids: torch.Tensor) -> Iterator[float]:
-    for first, second in zip(layer_outputs(exact, ids), layer_outputs(judged, ids), strict=False):
-        if first.shape == second.shape:
-            yield float(((first - second).norm(dim=-1) / first.norm(dim=-1).clamp_min(1e-12)).mean())
+def _longest_sequence(model: Checkpoint, tokenizer: Any, server: Server | None) -> int:
+    architecture = model.manifest.architecture
+    limits = [MAX_SEQUENCE_TOKENS, architecture.positions, server and server.longest_prompt]
+    if architecture.kind == "encoder":  # some of their positions are for padding, and many were trained on fewer
+        settings = model.folder / "sentence_bert_config.json"
+        limits += [tokenizer.model_max_length, settings.exists() and read_json(settings).get("max_seq_length")]
+    return min(limit for limit in limits if isinstance(limit, int) and limit > 1)
+
+
+def _built_in_text(candidate: Checkpoint | None) -> Callable[[], Iterable[Sample]]:
+    """Without the part that may have calibrated the candidate."""
+    record = read_record(candidate.folder) if candidate else None
+    options = {name for step in (record.origin.steps if record else ()) for name in step.options}
+    is_calibrated = options & {"calibration_tokens", "kv_cache_scales"}
+    return lambda: held_out_lines() + ([] if is_calibrated else calibration_lines())

@@ -56,6 +56,23 @@ class Quantiles:
         return math.exp(self._LEAST + (index + 0.5) * (self._MOST - self._LEAST) / self._BINS) if index else 0.0
 
 
+def rank_correlation(first: torch.Tensor, second: torch.Tensor) -> float:
+    """Spearman's. Equal values share their ranks."""
+    ranks = [(values[:, None] - values).sign().sum(1).double() for values in (first, second)]
+    return 1.0 if torch.equal(*ranks) else float(torch.cosine_similarity(ranks[0], ranks[1], dim=0))
+
+
+def edit_distance(first: Sequence[str], second: Sequence[str]) -> int:
+    """The fewest words that must be added, dropped or replaced."""
+    previous = list(range(len(second) + 1))
+    for row, word in enumerate(first, 1):
+        current = [row]
+        for column, other in enumerate(second):
+            current.append(min(previous[column] + (word != other), previous[column + 1] + 1, current[-1] + 1))
+        previous = current
+    return previous[-1]
+
+
 @torch.no_grad()
 def greedy_token_trace(model: Any, input_ids: torch.Tensor, steps: int = 32) -> torch.Tensor:
     """The `steps` likeliest next tokens, one after another, for each unpadded row. End-of-text does not stop it."""

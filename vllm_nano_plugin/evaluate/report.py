@@ -1,10 +1,13 @@
 """An evaluation as the rows of a table, and as one self-contained page."""
 
+from collections.abc import Iterator
 from html import escape
+from typing import Any
 
 from rich.filesize import decimal
 
-from .job import Evaluation, Passage
+from .job import Evaluation
+from .predictions import Passage
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 52rem; margin: 2rem auto; padding: 0 1rem; color: #1c2430 }
@@ -17,21 +20,17 @@ svg { width: 100% } svg text { font-size: 12px; fill: #4a5566 } rect { fill: #2f
 
 
 def summary_rows(result: Evaluation) -> list[tuple[str, str]]:
-    before, after = result.reference_perplexity, result.candidate_perplexity
     whole, size = result.reference_bytes, result.candidate_bytes
-    return [
-        ("Candidate run in", result.candidate_runtime),
-        ("Tokens scored", f"{result.tokens:,}"),
-        ("Perplexity", f"{before:.3f} to {after:.3f} ({after / before - 1:+.2%})"),
-        ("KL, mean", f"{result.kl_mean:.5f} +/- {result.kl_mean_error:.5f} nats"),
-        ("KL, 99th percentile", f"{result.kl_p99:.4f} nats"),
-        ("Same top token", f"{result.top1_agreement:.2%} +/- {result.top1_agreement_error:.2%}"),
-        (
-            "Same greedy text",
-            f"{result.greedy_agreement:.0%} of tokens; on average {result.greedy_prefix:.1f} before any difference",
-        ),
-        ("Weights", f"{decimal(whole)} to {decimal(size)} ({size / whole:.1%})" if size else "quantized as they load"),
-    ]
+    weights = [("Weights", f"{decimal(whole)} to {decimal(size)} ({size / whole:.1%})")] if size else []
+    return [("Candidate run in", result.candidate_runtime), *result.findings.rows, *weights]
+
+
+def verdict_lines(result: Evaluation) -> list[str]:
+    lines = [*map(str, result.checks), *(f"FAILS: {difference}" for difference in result.differences)]
+    if result.unchecked:
+        lines.append(f"not checked, as the server does not show it: {', '.join(result.unchecked)}")
+    verdict = "PASSED: the candidate is within every limit." if result.passed else "FAILED: do not ship the candidate."
+    return [*lines, f"{verdict} +/- is one standard error."]
 
 
 def _layer_chart(errors: list[float]) -> str:
@@ -65,17 +64,26 @@ def _passage_rows(passage: Passage) -> str:
 
 def render_page(result: Evaluation) -> str:
     title = escape(f"{result.candidate} against {result.reference}")
-    summary = "".join(f"<tr><th>{name}</th><td>{escape(value)}</td></tr>" for name, value in summary_rows(result))
-    passages = "".join(map(_passage_rows, result.worst_passages))
+    summary = "".join(
+        f"<tr><th>{escape(name)}</th><td>{escape(value)}</td></tr>" for name, value in summary_rows(result)
+    )
+    *checks, verdict = map(escape, verdict_lines(result))
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>{title}</title><style>{_STYLE}</style></head><body>
-<h1>{title}</h1><table>{summary}</table><p>+/- is one standard error.</p>
-<h2>Error after each layer</h2>
-<p>The distance from the reference's hidden state, relative to its size. A jump marks a layer worth excluding.</p>
-{_layer_chart(result.layer_errors)}
-<h2>Worst passages</h2>
-<p>Where the predictions differ most, and the probability that each model gives the leading next tokens.</p>
-<table><tr><th>KL</th><th>Text so far</th><th>Next token</th><th>Reference</th><th>Candidate</th></tr>{passages}</table>
+<h1>{title}</h1><p><b>{verdict}</b></p><ul><li>{"</li><li>".join(checks)}</li></ul><table>{summary}</table>
+{"".join(_sections(result.findings.details))}
 </body></html>
 """
+
+
+def _sections(details: dict[str, Any]) -> Iterator[str]:
+    if errors := details.get("layer_errors"):
+        yield f"""<h2>Error after each layer</h2>
+<p>The distance from the reference's hidden state, relative to its size. A jump marks a layer worth excluding.</p>
+{_layer_chart(errors)}"""
+    if passages := details.get("worst_passages"):
+        yield f"""<h2>Worst passages</h2>
+<p>Where the predictions differ most, and the probability that each model gives the leading next tokens.</p>
+<table><tr><th>KL</th><th>Text so far</th><th>Next token</th><th>Reference</th><th>Candidate</th></tr>
+{"".join(map(_passage_rows, passages))}</table>"""

@@ -1,62 +1,75 @@
-"""What `evaluate` needs of a model, and a transformers model that gives it."""
+"""What `evaluate` needs of a model in any runtime, and of each way of judging one."""
 
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
-from ..checkpoint.model.inventory import decoder_layers
 from ..checkpoint.read.reader import Checkpoint
-from ..reference.loader import build_model
-from .metrics import greedy_token_trace
+from ..corpus.records import Sample
+from ..progress import Progress
+from .gate import Figure
 
 
 class Scorer(Protocol):
-    network: Any
-    description: str
+    """Each job calls only its own methods. Where a runtime does not tell a logit, that is NaN."""
 
-    def logits(self, ids: torch.Tensor) -> torch.Tensor:
-        """[tokens, vocabulary] for one row of ids."""
+    network: Any  # None for a model that runs elsewhere
+
+    @property
+    def description(self) -> str: ...
+
+    def predictions(self, row: torch.Tensor) -> torch.Tensor:
+        """[tokens - 1, vocabulary]: the logits of each token after the first."""
 
     def greedy(self, ids: torch.Tensor, steps: int) -> torch.Tensor: ...
+
+    def answer(self, image: Any, question: str, steps: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The greedy answer's ids, and the logits that each was chosen from."""
+
+    def embed(self, rows: Sequence[list[int]]) -> torch.Tensor: ...
+
+    def classify(self, rows: Sequence[list[int]]) -> torch.Tensor:
+        """The probability of each label."""
+
+    def rerank(self, query: str, documents: Sequence[str]) -> torch.Tensor: ...
+
+    def transcribe(self, clip: np.ndarray, language: str) -> str: ...
 
     def close(self) -> None: ...
 
 
-class TransformersScorer:
-    description = "transformers, float32 activations"
+@dataclass(frozen=True)
+class Material:
+    """What a model is judged on."""
 
-    def __init__(self, model: Checkpoint, device: str | torch.device = "cpu") -> None:
-        self.network, self._device = build_model(model, device=device), device
-
-    @torch.no_grad()
-    def logits(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.network(input_ids=ids[None].to(self._device), use_cache=False).logits[0]
-
-    def greedy(self, ids: torch.Tensor, steps: int) -> torch.Tensor:
-        return greedy_token_trace(self.network, ids.to(self._device), steps)
-
-    def close(self) -> None:
-        pass
-
-
-def _language_model(network: Any) -> Any:
-    """A multimodal model's decoder, as transformers or vLLM offers it."""
-    finders = (getattr(network, name, None) for name in ("get_decoder", "get_language_model"))
-    return next((find() for find in finders if find), network)
+    reference: Checkpoint
+    tokenizer: Any
+    samples: Callable[[], Iterable[Sample]]
+    max_tokens: int | None
+    window: int  # the tokens in a window of plain text
+    longest: int  # that both models take
+    progress: Progress
+    images: Sequence[Path] = ()
+    recordings: Sequence[Path] = ()
+    language: str = "en"
 
 
-def layer_outputs(scorer: Scorer, ids: torch.Tensor) -> list[torch.Tensor]:
-    """The residual stream after each decoder layer."""
-    states = []
+@dataclass(frozen=True)
+class Findings:
+    figures: Mapping[str, Figure]  # by the name of the limit that each is held against
+    rows: list[tuple[str, str]]  # for a table
+    details: dict[str, Any] = field(default_factory=dict)  # for JSON and the page
 
-    def keep(module: Any, inputs: Any, output: Any) -> None:
-        outputs = output if isinstance(output, tuple) else (output,)  # vLLM leaves the last addition to the next norm
-        parts = [part for part in outputs if isinstance(part, torch.Tensor) and part.shape == outputs[0].shape]
-        states.append(torch.stack(parts).float().sum(0).flatten(0, -2)[: len(ids)].cpu())
 
-    with ExitStack() as hooks:
-        for layer in decoder_layers(_language_model(scorer.network)):
-            hooks.enter_context(layer.register_forward_hook(keep))
-        scorer.logits(ids)
-    return states
+class Judge(Protocol):
+    """It reads all its material as it is made, so that a fault there is found before any model starts."""
+
+    job: str
+    limits: Sequence[str]
+    tokens: int  # in the longest sequence
+
+    def compare(self, exact: Any, judged: Scorer) -> Findings: ...

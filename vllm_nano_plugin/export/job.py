@@ -41,7 +41,7 @@ def export_checkpoint(
     losses = list(layout.losses())
     for loss in losses:
         reporter.warn(loss)
-    config = float_config(source.config, source.manifest.tied) | layout.config()
+    config = float_config(source.config, source.manifest.tie_setting) | layout.config()
     if source.manifest.info.smoothed:
         config[SMOOTHED_KEY] = True
     with publishing(out, overwrite, source, copy) as output:

@@ -86,6 +86,7 @@ class _W8A8Layout(Layout):
     def __init__(self, source: Checkpoint) -> None:
         super().__init__(source)
         architecture, modules = self.manifest.architecture, self.manifest.modules
+        architecture.require_decoder(source.folder, "a W8A8 export", "Use --format float.")
         self.float_dtype = source.float_dtype
         self.tables = {name for name, matrix in architecture.matrices.items() if matrix.role == "embedding"}
         self.int8 = {name for name in modules if self._can_be_int8(name)}
@@ -122,7 +123,9 @@ class _W8A8Layout(Layout):
         widened = set(modules) - self.int8 - self.tables - {lm_head}
         if experts := {name for name in widened if self.manifest.architecture.is_expert(name)}:
             yield f"the experts will be written as {dtype}, since int8 ones have no biases in this format."
-        if others := sorted(widened - experts):
+        if towers := widened & self.manifest.architecture.tower_matrices.keys():
+            yield f"the towers will be written as {dtype}."
+        if others := sorted(widened - experts - towers):
             yield f"these will be written as {dtype}, as vLLM needs them or a fused part in float: {', '.join(others)}."
         if self.manifest.has_rotated_rows:
             yield "rotated rows are turned back and rounded again, to 8 bits. An export of plain rows is more accurate."

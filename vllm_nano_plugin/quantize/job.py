@@ -15,6 +15,7 @@ from ..checkpoint.format.origin import Step, digest, used_options
 from ..checkpoint.format.policy import Selection, plan
 from ..checkpoint.format.stored import Entry
 from ..checkpoint.io.files import PathLike, user_path
+from ..checkpoint.read.adapter import Adapter
 from ..checkpoint.read.reader import Checkpoint, head_gains_by_rotation
 from ..checkpoint.read.summary import CheckpointSummary, inspect_checkpoint
 from ..checkpoint.write.overwrite import check_target
@@ -47,6 +48,7 @@ class QuantizeResult:
 class Recipe:
     """The options of `vllm-nano quantize` that shape the weights. `size` is in bytes."""
 
+    adapter: PathLike | None = None
     policy: str = "all"
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
@@ -89,8 +91,9 @@ class Recipe:
     def is_calibrated(self) -> bool:
         return bool(self.smoothing or self.calibration or self.fits_a_size)
 
-    def as_step(self) -> Step:
+    def as_step(self, adapter: Adapter | None) -> Step:
         shown = {
+            "adapter": adapter and digest(adapter.path),
             "calibration": self.calibration and digest(user_path(self.calibration)),  # its path is private
             "calibration_tokens": self.is_calibrated and self.calibration_tokens,
             "widths": self.widths and ",".join(map(str, sorted(self.widths))),
@@ -117,7 +120,8 @@ def quantize_checkpoint(
     check_target(out, overwrite)  # these come before a long download
     if recipe.text:
         recipe.text.check()
-    source = open_float_model(model, revision)
+    adapter = Adapter(recipe.adapter) if recipe.adapter else None
+    source = open_float_model(model, revision, adapter)
     target = _plan(source, recipe)
     if source.manifest.info.headless:
         reporter.warn(f"{model} has no output head, so it can embed or classify text, but not generate it.")
@@ -128,8 +132,9 @@ def quantize_checkpoint(
         check_has_cache(source)
         cache_text = split_text(source, recipe.text, min(recipe.calibration_tokens, CALIBRATION_TOKENS))
     disk, held_shard = output_bytes(source, target, recipe.bits, recipe.size, max_shard_bytes)
-    text_paths = [user_path(recipe.calibration)] if recipe.calibration else []
-    with publishing(out, overwrite, source, copy, text_paths) as output:
+    other_inputs = [user_path(recipe.calibration)] if recipe.calibration else []
+    other_inputs += [adapter.path, adapter.config_path] if adapter else []
+    with publishing(out, overwrite, source, copy, other_inputs) as output:
         reporter.say(f"Needs about {decimal(disk)} of disk, and {decimal(held_shard)} of memory for writing it.")
         require_disk(output.folder, Path(out), disk)
         if recipe.is_calibrated:
@@ -142,16 +147,20 @@ def quantize_checkpoint(
         score = quality.judge(written, held_out)
         if recipe.kv_cache_scales:  # of what was written, since smoothing rescales the values
             write_cache_scales(output.folder, measure_cache_scales(written, cache_text.windows, reporter))
-        output.describe_nano(recipe.as_step(), target, score)
+        output.describe_nano(recipe.as_step(adapter), target, score)
         summary = inspect_checkpoint(output.folder)  # before it replaces anything
     return QuantizeResult(source.tensors.nbytes, replace(summary, path=str(out)), output.side_files.left_out)
 
 
 def _plan(source: Checkpoint, recipe: Recipe) -> Manifest:
     target = plan(source.manifest, Selection(recipe.policy, recipe.include, recipe.exclude))
+    if recipe.is_calibrated or recipe.kv_cache_scales:
+        remedy = "Leave out the options that need text."
+        target.architecture.require_decoder(source.folder, "calibration", remedy)
     if recipe.fits_a_size:
         target.architecture.require_lm_head(source.folder, "fitting a size")
-    if recipe.activations == "rotated" or (recipe.fits_a_size and not recipe.smoothing):
+    has_encoder = target.architecture.kind != "decoder"  # plain rows would move some of its results too far
+    if recipe.activations == "rotated" or has_encoder or (recipe.fits_a_size and not recipe.smoothing):
         target = target.rotated(with_head=recipe.fits_a_size or head_gains_by_rotation(source))
     if recipe.activations == "rotated" and not target.has_rotated_rows:
         raise OptionError(f"--activations rotated: {BLOCK} divides the width of no linear here. Leave it out.")
@@ -181,8 +190,8 @@ def _calibrate(
     return Calibration(source, target, windows, recipe.smoothing, uses_gptq, widths).entries(progress), text.held_out
 
 
-def open_float_model(model: PathLike, revision: str | None = None) -> Checkpoint:
-    source = Checkpoint(model, revision)
+def open_float_model(model: PathLike, revision: str | None = None, adapter: Adapter | None = None) -> Checkpoint:
+    source = Checkpoint(model, revision, adapter)
     if source.manifest.modules:
         raise CheckpointError(f"{model} is already a Nano checkpoint. Serve it as it is, or give the float model.")
     return source

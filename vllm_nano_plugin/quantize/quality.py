@@ -16,6 +16,7 @@ from ..reference.streamed import streamed_model
 from .calibration.text import built_in_windows
 
 DEFAULT_MAX_KL = 0.015  # at 8 bits. Sound models have 0.002 to 0.007
+_USE_EVAL = "Judge it with `vllm-nano eval`."
 _WINDOW_TOKENS = 256  # bounds the memory of two models' logits
 # A larger model is first judged on fewer tokens, so that the check stays a small part of the job.
 _WEIGHTS_TIMES_TOKENS, _LEAST_TOKENS, _MOST_TOKENS = 150_000_000_000, 48, 1024
@@ -31,14 +32,16 @@ class QualityCheck:
     def check_in_advance(self) -> None:
         """What would stop a required check is found before the work."""
         if self.is_required:
+            self.source.manifest.architecture.require_decoder(self.source.folder, "--max-kl", _USE_EVAL)
             self.source.manifest.architecture.require_lm_head(self.source.folder, "--max-kl")
             built_in_windows(self.source, _WINDOW_TOKENS)
             streamed_model(self.source)
 
     def judge(self, output: Checkpoint, held_out: list[torch.Tensor] | None) -> HeldOutScore | None:
         """On `held_out`, or on the built-in text if nothing was calibrated. Raises if the KL is above the limit."""
-        if self.source.manifest.architecture.lm_head is None:
-            self.progress.warn("the model has no output head, so there is no KL to report. Judge it on your own task.")
+        architecture = self.source.manifest.architecture
+        if architecture.lm_head is None or architecture.kind != "decoder":
+            self.progress.warn(f"the model does not predict text from text, so there is no KL to report. {_USE_EVAL}")
             return None
         score = _score(list(self._divergences(output, held_out))) if held_out else self._score_built_in_text(output)
         if score and not score.kl <= self.max_kl:
@@ -46,7 +49,8 @@ class QualityCheck:
         return score
 
     def _score_built_in_text(self, output: Checkpoint) -> HeldOutScore | None:
-        weights = sum(matrix.rows * matrix.columns for matrix in self.source.manifest.architecture.matrices.values())
+        matrices = self.source.manifest.architecture.without_towers().matrices.values()
+        weights = sum(matrix.rows * matrix.columns for matrix in matrices)
         wanted = min(max(_WEIGHTS_TIMES_TOKENS // weights, _LEAST_TOKENS), _MOST_TOKENS)
         try:
             windows, seen = built_in_windows(self.source, _WINDOW_TOKENS), []

@@ -49,7 +49,7 @@ def calibration_memory(
 
     `windows` are the lengths of the text's windows, and `held_shard` is the output that waits to be written.
     """
-    architecture = architecture.without_draft_head()
+    architecture = architecture.without_draft_head().without_towers()
     groups = [[architecture.matrices[name] for name in group] for group in architecture.fused_groups()]
     for experts in architecture.experts.values():
         for projections in experts.stacked_projections.values():

@@ -22,12 +22,19 @@ def round_entries(source: Checkpoint, target: Manifest, names: Iterable[str]) ->
     """The named float tensors of `source`, those of the modules in `target` as int8."""
     for name in names:
         module = target.architecture.module_of(name)
-        if module is None or module not in target.modules:
+        if module is None and target.architecture.kind != "decoder":
+            yield name, _without_spare_bits(source.read_float(name))
+        elif module is None or module not in target.modules:
             yield name, source.read_float(name)
         elif name.endswith(".weight"):
             norm = read_final_norm(source.manifest, source.tensors) if module == target.lm_head_table else {}
             heavy = HeavyColumns.after_norm(norm.values())
             yield module, _round_module(source, module, bool(target.modules[module].rotation), heavy)
+
+
+def _without_spare_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """Whisper's 16-bit weights are published as float32, and some large ones stay float."""
+    return narrowest(tensor) if tensor.dtype == torch.float32 and tensor.ndim > 1 else tensor
 
 
 def _round_module(source: Checkpoint, module: str, rotates: bool, heavy: HeavyColumns | None) -> StoredModule:

@@ -40,8 +40,11 @@ def build_model(
     floats |= _placeholders(manifest.without_draft_head(), dtype)
     architecture = manifest.architecture
     stacked = {name: stacked_layout(experts) for name, experts in architecture.experts.items()}
-    decoder = ((name, tensor) for name, tensor in floats.items() if not architecture.is_in_draft_head(name))
-    state = dict(checkpoint.name_map.with_layouts(stacked).stored_tensors(decoder))
+    heads = {
+        name for name in floats if architecture.is_in_draft_head(name) or architecture.is_in_pretraining_head(name)
+    }
+    own = ((name, tensor) for name, tensor in floats.items() if name not in heads)
+    state = dict(checkpoint.name_map.with_layouts(stacked).stored_tensors(own))
     model_class, config = _class_and_config(checkpoint)
     if manifest.info.headless:
         model_class = transformers.MODEL_MAPPING[type(config)]
@@ -77,7 +80,7 @@ def _placeholders(manifest: Manifest, dtype: torch.dtype) -> dict[str, torch.Ten
 
 
 def _class_and_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
-    fields = float_config(checkpoint.config, checkpoint.manifest.tied)
+    fields = float_config(checkpoint.config, checkpoint.manifest.tie_setting)
     return model_class_and_config(fields, str(checkpoint.folder / CONFIG))
 
 

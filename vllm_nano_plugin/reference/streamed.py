@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..checkpoint.model.model_class import text_writer
 from ..checkpoint.read.reader import Checkpoint
 from ..errors import CheckpointError
 from ..numerics.activations import quantize_static
@@ -80,7 +81,7 @@ class StreamedLinear(_StreamedMatrix):
 
 def streamed_model(checkpoint: Checkpoint) -> Any:
     """In float32, on the best device. It reads only text, so its towers are left empty."""
-    network, architecture = empty_model(checkpoint), checkpoint.manifest.architecture.without_draft_head()
+    network, architecture = empty_model(checkpoint), checkpoint.manifest.language_model().architecture
     for name, matrix in architecture.matrices.items():
         if matrix.role != "expert":
             streamed = StreamedEmbedding if matrix.role == "embedding" else StreamedLinear
@@ -102,6 +103,9 @@ def streamed_model(checkpoint: Checkpoint) -> Any:
             f"{checkpoint.folder}: its layers share {shared}, so it cannot be run a layer at a time. "
             "Use plain `vllm-nano quantize`."
         )
+    writer = text_writer(network)
+    for method in ("forward", "generate", "get_decoder", "get_output_embeddings") if writer is not network else ():
+        setattr(network, method, getattr(writer, method))
     return network.requires_grad_(False).to(best_device())
 
 

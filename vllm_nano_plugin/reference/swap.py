@@ -11,6 +11,7 @@ from ..checkpoint.format.guard import guard_tensor, guarded_module
 from ..checkpoint.format.name_map import stacked_layout
 from ..checkpoint.format.stored import StoredModule
 from ..checkpoint.model.experts import Experts, split_module
+from ..checkpoint.model.model_class import text_writer
 from ..checkpoint.read.reader import Checkpoint
 from ..errors import CheckpointError
 from .experts import split_experts
@@ -20,7 +21,7 @@ from .modules import NanoEmbedding, NanoTiedLMHead, build_linear, build_module
 def name_in(network: Any, name: str) -> str | None:
     """A canonical module's name in `network`, which may be a bare decoder, a classifier, or only the text model."""
     prefix, text_only = f"{network.base_model_prefix}.", name.replace("language_model.", "")
-    for candidate in (name, name.removeprefix(prefix), text_only, text_only.removeprefix(prefix)):
+    for candidate in (name, name.removeprefix(prefix), prefix + name, text_only, text_only.removeprefix(prefix)):
         try:
             network.get_submodule(candidate)
         except AttributeError:
@@ -40,7 +41,7 @@ def swap_modules(network: Any, checkpoint: Checkpoint, modules: Mapping[str, Sto
             continue
         if name := name_in(network, module):
             network.set_submodule(name, build_module(stored, network.get_submodule(name), dtype))
-        elif module != manifest.architecture.lm_head:
+        elif module != manifest.architecture.lm_head and module not in manifest.architecture.tower_matrices:
             raise CheckpointError(
                 f"{checkpoint.folder}: {type(network).__name__} has no place for {module}. "
                 "Open it with the class that config.json names, or with vllm_nano_plugin.load_model."
@@ -51,7 +52,7 @@ def swap_modules(network: Any, checkpoint: Checkpoint, modules: Mapping[str, Sto
     if lm_head is None or manifest.lm_head_table not in modules:
         return
     if manifest.tied:
-        embedding = network.get_input_embeddings()
+        embedding = text_writer(network).get_input_embeddings()
         assert isinstance(embedding, NanoEmbedding)
         network.set_submodule(lm_head, NanoTiedLMHead(embedding))
     network.get_submodule(lm_head).bias = None if head_bias is None else head_bias.data
@@ -70,9 +71,11 @@ def _swap_experts(network: Any, experts: Experts, modules: Mapping[str, StoredMo
 def saved_settings(network: Any, checkpoint: Checkpoint) -> dict[str, Any]:
     """The keys of config.json that describe what `network.save_pretrained` writes."""
     manifest = checkpoint.manifest.without_draft_head()
+    towers = {name for name in manifest.modules if name_in(network, name)}  # a class for text alone has none
+    manifest = manifest.limited_to(manifest.architecture.with_towers(towers))
     # transformers drops a model's own draft head, and may stack its experts, so the count would be wrong.
     manifest = replace(manifest, info=manifest.info.model_copy(update={"carried_tensors": 0}))
-    if network.get_output_embeddings() is None and not manifest.tied:
+    if text_writer(network).get_output_embeddings() is None and not manifest.tied:
         manifest = manifest.headless()
     layouts = dict(manifest.expert_layouts)
     for name in manifest.int8_experts:

@@ -19,6 +19,12 @@ CONFIG_READER = Patch(
     reason="The original Nano checkpoints name no quantization method, and draft heads must be checked.",
     exit="A hook that sees each model's config.",
 )
+ENCODER_CLASS = Patch(
+    "vllm.engine.arg_utils:EngineArgs.create_model_config",
+    "process",
+    reason="vLLM would serve an encoder that was saved for pretraining as a decoder, or without embeddings.",
+    exit="vLLM resolving such a class to its family's embedder.",
+)
 ENGINE_CONFIG = Patch(
     "vllm.config.vllm:VllmConfig.__post_init__",
     "process",
@@ -30,6 +36,12 @@ CALLS_TO_WORKERS = Patch(
     "process",
     reason="vLLM keeps the prefix cache when the weights change, so the next answer would mix two models.",
     exit="A way for a worker to tell the scheduler that its caches are stale.",
+)
+SERVER_METRICS = Patch(
+    "vllm.v1.engine.async_llm:AsyncLLM.do_log_stats",
+    "process",
+    reason="It puts our series into /metrics. A logger plugin would turn statistics on for every model.",
+    exit="A way for a worker to publish a metric.",
 )
 LOOKUP_SPELLING = Patch(
     "vllm.engine.arg_utils:EngineArgs.create_speculative_config",

@@ -15,6 +15,17 @@ def is_nano(model_config: Any) -> bool:
     return model_config.quantization == QUANT_METHOD
 
 
+def bare_class(model_config: Any) -> str | None:
+    """The family's class that has no head."""
+    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+    return MODEL_MAPPING_NAMES.get(model_config.hf_config.model_type)
+
+
+def is_bare_encoder(model_config: Any, kind: str) -> bool:
+    return kind == "encoder" and model_config.architectures == [bare_class(model_config)]
+
+
 def is_our_draft_head(model_config: Any) -> bool:
     """One that `vllm-nano draft train` made."""
     return model_config.architectures == [DRAFT_ARCHITECTURE]

@@ -16,7 +16,8 @@ _FIRST_VERSION = 6
 
 def guarded_module(manifest: Manifest) -> str | None:
     """One within the decoder if any is quantized, since a bare decoder or a classifier has no head."""
-    matrices, modules = manifest.architecture.matrices, manifest.without_draft_head().modules
+    matrices = manifest.architecture.matrices
+    modules = manifest.language_model().modules or manifest.without_draft_head().modules
     roles = ("linear", "expert", "embedding", "head")
     candidates = (name for name in modules if matrices[name].role != "expert" or split_module(name)[2] == DOWN)
     return min(candidates, key=lambda name: (roles.index(matrices[name].role), name), default=None)

@@ -53,6 +53,11 @@ class Manifest:
         return self.architecture.embedding in self.modules or self.architecture.ties_lm_head
 
     @property
+    def tie_setting(self) -> bool | None:
+        """For config.json. An encoder keeps its own, which is about a head that we only carry."""
+        return None if self.architecture.kind == "encoder" else self.tied
+
+    @property
     def lm_head_table(self) -> str | None:
         """The module whose rows the head multiplies by."""
         return self.architecture.embedding if self.tied else self.architecture.lm_head
@@ -101,13 +106,19 @@ class Manifest:
         return replace(self, architecture=self.architecture.without_lm_head(), info=info)
 
     def without_draft_head(self) -> "Manifest":
-        architecture = self.architecture.without_draft_head()
+        return self.limited_to(self.architecture.without_draft_head())
+
+    def language_model(self) -> "Manifest":
+        """What text alone passes through."""
+        return self.limited_to(self.architecture.without_draft_head().without_towers())
+
+    def limited_to(self, architecture: Architecture) -> "Manifest":
         modules = {name: spec for name, spec in self.modules.items() if name in architecture.matrices}
         return replace(self, architecture=architecture, modules=modules)
 
     def to_config(self, source_config: Mapping[str, Any], spell: Callable[[str], str] = str) -> dict[str, Any]:
         """`source_config` as the config.json of this checkpoint. `spell` gives a module's name in its files."""
-        config = float_config(source_config, self.tied)
+        config = float_config(source_config, self.tie_setting)
         config["quantization_config"] = {
             "quant_method": QUANT_METHOD,
             **self.info.model_dump(exclude_defaults=True),

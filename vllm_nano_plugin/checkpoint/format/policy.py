@@ -65,6 +65,9 @@ class Selection:
             architecture.experts
         )
         chosen = {name for name in names if is_target(self.policy, name, architecture.layers - 1, architecture.lm_head)}
+        if self.policy != "all":
+            architecture.require_decoder("policy", self.policy, "Use `all`, and keep modules float with `exclude`.")
+            chosen -= architecture.tower_matrices.keys()
         chosen = (chosen | _matching("include", self.include, names)) - _matching("exclude", self.exclude, names)
         if not chosen:
             raise OptionError("exclude: the patterns leave nothing to quantize. Remove one.")

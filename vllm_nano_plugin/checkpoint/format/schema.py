@@ -13,7 +13,7 @@ from ..io.validation import Strict
 from ..model.architecture import MAX_DIMENSION, Matrix, Size
 
 QUANT_METHOD = "nano_int8"
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 LEGACY_ARCHITECTURE, LEGACY_ALIAS = "NanoQwenForCausalLM", "Qwen2ForCausalLM"
 PACKED_BITS = {2: 1, 4: 1, 6: 2, 3: 5, 5: 5, 7: 5}  # each width, and the first version that packs it
 

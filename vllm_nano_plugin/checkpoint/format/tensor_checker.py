@@ -103,7 +103,9 @@ class TensorChecker:
         missing = list(architecture.other_tensors.keys() - architecture.optional - self._seen)
         for module, parts in self._parts.items():
             absent = self.missing_parts(module)
-            if not (module == architecture.lm_head and self._head_is_optional and len(absent) == len(parts)):
+            is_float_tower = module in architecture.tower_matrices and module not in self.specs
+            is_optional = is_float_tower or (module == architecture.lm_head and self._head_is_optional)
+            if not (is_optional and len(absent) == len(parts)):
                 missing += [f"{module}.{part}" for part in absent]
         if missing:
             others = f", and so are {len(missing) - 1} more" if len(missing) > 1 else ""

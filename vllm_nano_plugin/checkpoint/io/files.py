@@ -20,6 +20,7 @@ PathLike = str | os.PathLike[str]
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+PICKLED_WEIGHTS, PICKLED_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
 CARD = "README.md"
 ORIGIN = "nano_origin.json"
 CACHE_SCALES = "nano_cache_scales.json"
@@ -35,7 +36,9 @@ _NOT_CONTENT = (".git*", "*.md", "licen[cs]e*", "notice*", "*.png", "*.jpg", "*.
 # What is downloaded to read a model. Writing a copy of it fetches the rest (write/side_files.py).
 MODEL_FILES = (
     "*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "model*.safetensors", MODELSLIM_FILES, OVERLAY_WEIGHTS,
+    "[0-9]_Dense/*",
 )  # fmt: skip
+PICKLED_FILES = ("pytorch_model*.bin",)  # downloaded only for a model that has no safetensors
 # Loaders read these, beside the config and the weights.
 SETTINGS_FILES = (
     "generation_config.json", "*processor_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",

@@ -30,6 +30,23 @@ def download(name: str, revision: str | None, patterns: Sequence[str], cache: Pa
         ) from error
 
 
+def tensor_headers(name: str, revision: str | None) -> dict[str, tuple[str, list[int]]]:
+    """Each tensor's dtype and shape, from the first bytes of its file. Empty for a model without safetensors."""
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import NotASafetensorsRepoError
+
+    try:
+        shards = HfApi().get_safetensors_metadata(name, revision=revision).files_metadata.values()
+    except NotASafetensorsRepoError:
+        return {}
+    except Exception as error:  # as in `download`
+        cause = str(error).strip().partition("\n")[0]
+        raise CheckpointError(
+            f"{name}: the hub did not supply its tensors' headers ({cause}). Check the network, or give a folder."
+        ) from error
+    return {key: (tensor.dtype, tensor.shape) for shard in shards for key, tensor in shard.tensors.items()}
+
+
 def list_files(name: str, revision: str | None) -> list[str]:
     """Empty if the hub does not answer, as when offline."""
     from huggingface_hub import HfApi

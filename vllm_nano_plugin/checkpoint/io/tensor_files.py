@@ -1,7 +1,7 @@
-"""Tensors in safetensors files, read on demand."""
+"""Tensors in safetensors files or pickles, read on demand."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from ...errors import CheckpointError
 from ...numerics.rows import row_blocks
 from . import files
+from .pickles import pickled_tensors
 from .snapshot import Snapshot
 
 _DTYPES = {
@@ -60,11 +61,20 @@ class TensorFiles:
         for path in paths:
             try:
                 with self.snapshot.reading(path):
-                    self._add_file(path)
+                    (self._add_pickle if path.suffix == ".bin" else self._add_file)(path)
             except SafetensorError as error:
                 raise files.unreadable(path, f"not a whole safetensors file ({error})") from error
         self.snapshot.require_unchanged()
         self.nbytes = sum(path.stat().st_size for path in paths)
+
+    @classmethod
+    def without_values(cls, home: Path, described: Mapping[str, tuple[str, Sequence[int]]]) -> "TensorFiles":
+        """From each tensor's dtype, as safetensors spells it, and its shape."""
+        tensors = cls([])
+        for name, (code, shape) in described.items():
+            empty = torch.empty(shape, dtype=_dtype(code, name, home), device="meta")
+            tensors.headers[name], tensors.homes[name] = Header.of(name, empty), home
+        return tensors
 
     def _add_file(self, path: Path) -> None:
         with safe_open(path, "numpy") as file:
@@ -78,6 +88,12 @@ class TensorFiles:
             dtype, shape = _DTYPES[views[name].get_dtype()], tuple(views[name].get_shape())
             read = partial(_read, self.snapshot, path, offsets[name], dtype, shape)
             self._add(name, Header(name, dtype, shape, read), path)
+            self.homes[name] = path
+
+    def _add_pickle(self, path: Path) -> None:
+        for name, tensor in sorted(pickled_tensors(path).items()):
+            read = partial(_copy, self.snapshot, path, tensor.detach())
+            self._add(name, Header(name, tensor.dtype, tuple(tensor.shape), read), path)
             self.homes[name] = path
 
     def _add(self, name: str, header: Header, path: Path) -> None:
@@ -116,6 +132,11 @@ def _dtype(code: str, name: str, path: Path) -> torch.dtype:
     if code not in _DTYPES:
         raise CheckpointError(f"{path}: {name}: the dtype {code} is not supported. Use a 16- or 32-bit model.")
     return _DTYPES[code]
+
+
+def _copy(snapshot: Snapshot, path: Path, tensor: torch.Tensor, index: Index) -> torch.Tensor:
+    with snapshot.reading(path):
+        return (tensor if index is None else tensor[index]).clone(memory_format=torch.contiguous_format)
 
 
 def _read(

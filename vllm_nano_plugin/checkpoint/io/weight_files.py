@@ -15,14 +15,23 @@ from . import files
 def weight_files(folder: Path, stem: str = "model") -> list[Path]:
     single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
     if not single.is_file():
-        if not index.exists():
-            raise _no_weights(single, index)
-        return _shards(index)
+        if index.exists():
+            return _shards(index)
+        if stem == "model" and not any(folder.glob("*.safetensors")) and (pickled := _pickled_files(folder)):
+            return pickled
+        raise _no_weights(single, index)
     if index.exists():
         _require_index_of(single, index)
     else:
         _require_only_copy(single)
     return [single]
+
+
+def _pickled_files(folder: Path) -> list[Path]:
+    single, index = folder / files.PICKLED_WEIGHTS, folder / files.PICKLED_INDEX
+    if single.is_file():
+        return [single]
+    return _shards(index) if index.exists() else []
 
 
 def tensor_names(path: Path) -> set[str]:
@@ -96,6 +105,5 @@ def _no_weights(single: Path, index: Path) -> CheckpointError:
             "If that holds the weights under transformers' names, rename it."
         )
     return CheckpointError(
-        f"{folder}: there is no {single.name} or {index.name}. Only safetensors weights are read, since a pickle "
-        "such as pytorch_model.bin can run code. If you trust it, load it and save it again with `save_pretrained`."
+        f"{folder}: there is no {single.name}, {index.name} or {files.PICKLED_WEIGHTS}. Download the model's weights."
     )

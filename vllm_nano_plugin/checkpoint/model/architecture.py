@@ -5,7 +5,7 @@ Names here are canonical: those of the transformers model. Files may spell them 
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Literal, NamedTuple
@@ -20,6 +20,7 @@ MAX_DIMENSION = 1 << 22
 
 Size = Annotated[int, Field(strict=True, gt=0, le=MAX_DIMENSION)]
 Role = Literal["embedding", "head", "linear", "expert"]
+Kind = Literal["decoder", "encoder", "encoder-decoder"]
 
 # The linears that runtimes multiply as one, by convention. A vLLM class may declare more.
 FUSED_PARTS = {
@@ -76,6 +77,7 @@ class AttentionSizes(NamedTuple):
 class Architecture:
     model_type: str
     layers: int
+    kind: Kind = "decoder"  # an encoder-decoder is described as a decoder whose tower is the encoder
     layer_list: str = "model.layers"
     embedding: str = "model.embed_tokens"
     lm_head: str | None = None  # a classifier has none, and an embedding model need not
@@ -88,6 +90,9 @@ class Architecture:
 
     # Those of the matrices that are in the model's own draft head, which only its files reveal (native_head.py).
     draft_matrices: frozenset[str] = frozenset()
+    # The linears of its towers. Each is among the matrices, and no longer carried, once the files show it.
+    tower_matrices: dict[str, Matrix] = field(default_factory=dict, compare=False)
+    base_prefix: str = field(default="model", compare=False)  # what a model with a head calls the rest of itself
     ties_lm_head: bool = field(default=False, compare=False)  # as the config says; `Manifest.tied` decides
     can_untie: bool = field(default=True, compare=False)  # vLLM builds no head for families that always tie
     buffers: frozenset[str] = field(default=frozenset(), compare=False)  # other tensors that are not weights
@@ -177,7 +182,20 @@ class Architecture:
                 return carrier
         if found := _NATIVE_DRAFT_HEAD.match(tensor):
             return found[0]
-        return None
+        # An encoder's files keep the heads of its pretraining, whatever class they name.
+        is_beside_encoder = self.kind == "encoder" and not layer_holding(tensor)
+        return tensor.rpartition(".")[0] if is_beside_encoder else None
+
+    def is_in_pretraining_head(self, tensor: str) -> bool:
+        """Of an encoder, whose bare class has no place for one."""
+        return self.kind == "encoder" and self.carrier_of(tensor) not in (None, *self.carried)
+
+    def is_in_tower(self, tensor: str) -> bool:
+        """Or in anything else that is carried beside the language model."""
+        if (module := self.module_of(tensor)) is not None:
+            return module in self.tower_matrices
+        carrier = self.carrier_of(tensor)
+        return carrier is not None and self.layer_of(carrier) is None and not self.is_in_draft_head(tensor)
 
     def is_in_draft_head(self, tensor: str) -> bool:
         """Whether it is in the model's own, which is named for that or stored as one more layer."""
@@ -209,6 +227,22 @@ class Architecture:
         matrices = {name: matrix for name, matrix in self.matrices.items() if name not in self.draft_matrices}
         experts = {name: experts for name, experts in self.experts.items() if not self.is_in_draft_head(name)}
         return replace(self, matrices=matrices, experts=experts, draft_matrices=frozenset())
+
+    def with_towers(self, modules: Collection[str]) -> "Architecture":
+        """With exactly those of the towers' linears among its matrices that are in `modules`."""
+        others = {name: matrix for name, matrix in self.matrices.items() if name not in self.tower_matrices}
+        chosen = {name: matrix for name, matrix in self.tower_matrices.items() if name in modules}
+        return replace(self, matrices=others | chosen)
+
+    def with_all_towers(self) -> "Architecture":
+        return self.with_towers(self.tower_matrices)
+
+    def without_towers(self) -> "Architecture":
+        return self.with_towers(())
+
+    def require_decoder(self, where: object, purpose: str, remedy: str = "Leave that out.") -> None:
+        if self.kind != "decoder":
+            raise CheckpointError(f"{where}: {purpose} is for decoders, and this is an {self.kind}. {remedy}")
 
     def require_dense(self, where: object, purpose: str) -> None:
         if not self.is_dense:

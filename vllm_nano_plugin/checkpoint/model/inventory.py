@@ -10,11 +10,12 @@ import torch
 from torch import nn
 
 from ...errors import CheckpointError
-from .architecture import MAX_DIMENSION, Architecture, AttentionSizes, Matrix, expert_matrices
+from .architecture import MAX_DIMENSION, Architecture, AttentionSizes, Matrix, expert_matrices, layer_holding
 from .experts import conversion_rules, find_experts
-from .model_class import RESTORE, blaming_config, model_class_and_config
+from .model_class import RESTORE, blaming_config, kind_of, model_class_and_config, text_writer
 
 _TOWER = re.compile(r"vision|visual|audio|image")
+_POOLER = "pooler"  # of an encoder. Its files may lack it, and vLLM builds it in float
 _ROUTER = re.compile(r"router|^gate$|_gate$")
 # vLLM reads the weight of latent attention's `kv_b_proj` directly, and casts its input to that dtype.
 _STAYS_FLOAT = ("kv_b_proj", "router")
@@ -51,22 +52,26 @@ def _cached_architecture(config_text: str) -> Architecture:
 
 def _describe(model: Any) -> Architecture:
     names = {module: name for name, module in model.named_modules()}
-    config, text_config, decoder = model.config, model.config.get_text_config(), model.get_decoder()
+    config, text_config, kind = model.config, model.config.get_text_config(), kind_of(model.config)
+    writer = text_writer(model)
+    decoder = model.base_model if kind == "encoder" else writer.get_decoder()
+    embedding, lm_head = writer.get_input_embeddings(), writer.get_output_embeddings()
     layers, rules = decoder_layers(decoder), conversion_rules(model)
     experts = {found.name: found for found in find_experts({names[layer]: layer for layer in layers}, rules)}
     stacks = {stack for found in experts.values() for stack in found.parameter_shapes()}
-    carried = {name: count for name, count in _carried_modules(model, names[decoder], "") if name not in experts}
+    carried = dict(_carried_modules(model, names[decoder], "", writer))
+    carried = {name: count for name, count in carried.items() if name not in experts}
+    towers = [name for name, count in carried.items() if not count and _is_within(name, names[writer])]
     for number in range(len(layers), len(layers) + (getattr(text_config, "num_nextn_predict_layers", 0) or 0)):
         carried[f"{names[layers]}.{number}"] = 0  # a draft head that is stored as one more layer
 
-    carried = dict.fromkeys(_rearranged_modules(model, carried, rules), 0) | carried
-
+    rearranged = set(_rearranged_modules(model, rules))
+    carried = {name: 0 for name in sorted(rearranged) if not any(_is_within(name, c) for c in carried)} | carried
     inside_carried = tuple(f"{module}." for module in carried)
 
     def is_carried(name: str) -> bool:
         return name.startswith(inside_carried)
 
-    embedding, lm_head = model.get_input_embeddings(), model.get_output_embeddings()
     ties = {
         copy: source for copy, source in model.all_tied_weights_keys.items() if copy != f"{names.get(lm_head)}.weight"
     }
@@ -76,11 +81,13 @@ def _describe(model: Any) -> Architecture:
         matrix = None if is_carried(f"{name}.") or f"{name}.weight" in shared else _matrix(module, name, text_config)
         if matrix and module is lm_head:
             matrices[name] = Matrix("head", matrix.rows, matrix.columns)
-        elif matrix and f"{name}.".startswith(f"{names[decoder]}.".lstrip(".")):
+        elif matrix and _is_within(name, names[decoder]):
             matrices[name] = matrix
     if names[embedding] not in matrices:
         raise CheckpointError(f": its embedding, a {type(embedding).__name__}, is not a table. Serve it in float.")
 
+    unusual = rearranged | {name.removesuffix(".weight") for name in shared}
+    tower_linears = _tower_linears(model, towers if kind != "encoder" else [], text_config)
     parts = {f"{name}.weight" for name in matrices} | {f"{name}.bias" for name in matrices if matrices[name].has_bias}
     parts |= stacks
     for found in experts.values():
@@ -88,10 +95,11 @@ def _describe(model: Any) -> Architecture:
     others = {name: t.shape for name, t in model.state_dict().items() if name not in parts and not is_carried(name)}
     may_be_missing = model._keys_to_ignore_on_load_missing or ()
     optional = {name for name in others if name in ties or any(re.search(key, name) for key in may_be_missing)}
-    positions = getattr(text_config, "max_position_embeddings", None)
+    positions = getattr(text_config, "max_position_embeddings", getattr(config, "max_target_positions", None))
     return Architecture(
         model_type=config.model_type,
         layers=len(layers),
+        kind=kind,
         layer_list=names[layers],
         embedding=names[embedding],
         lm_head=names[lm_head] if names.get(lm_head) in matrices else None,
@@ -99,6 +107,8 @@ def _describe(model: Any) -> Architecture:
         other_tensors={name: tuple(shape) for name, shape in others.items()},
         experts=experts,
         carried=carried,
+        tower_matrices={name: matrix for name, matrix in tower_linears if name not in unusual},
+        base_prefix=model.base_model_prefix,
         ties_lm_head=any(getattr(part, "tie_word_embeddings", False) for part in (config, text_config)),
         can_untie=not getattr(type(text_config), "tie_word_embeddings", False),
         buffers=frozenset(name for name, _ in model.named_buffers() if name in others),
@@ -108,6 +118,34 @@ def _describe(model: Any) -> Architecture:
         attention=attention_sizes(text_config),
         rename=_renamer(model, rules),
     )
+
+
+def _is_within(name: str, module: str) -> bool:
+    return not module or f"{name}.".startswith(f"{module}.")
+
+
+def _tower_linears(model: nn.Module, towers: list[str], text_config: Any) -> Iterator[tuple[str, Matrix]]:
+    for tower in towers:
+        modules = dict(model.get_submodule(tower).named_modules(prefix=tower))
+        for name, module in modules.items():
+            is_read_directly = isinstance(modules.get(name.rpartition(".")[0]), nn.MultiheadAttention)
+            matrix = None if is_read_directly else _matrix(module, name, text_config)
+            if matrix and matrix.role == "linear":
+                yield name, matrix
+
+
+def why_float(tensor: str, shape: tuple[int, ...]) -> str:
+    """For a tensor that no policy rounds."""
+    leaf = tensor.removesuffix(".weight").rpartition(".")[2]
+    reasons = {
+        "norms, biases and convolutions are small": len(shape) < 2 or (len(shape) > 2 and ".experts" not in tensor),
+        "a router's errors would change the experts that a token gets": _ROUTER.search(leaf) or ".router." in tensor,
+        "vLLM reads these weights directly": leaf in _STAYS_FLOAT,
+        "tables of positions and token types are small": re.search("pos|wpe|token_type", leaf),
+        "a task's own layers are small": not layer_holding(tensor),
+    }
+    usual = "the weight is shared, or its stored rows are not those of one linear"
+    return next((reason for reason, holds in reasons.items() if holds), usual)
 
 
 def decoder_layers(decoder: nn.Module) -> nn.ModuleList:
@@ -120,34 +158,33 @@ def _count_values(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _carried_modules(parent: nn.Module, decoder: str, prefix: str) -> Iterator[tuple[str, int]]:
+def _carried_modules(parent: nn.Module, decoder: str, prefix: str, writer: nn.Module) -> Iterator[tuple[str, int]]:
     """Towers, which may be absent; and experts and their routers, with the number of their values."""
     is_mixture = any(leaf in ("experts", "router") for leaf, _ in parent.named_children())
     for leaf, module in parent.named_children():
         name = prefix + leaf
         leads_to_decoder = f"{decoder}.".startswith(f"{name}.")
         is_inside = not decoder or name.startswith(f"{decoder}.")
-        is_output_layer = not prefix and isinstance(module, nn.Linear)
+        is_output_layer = parent is writer and isinstance(module, nn.Linear)
         if not _count_values(module):
             continue
-        if not (leads_to_decoder or is_output_layer) and (not is_inside or _TOWER.search(leaf)):
+        if not (leads_to_decoder or is_output_layer) and (not is_inside or _TOWER.search(leaf) or leaf == _POOLER):
             yield name, 0
         elif is_mixture and ((leaf == "experts") or _ROUTER.search(leaf)):
             yield name, _count_values(module)
         else:
-            yield from _carried_modules(module, decoder, f"{name}.")
+            yield from _carried_modules(module, decoder, f"{name}.", writer)
 
 
-def _rearranged_modules(model: Any, carried: Mapping[str, int], rules: list[Any]) -> Iterator[str]:
+def _rearranged_modules(model: Any, rules: list[Any]) -> Iterator[str]:
     """Those that transformers splits from, or joins out of, the tensors that are stored."""
     from transformers.core_model_loading import WeightConverter
 
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     patterns = [pattern for rule in converters for pattern in rule.target_patterns]
-    inside_carried = tuple(f"{module}." for module in carried)
     for name, module in model.named_modules() if patterns else ():
         is_converted = any(re.search(pattern, f"{name}.weight") for pattern in patterns)
-        if "weight" in module._parameters and is_converted and not f"{name}.".startswith(inside_carried):
+        if "weight" in module._parameters and is_converted:
             yield name
 
 
@@ -157,7 +194,7 @@ def _matrix(module: Any, name: str, text_config: Any) -> Matrix | None:
     if name.endswith(_STAYS_FLOAT) or next(module.children(), None) is not None:
         return None
     if isinstance(module, nn.Embedding):
-        vocabularies = [size for key, size in vars(text_config).items() if "vocab_size" in key]
+        vocabularies = [size for key, size in vars(text_config).items() if re.search("(?<!type_)vocab_size", key)]
         is_positional = "pos" in name.rpartition(".")[2] or name.endswith("wpe")
         is_vocabulary = module.num_embeddings in vocabularies and not is_positional
         return Matrix("embedding", module.num_embeddings, module.embedding_dim) if is_vocabulary else None

@@ -4,10 +4,10 @@ import copy
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 from ...errors import CheckpointError, NanoError
-from .architecture import MAX_DIMENSION, MAX_LAYERS
+from .architecture import MAX_DIMENSION, MAX_LAYERS, Kind
 
 RESTORE = "Restore the model's own config.json."
 
@@ -57,13 +57,13 @@ def model_class_and_config(fields: Mapping[str, Any], where: str) -> tuple[Any, 
 
 def _model_class(fields: Mapping[str, Any], config_class: type, where: str) -> Any:
     import transformers
-    from transformers.models.auto import modeling_auto as auto
 
     model_type = fields["model_type"]
-    with_towers = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if fields.get("vision_config") else {}
-    name = with_towers.get(model_type) or auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
-    if name is None or model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or fields.get("is_encoder_decoder"):
-        raise CheckpointError(f"{where}: model_type {model_type!r} is not supported. Use a decoder-only model.")
+    name = _usual_class_name(fields, config_class)
+    if name is None:
+        raise CheckpointError(
+            f"{where}: model_type {model_type!r} is not supported. Use a model that writes, embeds or scores text."
+        )
     labels = fields.get("architectures")
     label = labels[0].removeprefix("Custom") if isinstance(labels, list) and labels else name
     labelled = getattr(transformers, label, None)
@@ -75,6 +75,39 @@ def _model_class(fields: Mapping[str, Any], config_class: type, where: str) -> A
             f"build different models. Correct whichever is wrong; {model_type} goes with {name}."
         )
     return labelled if label.endswith(_CLASSIFIERS) else getattr(transformers, name)
+
+
+def _usual_class_name(fields: Mapping[str, Any], config_class: Any) -> str | None:
+    """An encoder's is the bare one, since its files may hold any head or none."""
+    from transformers.models.auto import modeling_auto as auto
+
+    def listed(*tasks: str) -> str | None:
+        names = (getattr(auto, f"MODEL_FOR_{task}_MAPPING_NAMES").get(fields["model_type"]) for task in tasks)
+        return next(filter(None, names), None)
+
+    with_an_encoder = listed("SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "MULTIMODAL_LM")
+    if fields.get("is_encoder_decoder", getattr(config_class, "is_encoder_decoder", False)):
+        return with_an_encoder
+    if listed("MASKED_LM"):
+        return cast(str, auto.MODEL_MAPPING_NAMES[fields["model_type"]])
+    with_vision = listed("IMAGE_TEXT_TO_TEXT") if fields.get("vision_config") else None
+    return with_vision or listed("CAUSAL_LM") or with_an_encoder
+
+
+def kind_of(config: Any) -> Kind:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    if getattr(config, "is_encoder_decoder", False):
+        return "encoder-decoder"
+    return "encoder" if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES else "decoder"
+
+
+def text_writer(model: Any) -> Any:
+    """`model`, unless it only holds several whole models, as those that also speak do. Then the first with a head."""
+    from transformers import GenerationMixin
+
+    writers = (part for part in (model, *model.children()) if isinstance(part, GenerationMixin))
+    return next((part for part in writers if cast(Any, part).get_output_embeddings() is not None), model)
 
 
 def _family(cls: Any) -> str:

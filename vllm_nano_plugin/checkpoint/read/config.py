@@ -64,7 +64,7 @@ def _read_modules(architecture: Architecture, fields: Any, where: str) -> Manife
 
     entries = parse(ManifestEntries, fields, where, REMAKE)
     weights = [f"{name}.0.{DOWN}" if isinstance(entry, ExpertsSpec) else name for name, entry in entries.items()]
-    architecture = with_native_head(architecture, {f"{name}.weight": None for name in weights})
+    architecture = with_native_head(architecture, {f"{name}.weight": None for name in weights}).with_all_towers()
     modules: dict[str, ModuleSpec] = {}
     layouts = {}
     for stored, entry in entries.items():
@@ -83,7 +83,7 @@ def _read_modules(architecture: Architecture, fields: Any, where: str) -> Manife
             if cause := find_misfit(architecture, name, spec):
                 raise fault(name if isinstance(entry, ExpertsSpec) else stored, cause)
         modules |= specs
-    return Manifest(architecture, modules, expert_layouts=layouts)
+    return Manifest(architecture.with_towers(modules), modules, expert_layouts=layouts)
 
 
 def _check_static_scales(manifest: Manifest, where: str) -> None:
@@ -166,8 +166,8 @@ def _refuse_adapter(folder: Path) -> None:
     if (folder / files.ADAPTER_CONFIG).exists():
         raise CheckpointError(
             f"{folder / files.ADAPTER_CONFIG}: the folder holds a PEFT adapter, which transformers applies to the "
-            "base model and vLLM ignores. Merge it with PEFT's `merge_and_unload` and save the result to a new "
-            "folder. For the base model alone, move the adapter's files out."
+            "base model and vLLM ignores. Merge it with `vllm-nano quantize BASE OUT --adapter FOLDER`, where "
+            "BASE is the base model without the adapter's files."
         )
 
 

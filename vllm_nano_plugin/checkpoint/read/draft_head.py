@@ -121,7 +121,7 @@ class DraftManifest:
         )
 
     def check_geometry(self, target: Checkpoint) -> None:
-        theirs = target.manifest.architecture
+        theirs = target.manifest.architecture.without_towers()
         if self.info.target_family is None:
             if theirs != self.target:
                 raise self._misfit(target, _difference(self.target, theirs))

@@ -1,6 +1,6 @@
 """Tells whether another tool's quantized checkpoint holds int8 rows that Nano can take as they are."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ from ..io import files
 from ..io.validation import parse
 
 _REMEDY = "Only symmetric int8 weights with one scale a row can be converted. Start from the float model."
+_FROM_FLOAT = "Start from the float model that it was made from, which its card names as base_model."
 _MODELSLIM_SCHEMES = ("FLOAT", "W8A8", "W8A8_DYNAMIC", "W8A8_MIX", "W8A16")
 
 
@@ -60,5 +61,11 @@ def already_quantized(where: object, method: Any, check: Callable[[], None]) -> 
         check()
         remedy = "Make it a Nano checkpoint, without rounding again, with `vllm-nano convert SRC OUT`."
     except CheckpointError:
-        remedy = "Start from the float model that it was made from."
+        remedy = f"Its weights are not int8 rows, which are all that `vllm-nano convert` takes. {_FROM_FLOAT}"
     return CheckpointError(f"{where}: the model is already quantized with another method ({method}). {remedy}")
+
+
+def refuse_gguf(model: object, names: Iterable[str]) -> None:
+    """`names` are the files of a model that has no weights that we read."""
+    if any(name.lower().endswith(".gguf") for name in names):
+        raise CheckpointError(f"{model} is in llama.cpp's GGUF format, which is not read. {_FROM_FLOAT}")

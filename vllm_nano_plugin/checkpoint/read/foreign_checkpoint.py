@@ -47,7 +47,7 @@ class ForeignCheckpoint:
         if is_modelslim(folder):
             self._refuse_added_norm_biases(plain.architecture)
         self.tensors = TensorFiles(paths, snapshot)
-        plain, self.name_map = give_canonical_names(plain, self.tensors, str(folder))
+        plain, self.name_map = give_canonical_names(plain, self.tensors, str(folder), finds_towers=False)
         lm_head = plain.architecture.lm_head
         if f"{lm_head}.weight_packed" not in self.tensors.headers:
             plain = untied_if_different(headless_if_absent(plain, self.tensors), self.tensors)

@@ -15,6 +15,7 @@ from ...errors import CheckpointError, OutputError
 from ..format.schema import TrueQuantSpec
 from ..io import files
 from ..io.files import writing_to_temporary_folder
+from ..io.pickles import has_its_data, load_pickle
 from ..io.validation import parse
 from ..model.architecture import Architecture
 from .config import find_misfit
@@ -37,7 +38,7 @@ class Overlay:
         for name, entry in self.modules.items():
             for part, value in entry.items():
                 if isinstance(value, torch.Tensor):
-                    if value.layout != torch.strided or value.nbytes > value.untyped_storage().nbytes():
+                    if not has_its_data(value):
                         raise CheckpointError(f"{self.where}: {name}.{part} is larger than its data. {_REMEDY}")
                     yield f"{name}.{part}", value.detach().clone()  # a pickle's tensors may share storage
 
@@ -100,13 +101,7 @@ def _read(folder: Path, source: Path, *homes: Path) -> Overlay:
     else:
         base = None
     where = str(source / files.OVERLAY_WEIGHTS)
-    try:
-        modules = torch.load(folder / files.OVERLAY_WEIGHTS, map_location="cpu", weights_only=True, mmap=True)
-    except Exception as error:  # a damaged pickle can raise anything
-        raise CheckpointError(
-            f"{where}: the file is damaged, a Git LFS pointer, or holds more than plain tensors, "
-            f"and is never unpickled unsafely ({type(error).__name__}). Download the overlay again."
-        ) from error
+    modules = load_pickle(folder / files.OVERLAY_WEIGHTS, where)
     modules = parse(dict[str, dict[str, Any]], modules, where, _REMEDY)
     if not modules:
         raise CheckpointError(f"{where}: the overlay holds no module. {_REMEDY}")

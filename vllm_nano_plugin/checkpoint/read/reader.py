@@ -18,16 +18,21 @@ from ..io.snapshot import Snapshot
 from ..io.tensor_files import TensorFiles
 from ..io.weight_files import weight_files
 from ..model.native_head import with_native_head
+from ..model.towers import with_stored_towers
+from .adapter import Adapter
 from .config import read_config, read_manifest
-from .foreign import already_quantized, check_modelslim, is_modelslim
+from .foreign import already_quantized, check_modelslim, is_modelslim, refuse_gguf
 
 
-def give_canonical_names(manifest: Manifest, tensors: TensorFiles, where: str) -> tuple[Manifest, NameMap]:
-    """Renames `tensors`. Returns the manifest with any draft head that they show, and the way back to their names."""
+def give_canonical_names(
+    manifest: Manifest, tensors: TensorFiles, where: str, finds_towers: bool = True
+) -> tuple[Manifest, NameMap]:
+    """Renames `tensors`. Returns the manifest with the draft head and towers that they show, and the way back."""
     stored = list(weight_headers(manifest, tensors.headers.values(), where))
     if not manifest.modules:
         shapes = {header.stored_name: header.shape for header in stored}
-        manifest = replace(manifest, architecture=with_native_head(manifest.architecture, shapes))
+        architecture = with_native_head(manifest.architecture, shapes)
+        manifest = replace(manifest, architecture=with_stored_towers(architecture, shapes if finds_towers else {}))
     name_map = NameMap(manifest.architecture, manifest.expert_layouts)
     tensors.replace_headers(with_tied_table(manifest, name_map.canonical_headers(stored, where)))
     return manifest, name_map
@@ -55,15 +60,26 @@ def read_final_norm(manifest: Manifest, tensors: TensorFiles) -> dict[str, torch
     return {name: tensors.read(name) for name in manifest.architecture.final_norm if name in tensors.headers}
 
 
-def _locate(model: files.PathLike, revision: str | None) -> Path:
-    """The folder of a model that can be read. What its config rules out is refused before any weight is downloaded."""
+def locate_config(model: files.PathLike, revision: str | None) -> Path:
+    """A folder that has the model's config, which has been checked if it is on the hub. No weight is downloaded."""
+    folder, where = files.locate(model, revision, [files.CONFIG, files.ADAPTER_CONFIG]), f"{model}/{files.CONFIG}"
     if not files.user_path(model).exists():
-        folder, where = files.locate(model, revision, [files.CONFIG, files.ADAPTER_CONFIG]), f"{model}/{files.CONFIG}"
         if (folder / files.CONFIG).is_file() or (folder / files.ADAPTER_CONFIG).is_file():
             read_manifest(read_config(folder, where), where)
         elif files.holds_only_an_overlay(hub.list_files(str(model), revision)):
             raise files.overlay_error(model)
+        refuse_gguf(model, [] if any(folder.glob("*.json")) else hub.list_files(str(model), revision))
+    return folder
+
+
+def _locate(model: files.PathLike, revision: str | None) -> Path:
+    """The folder of a model that can be read. What its config rules out is refused before any weight is downloaded."""
+    locate_config(model, revision)
     folder = files.locate(model, revision)
+    if not any(folder.glob("*.safetensors")):
+        folder = files.locate(model, revision, files.PICKLED_FILES)
+        if not any(folder.glob(files.PICKLED_FILES[0])):
+            refuse_gguf(model, [path.name for path in folder.glob("*")] or [folder.name])
     if files.is_overlay(folder):
         raise files.overlay_error(model)
     if is_modelslim(folder):
@@ -72,7 +88,8 @@ def _locate(model: files.PathLike, revision: str | None) -> Path:
 
 
 class Checkpoint:
-    def __init__(self, model: files.PathLike, revision: str | None = None) -> None:
+    def __init__(self, model: files.PathLike, revision: str | None = None, adapter: Adapter | None = None) -> None:
+        """With an `adapter`, a float model's tensors are read with it merged in."""
         self.folder = _locate(model, revision)
         config_path = self.folder / files.CONFIG
         self.snapshot = Snapshot([config_path, self.folder / files.INDEX])
@@ -81,8 +98,20 @@ class Checkpoint:
         self.tensors = TensorFiles(weight_files(self.folder), self.snapshot)
         self.manifest, self.name_map = give_canonical_names(self.manifest, self.tensors, str(self.folder))
         self.manifest = headless_if_absent(self.manifest, self.tensors)
+        self._drop_copies_of_encoders_table()
         self._check_headers()
+        if adapter and not self.manifest.modules:
+            adapter.merge_into(self.manifest, self.tensors)
+            self._check_headers()
         self.manifest = untied_if_different(self.manifest, self.tensors)  # now that the tables' shapes are known
+
+    def _drop_copies_of_encoders_table(self) -> None:
+        """A pickle lists the table again under the name of the head that is tied to it."""
+        architecture = self.manifest.architecture
+        if architecture.kind == "encoder" and architecture.ties_lm_head:
+            table = f"{architecture.embedding}.weight"
+            for name in [name for name in self.tensors.headers if name != table and self.tensors.equal(name, table)]:
+                del self.tensors.headers[name]
 
     def _check_headers(self) -> None:
         checker, headers = TensorChecker(self.manifest, str(self.folder)), self.tensors.headers.items()
@@ -95,14 +124,13 @@ class Checkpoint:
             raise checker.fault("carried_tensors", f"the config counts {expected}, the files hold {held}")
 
     def count_carried(self, target: Manifest) -> int:
-        """The `carried_tensors` of this model as `target`: those carried here, and its float experts and draft head."""
+        """The `carried_tensors` of this model as `target`, which counts float experts, towers and draft heads too."""
         architecture = self.manifest.architecture
         stored_names = set(self.carried)
         for name in self._names:
             module = architecture.module_of(name)
-            if module not in target.modules and (
-                architecture.is_expert(module) or module in architecture.draft_matrices
-            ):
+            is_from_files = module in architecture.draft_matrices or module in architecture.tower_matrices
+            if module not in target.modules and (architecture.is_expert(module) or is_from_files):
                 stored_names.add(self.tensors.headers[name].stored_name)
         return len(stored_names)
 

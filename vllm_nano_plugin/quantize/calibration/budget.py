@@ -32,7 +32,7 @@ class Budget:
         widths: Collection[int] = WIDTHS,
     ) -> None:
         matrices = target.architecture.matrices
-        decoder = target.without_draft_head().modules
+        decoder = target.language_model().modules
         fitted = [name for name in decoder if matrices[name].role != "embedding" or name == target.lm_head_table]
         self._matrices = {name: matrices[name] for name in fitted}
         self._widths = sorted({*widths, 8})
@@ -40,6 +40,8 @@ class Budget:
         for name in names_to_write(source, target):
             header = source.tensors.headers[source.stored_name(name)]
             module, part = target.architecture.module_of(name), name.rpartition(".")[2]
+            if size is None and target.architecture.is_in_tower(name):  # it keeps 8 bits or more, whatever is asked
+                continue
             count = math.prod(header.shape)
             weights += count
             if module is None or module not in target.modules:

@@ -1,13 +1,13 @@
 """The text that calibrates a checkpoint, a user's or the model's own, and the unseen text that it is judged on."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from ...checkpoint.read.reader import Checkpoint
+from ...corpus.built_in import calibration_lines, held_out_lines
 from ...corpus.records import Sample
-from ...corpus.samples import TextFile, read_samples
+from ...corpus.samples import TextFile
 from ...corpus.tokens import load_tokenizer, model_windows
 from ...errors import TextError
 from ...numerics.devices import best_device
@@ -35,7 +35,7 @@ def split_text(source: Checkpoint, file: TextFile | None, max_tokens: int) -> Ca
     tokenizer = load_tokenizer(source.folder)
     if file is None:
         windows = list(model_windows(source, tokenizer, _built_in_samples(), max_tokens))
-        unseen = read_samples(Path(__file__).with_name("held_out.txt"))
+        unseen = held_out_lines()
         return CalibrationText(windows, list(model_windows(source, tokenizer, unseen, HELD_OUT_TOKENS)))
     windows = list(model_windows(source, tokenizer, file.samples(), _SPREAD * max_tokens + HELD_OUT_TOKENS))
     windows = _evenly_spaced(windows, -(-(max_tokens + HELD_OUT_TOKENS) // len(windows[0])))
@@ -59,15 +59,14 @@ def _evenly_spaced(windows: list[torch.Tensor], count: int) -> list[torch.Tensor
 
 
 def _built_in_samples() -> list[Sample]:
-    first, *rest = read_samples(Path(__file__).with_name("calibration.txt"))
+    first, *rest = calibration_lines()
     # The chat template's own tokens have activations unlike any text's.
     return [[{"role": "user", "content": "Go on."}, {"role": "assistant", "content": str(first)}], *rest]
 
 
 def built_in_windows(source: Checkpoint, length: int) -> list[torch.Tensor]:
     """All of the built-in text, for a model that was not calibrated."""
-    paths = [Path(__file__).with_name(name) for name in ("held_out.txt", "calibration.txt")]
-    lines = [line for path in paths for line in read_samples(path)]
+    lines = held_out_lines() + calibration_lines()
     return list(model_windows(source, load_tokenizer(source.folder), lines, None, length))
 
 

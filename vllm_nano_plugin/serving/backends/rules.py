@@ -13,6 +13,7 @@ _EVERYWHERE: frozenset[Rounding] = frozenset({"weight_only", "dynamic", "static"
 
 
 class ChosenScheme(NamedTuple):
+    name: str  # of the preset that it starts from
     scheme: Scheme
     why: str  # for the log
 
@@ -24,14 +25,16 @@ class ModelTraits(NamedTuple):
     is_smoothed: bool = False
     has_rotated_rows: bool = False
     is_float: bool = True
+    has_encoder: bool = False
 
     @classmethod
     def of(cls, stored: Manifest) -> "ModelTraits":
-        return cls(stored.has_static_scales, stored.info.smoothed, stored.has_rotated_rows, not stored.modules)
+        preparation = stored.has_static_scales, stored.info.smoothed, stored.has_rotated_rows
+        return cls(*preparation, is_float=not stored.modules, has_encoder=stored.architecture.kind != "decoder")
 
 
 def _automatic(preset: str, reason: str, **changes: Any) -> ChosenScheme:
-    return ChosenScheme(PRESETS[preset]._replace(**changes), f"activations are {preset}, since {reason}")
+    return ChosenScheme(preset, PRESETS[preset]._replace(**changes), f"activations are {preset}, since {reason}")
 
 
 class DeviceRules:
@@ -52,14 +55,16 @@ class DeviceRules:
         presets = self.presets()
         if activations not in presets:
             raise OptionError(f"nano: activations: {self.name} cannot run {activations}. Use {', '.join(presets)}.")
-        return ChosenScheme(presets[activations], f"activations are {activations}, as asked")
+        return ChosenScheme(activations, presets[activations], f"activations are {activations}, as asked")
 
     def presets(self) -> dict[str, Scheme]:
         return {name: scheme for name, scheme in PRESETS.items() if scheme.roundings <= self.roundings}
 
     def default_scheme(self, model: ModelTraits) -> ChosenScheme:
         """It never uses stored scales: one scale cannot suit both a sink and the other tokens."""
-        return _automatic("weight_only", "no other mode has been timed on this kind of device")
+        rule = InputRule("weight_only", rotated=model.has_encoder and model.is_float)  # as `quantize` stores one
+        reason = "no other mode has been timed on this kind of device"
+        return _automatic("weight_only", reason, after_norm=rule, other=rule)
 
     def for_experts(self, rule: InputRule) -> InputRule:
         """Given the rule of a dense layer in their place."""
@@ -76,10 +81,13 @@ class CpuRules(DeviceRules):
     accurate_rounding = "outliers"
 
     def default_scheme(self, model: ModelTraits) -> ChosenScheme:
-        if model.is_float or model.has_rotated_rows:
-            head = InputRule("outliers", rotated=True)  # half the work of an unrounded one
-            return _automatic("rotated_sinks", "that is as accurate as weight-only, and the fastest", lm_head=head)
-        return _automatic("outliers", "the rows are stored plain, and rotating would round them again")
+        if not (model.is_float or model.has_rotated_rows):
+            return _automatic("outliers", "the rows are stored plain, and rotating would round them again")
+        both = InputRule("outliers", rotated=True)  # for a head, half the work of an unrounded one
+        if model.has_encoder:
+            reason = "every token of an encoder has a few large values. They are rotated too"
+            return _automatic("outliers", reason, after_norm=both, other=both)
+        return _automatic("rotated_sinks", "that is as accurate as weight-only, and the fastest", lm_head=both)
 
 
 class CudaRules(DeviceRules):

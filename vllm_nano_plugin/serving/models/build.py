@@ -1,18 +1,16 @@
 """What is done before and after vLLM builds a Nano model."""
 
 import hashlib
-import re
-from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
+from torch import nn
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
 from ... import __version__
 from ...checkpoint.format.policy import is_within
-from ...checkpoint.format.schema import PACKED_BITS
+from ...checkpoint.model.architecture import Architecture
 from ...errors import CheckpointError, OptionError
 from .. import compat
 from ..backends import current_backend
@@ -20,19 +18,15 @@ from ..backends.base import CpuBackend
 from ..cpu.norms import use_native_norms
 from ..cpu.replay.replayer import Replayer
 from ..cpu.replay.rule import why_no_replay
-from ..fusion import describe_fusion, fuse_layers
+from ..fusion import fuse_layers
 from ..kv_cache.refusals import has_calibrated_cache, has_int8_cache, refusal
-from ..layers.linear import NanoLinearMethod
 from ..quantization.config import NanoConfig
 from ..quantization.placement import Placement
 from ..quantization.plan import Plan
 from ..quantization.tables import convert_tables, find_own_lm_head
+from ..quantization.torch_modules import replace_embedding, replace_tower_linears
 from ..weights.loader import WeightLoader
-
-_WIDENED = (
-    "packed rows are widened to int8 here, except that Marlin, Machete and Ascend's weight-only matmul keep "
-    "those of four bits or fewer as int4, outside experts and the embedding"
-)
+from .description import log_choices
 
 
 def is_being_built(vllm_config: Any) -> bool:
@@ -56,11 +50,14 @@ def finish_model(model: Any, vllm_config: Any, model_config: Any) -> None:
     plan, is_pooling = placement.plan, model_config.runner_type == "pooling"
     with set_current_vllm_config(vllm_config):
         placement.match_by_path(model, nano)
+        replace_tower_linears(model, placement, nano)
+        replace_embedding(model, placement)
     placement.is_open = False
     placement.drop_unused_matches(model)
 
     # A reranker's loader takes two rows of the head, or of the embedding that it is tied to, as floats.
     is_reranker = is_pooling and _reads_rows_of_head(model_config.hf_config)
+    reads_embedding = (is_reranker and plan.served.tied) or _has_float_head(model, plan.served.architecture)
     own_lm_head = find_own_lm_head(model, plan.served.architecture)
     if not is_pooling and get_pp_group().is_last_rank and own_lm_head is None and not plan.served.tied:
         raise CheckpointError(
@@ -68,14 +65,14 @@ def finish_model(model: Any, vllm_config: Any, model_config: Any) -> None:
             "Try --model-impl transformers."
         )
     with set_current_vllm_config(vllm_config):
-        convert_tables(model, placement, own_lm_head, keep_embedding_float=is_reranker and plan.served.tied)
+        convert_tables(model, placement, own_lm_head, keep_embedding_float=reads_embedding)
         fuse_layers(model, vllm_config)
     if isinstance(placement.backend, CpuBackend):
         _shorten_cpu_steps(model, placement, vllm_config, model_config)
     reads_lm_head = own_lm_head is not None or (is_reranker and not plan.served.tied)
     model.load_weights = WeightLoader(model, placement, vllm_config, reads_lm_head)
     record_metadata_for_reloading(model)  # vLLM has recorded the float tables
-    _log_choices(model, placement)
+    log_choices(model, placement)
 
 
 def _shorten_cpu_steps(model: Any, placement: Placement, vllm_config: Any, model_config: Any) -> None:
@@ -87,6 +84,12 @@ def _shorten_cpu_steps(model: Any, placement: Placement, vllm_config: Any, model
         compat.logger.info("nano_int8: steps are not replayed, since %s", reason)
     else:
         model.forward = Replayer(model)
+
+
+def _has_float_head(model: Any, architecture: Architecture) -> bool:
+    """An encoder that predicts masked tokens does, and vLLM fills it from the embedding's values."""
+    table = architecture.matrices[architecture.embedding].float_shape
+    return any(type(module) is nn.Linear and module.weight.shape == table for module in model.modules())
 
 
 def _reads_rows_of_head(hf_config: Any) -> bool:
@@ -119,32 +122,3 @@ def _prepare_configs(vllm_config: Any, model_config: Any, plan: Plan) -> None:
     kernels = current_backend().usable_kernels(model_config.dtype)
     factors = repr((__version__, plan.options, plan.served.modules, kernels))
     compat.add_to_compile_key(vllm_config, hashlib.sha256(factors.encode()).hexdigest())
-
-
-def _log_choices(model: Any, placement: Placement) -> None:
-    served, log = placement.plan.served, compat.logger.info
-    log("nano_int8: %s", placement.why_scheme)
-    methods: list[NanoLinearMethod] = [match.layer.quant_method for match in placement.matches]
-    counts = Counter((method.kernel.name, method.kernel.config.mode, method.why) for method in methods)
-    for (kernel, activations, why), count in counts.items():
-        log("nano_int8: %d layers use kernel %s with %s activations (%s)", count, kernel, activations, why)
-    mixtures = [layer.quant_method for layer in placement.expert_layers.values()]
-    for description, count in Counter(method.description for method in mixtures).items():
-        log("nano_int8: %d layers of experts use %s", count, description)
-    for reason, count in Counter(placement.float_experts.values()).items():
-        compat.logger.warning("nano_int8: %d layers of experts are served in float, since %s", count, reason)
-    log("nano_int8: %s", describe_fusion(model))
-    is_narrow = any(getattr(spec, "bits", None) in PACKED_BITS for spec in served.modules.values())
-    kept_narrow = [method.kernel.keeps_narrow_rows for method in methods] + [m.keeps_narrow_rows for m in mixtures]
-    if is_narrow and not all(kept_narrow):
-        log("nano_int8: %s", _WIDENED)
-    if carried := [name for name in served.architecture.carried if placement.holds(f"{name}.")]:
-        log("nano_int8: these modules stay float, where the model has them: %s", _kinds(carried))
-    matched = {module for match in placement.matches for module in match.modules}
-    matched |= {module for name in placement.expert_layers for module in served.architecture.experts[name].modules()}
-    if unmatched := served.without_draft_head().modules.keys() - matched:
-        log("nano_int8: no int8 layer of this rank takes these, so any that it uses are float: %s", _kinds(unmatched))
-
-
-def _kinds(modules: Iterable[str]) -> str:
-    return ", ".join(sorted({re.sub(r"\.\d+(?=\.|$)", ".*", name) for name in modules}))

@@ -4,8 +4,6 @@ import math
 import os
 from typing import Any
 
-import torch
-
 from ...checkpoint.format.manifest import float_config
 from ...checkpoint.io import files
 from ...checkpoint.model.inventory import attention_sizes
@@ -24,22 +22,27 @@ _ENVIRONMENT = {
 }
 
 
-def _platform_for_measuring() -> Any:
+def platform_for_measuring() -> Any:
     os.environ.update(_ENVIRONMENT | dict(os.environ) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
     from vllm.platforms import current_platform
 
     return current_platform
 
 
-def start_engine(model: str, *, tokens: int, sequences: int = 1, full_sequences: bool = False, **arguments: Any) -> Any:
-    """An `LLM` for requests given as ids. It has room for `sequences` short or full ones, and for one of `tokens`."""
-    platform = _platform_for_measuring()
+def start_engine(
+    model: str, *, tokens: int, sequences: int = 1, full_sequences: bool = False, room: int = 0, **arguments: Any
+) -> Any:
+    """An `LLM` for requests given as ids. It has room for `sequences` short or full ones, and for one of `tokens`.
+
+    `room` is the tokens that its cache must hold, if that is more.
+    """
+    platform = platform_for_measuring()
     from vllm import LLM
 
     where = files.locate(model, patterns=[files.CONFIG]) / files.CONFIG
     fields = files.read_json(where)
     _, config = model_class_and_config(float_config(fields), str(where))
-    room = (tokens + _BLOCK_TOKENS) * sequences if full_sequences else tokens
+    room = max(room, (tokens + _BLOCK_TOKENS) * sequences if full_sequences else tokens)
     defaults: dict[str, Any] = {
         "skip_tokenizer_init": True,
         "use_tqdm_on_load": False,
@@ -95,33 +98,3 @@ def kernel_names(llm: Any) -> list[str]:
     return sorted(
         {f"{kernel.name} ({kernel.config.activations}{', rotated' * kernel.config.rotated})" for kernel in kernels}
     )
-
-
-class EngineScorer:
-    """A model in the real engine, for `evaluate`."""
-
-    def __init__(self, model: str, tokens: int, dtype: str | None = None, **arguments: Any) -> None:
-        dtype = dtype or ("float32" if _platform_for_measuring().is_cpu() else "auto")
-        self._llm = start_engine(model, tokens=tokens + 1, dtype=dtype, enforce_eager=True, **arguments)
-        self.network = served_model(self._llm)
-        from ..compat import keep_earlier_instances_working  # imports vLLM, whose environment is only now set
-
-        keep_earlier_instances_working(self.network)  # the reference is one
-        self.description = "vLLM, " + ", ".join(kernel_names(self._llm) or ["float"])
-
-    def logits(self, ids: torch.Tensor) -> torch.Tensor:
-        # `prompt_logprobs` would build a Python object for each logit, so the model's output is read instead.
-        states: list[torch.Tensor] = []
-        with self.network.register_forward_hook(lambda module, inputs, output: states.append(output.clone())):
-            self.greedy(ids, 1)
-        with torch.inference_mode():
-            return self.network.compute_logits(torch.cat(states)[: len(ids)])
-
-    def greedy(self, ids: torch.Tensor, steps: int) -> torch.Tensor:
-        (output,) = self._llm.generate(
-            {"prompt_token_ids": ids.tolist()}, sampling(steps, ignore_eos=True), use_tqdm=False
-        )
-        return torch.tensor(output.outputs[0].token_ids)
-
-    def close(self) -> None:
-        self._llm.llm_engine.engine_core.shutdown()

@@ -59,7 +59,8 @@ class Placement:
         self.has_builder = False  # whether a whole model is being built, and not a layer on its own
         self._prefix, self._has_random_weights = f"{prefix}." if prefix else "", has_random_weights
         self.backend = serving_backend(plan.options.as_device)
-        self.scheme, self.why_scheme = self.backend.rules.scheme(plan.options.activations, ModelTraits.of(plan.stored))
+        chosen = self.backend.rules.scheme(plan.options.activations, ModelTraits.of(plan.stored))
+        self.scheme_name, self.scheme, self.why_scheme = chosen
         self._modules_by_name: dict[str, str] = {}
         self._mappers_applied = -1
 
@@ -126,7 +127,7 @@ class Placement:
         if not (self.is_open and isinstance(layer, LinearBase)):
             return float_method(layer)
         served = self.plan.served
-        parts = self._modules_of(layer, prefix.removeprefix(self._prefix), mappers, packed)
+        parts = self._modules_of(layer.input_size, prefix.removeprefix(self._prefix), mappers, packed)
         if self.plan.fp8_modules.intersection(parts):
             return self._fp8_method(parts)
         specs = {part: served.modules[part] for part in parts if part in served.modules}
@@ -162,7 +163,7 @@ class Placement:
         return next((experts for experts in candidates if experts.layer.endswith(f".{number}")), None)
 
     def _modules_of(
-        self, layer: Any, name: str, mappers: Sequence[Any], packed: Mapping[str, Sequence[str]]
+        self, columns: int, name: str, mappers: Sequence[Any], packed: Mapping[str, Sequence[str]]
     ) -> list[str]:
         """The checkpoint's modules that make up one of vLLM's linears, or none."""
         if len(mappers) != self._mappers_applied:  # a wrapper's inner model brings its own
@@ -171,19 +172,26 @@ class Placement:
         matrices = self.plan.served.architecture.matrices
         for leaves in ([leaf], packed.get(leaf, ()), FUSED_PARTS.get(leaf, ())):
             found = [self._modules_by_name.get(parent + dot + part) for part in leaves]
-            modules = [module for module in found if module and matrices[module].columns == layer.input_size]
+            modules = [module for module in found if module and matrices[module].columns == columns]
             if modules and len(modules) == len(leaves):
                 return modules
         return []
 
+    def is_int8_tower_linear(self, path: str, columns: int, config: Any) -> bool:
+        modules = self._modules_of(columns, path, config.name_mappers, {})
+        served = self.plan.served
+        return len(modules) == 1 and modules[0] in served.modules and modules[0] in served.architecture.tower_matrices
+
     def _possible_names(self, mappers: Sequence[Any]) -> dict[str, str]:
         """What vLLM may call each linear. A name that could mean two is left out."""
         meanings: dict[str, set[str]] = defaultdict(set)
-        for module, matrix in self.plan.served.architecture.matrices.items():
+        architecture = self.plan.served.architecture
+        for module, matrix in architecture.matrices.items():
             if matrix.role != "linear" or not self.holds(module):
                 continue
             stored = self.plan.name_map.of_module(module)
-            names = {f"{name}.weight" for name in (module, stored, f"model.{stored}")}
+            bare = stored.removeprefix(f"{architecture.base_prefix}.")
+            names = {f"{name}.weight" for name in (module, stored, f"model.{stored}", f"model.{bare}")}
             for mapper in mappers:
                 names.update(mapper.apply_list(sorted(names)))
             for name in names:

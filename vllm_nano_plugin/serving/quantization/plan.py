@@ -58,6 +58,8 @@ def make_plan(model_name: str, hf_config: Any, folder: Path | None, revision: st
         if _is_from_params_json(hf_config):
             config = files.read_json(files.locate(model_name, revision, [files.CONFIG]) / files.CONFIG)
         stored = read_manifest(config, f"{model_name}/{files.CONFIG}")
+        if not stored.modules:
+            stored = replace(stored, architecture=stored.architecture.with_all_towers())
         name_map = NameMap(stored.architecture, stored.expert_layouts)
         for module in config.get("nanollm_modules") or ():
             name_map.learn(f"{module}.q")

@@ -15,7 +15,9 @@ from .. import patches
 from ..patch import restore_installed
 from ..quantization.config import NanoConfig
 from ..spec_decode.methods import register_speculative_methods
+from .encoders import choosing_encoder_classes
 from .engine_config import configuring_nano_engines
+from .metrics import reporting_metrics
 from .stale_caches import dropping_stale_caches
 
 _MODELS = "vllm_nano_plugin.serving.models"
@@ -37,8 +39,10 @@ def install() -> None:
     register_speculative_methods()
     patches.FIRST_CONFIG_READER.install(_reading_nano_configs)
     patches.CONFIG_READER.install(_reading_nano_configs)
+    patches.ENCODER_CLASS.install(choosing_encoder_classes)
     patches.ENGINE_CONFIG.install(configuring_nano_engines)
     patches.CALLS_TO_WORKERS.install(dropping_stale_caches)
+    patches.SERVER_METRICS.install(reporting_metrics)
 
 
 def _reading_nano_configs(read_config: Callable[..., Any]) -> Callable[..., Any]:

@@ -16,7 +16,7 @@ from ...checkpoint.format.stored import Entry, StoredModule
 from ...checkpoint.format.stream import Assembler, assemble, canonical_tensors, with_tied_table, without_tied_lm_head
 from ...checkpoint.read.reader import read_final_norm
 from ...errors import CheckpointError, OptionError
-from .. import compat
+from .. import compat, roles
 from ..compat import logger
 from ..cpu.replay.replayer import Replayer
 from ..layers.experts import Int8Experts
@@ -92,7 +92,12 @@ class WeightLoader:
         return self._load(self._as_parameters(entries, name_map, self.plan.stored.tied))
 
     def _as_parameters(self, entries: Iterable[Entry], name_map: NameMap, is_tied: bool) -> Tensors:
-        return Parameters(self._placement, self.final_norm).of(self._own_entries(entries, is_tied), name_map)
+        architecture = self.plan.served.architecture
+        tensors = Parameters(self._placement, self.final_norm).of(self._own_entries(entries, is_tied), name_map)
+        if not roles.is_bare_encoder(self.vllm_config.model_config, architecture.kind):
+            return tensors
+        own = ((name, tensor) for name, tensor in tensors if not architecture.is_in_pretraining_head(name))
+        return ((name.removeprefix(f"{architecture.base_prefix}."), tensor) for name, tensor in own)
 
     def _own_entries(self, entries: Iterable[Entry], is_tied: bool) -> Iterator[Entry]:
         """Without the model's draft head, and with an output head exactly if this rank wants one."""

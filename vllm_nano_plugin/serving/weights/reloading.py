@@ -74,7 +74,7 @@ def _difference(plan: Plan, new: Checkpoint) -> str | None:
         old_settings, new_settings = _settings(plan.checkpoint), _settings(new)
         if changed := [key for key in old_settings if old_settings[key] != new_settings.get(key, old_settings[key])]:
             return f"{changed[0]} in {files.CONFIG}"
-    if manifest.architecture != served.architecture:
+    if manifest.architecture.without_towers() != served.architecture.without_towers():
         return "their tensors' names or shapes"
     if served.tied and not manifest.tied:
         return "whether the head is tied to the embedding"
@@ -83,7 +83,7 @@ def _difference(plan: Plan, new: Checkpoint) -> str | None:
     if not manifest.modules:
         return None
     old_specs, new_specs = served.untied().modules, manifest.untied().modules
-    for name in served.architecture.matrices:
+    for name in served.architecture.matrices | manifest.architecture.matrices:
         ours, theirs = old_specs.get(name), new_specs.get(name)
         if (ours and (ours.kind, ours.static, ours.rotation)) != (
             theirs and (theirs.kind, theirs.static, theirs.rotation)

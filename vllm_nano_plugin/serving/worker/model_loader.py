@@ -13,6 +13,7 @@ from vllm.model_executor.model_loader import BaseModelLoader, get_model_loader, 
 
 from .. import patches, roles
 from ..models.build import begin_model, finish_model
+from ..models.description import count_int8_weights, log_saving
 from ..models.draft_tables import lm_head_of, offer_tables
 from ..patch import Overrides
 from ..quantization.config import BUILDING_DRAFT_HEAD, NATIVE_HEAD, NanoConfig
@@ -26,6 +27,7 @@ class EngineModels:
     """What has been loaded for one engine. A whole draft model is neither of these."""
 
     target: Any = None
+    placement: Placement | None = None  # the target's, if it is Nano
     draft_head: Any = None
 
 
@@ -68,10 +70,11 @@ class NanoModelLoader(BaseModelLoader):
                 self._placement = begin_model(vllm_config, model_config, prefix)
                 model = self._load_ours(model_config, prefix)
                 _adopt_public_classes(model)
+                log_saving(self._placement, self._int8_weights, model_config.dtype)
             else:
                 model = self._load_others(model_config, prefix)
         if not is_drafter:
-            models.target = model
+            models.target, models.placement = model, self._placement
             if roles.uses_our_draft_head(vllm_config):
                 with set_current_vllm_config(vllm_config):
                     offer_tables(model, vllm_config)
@@ -107,6 +110,7 @@ class NanoModelLoader(BaseModelLoader):
         elif placement:
             with torch.device(self.load_config.device or self._vllm_config.device_config.device):
                 finish_model(model, self._vllm_config, model_config)
+            self._int8_weights = count_int8_weights(placement)
         if placement and placement.plan.checkpoint:
             load_format = checkpoint_format(load_format)
         with using_format(self.load_config, load_format):

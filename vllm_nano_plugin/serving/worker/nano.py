@@ -13,6 +13,7 @@ from ..kv_cache.balance import balance_keys
 from ..kv_cache.calibrated import CalibratedCache
 from ..kv_cache.refusals import has_calibrated_cache, has_int8_cache
 from ..kv_cache.selection import require_our_attention
+from ..models.description import name_kernels
 from ..patch import require_installed
 from ..weights.reloading import reloading_from
 from .model_loader import loading_through_us
@@ -29,6 +30,7 @@ class NanoWorker(PlatformWorker):
     _state_recorder: StateRecorder | None = None
     _calibrated_cache: CalibratedCache | None = None
     _has_stale_balance = False
+    _steps = 0
 
     def init_device(self) -> None:
         with start_overrides(self.vllm_config):  # the model runner is made here
@@ -72,6 +74,7 @@ class NanoWorker(PlatformWorker):
             self._has_stale_balance = False
         with self._step_overrides:
             output = super().execute_model(scheduler_output)
+        self._steps += bool(scheduler_output.total_num_scheduled_tokens)
         if self._state_recorder and scheduler_output.total_num_scheduled_tokens:
             self._state_recorder.record(self.model_runner, scheduler_output)
         return output
@@ -103,6 +106,14 @@ class NanoWorker(PlatformWorker):
         has_changed, loader.has_changed = loader.has_changed, False
         self._has_stale_balance |= has_changed and has_int8_cache(self.vllm_config)
         return has_changed
+
+    def nano_status(self) -> dict[str, Any]:
+        """For the server's metrics."""
+        placement = self._models.placement
+        assert placement
+        replayed = getattr(self._models.target.forward, "replayed_steps", 0)
+        names = {"kernel": name_kernels(placement), "scheme": placement.scheme_name}
+        return names | {"replayed_share": min(1.0, replayed / max(1, self._steps))}
 
     def save_sharded_state(self, *args: Any, **kwargs: Any) -> None:
         self._require_float_target()

@@ -1,0 +1,124 @@
+"""A model in transformers, in float32: the reference, and a candidate whose weights alone are judged."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from ..checkpoint.model.inventory import decoder_layers
+from ..checkpoint.model.model_class import blaming_config, text_writer
+from ..checkpoint.read.reader import Checkpoint
+from ..corpus.media import SAMPLE_RATE
+from ..corpus.tokens import image_chat, load_tokenizer, transcript_opening
+from ..reference.loader import build_model
+from ..reference.modules import widen
+from ..reference.pooling import Pooling
+from .metrics import greedy_token_trace
+from .scorers import Scorer
+
+
+class TransformersScorer:
+    description = "transformers, float32 activations"
+
+    def __init__(self, model: Checkpoint, tokenizer: Any = None, device: str | torch.device = "cpu") -> None:
+        self.network, self._model, self._device = text_writer(build_model(model, device=device)), model, device
+        self._tokenizer = tokenizer or load_tokenizer(model.folder)
+        if model.manifest.architecture.kind != "decoder":  # small, and called many times
+            widen(self.network)
+
+    @cached_property
+    def _processor(self) -> Any:
+        with blaming_config(self._model.folder / "preprocessor_config.json"):
+            return transformers.AutoProcessor.from_pretrained(self._model.folder, trust_remote_code=False)
+
+    @cached_property
+    def _pooling(self) -> Pooling:
+        return Pooling(self._model)
+
+    def _batch(self, ids: Sequence[int] | torch.Tensor) -> torch.Tensor:
+        return torch.as_tensor(ids, device=self._device)[None]
+
+    @torch.no_grad()
+    def predictions(self, row: torch.Tensor) -> torch.Tensor:
+        return self.network(input_ids=self._batch(row[:-1]), use_cache=False).logits[0]
+
+    def greedy(self, ids: torch.Tensor, steps: int) -> torch.Tensor:
+        return greedy_token_trace(self.network, ids.to(self._device), steps)
+
+    def _image_prompt(self, image: Any, question: str) -> Any:
+        text = self._processor.apply_chat_template(image_chat(question), add_generation_prompt=True)
+        return self._processor(text=[text], images=[[image]], return_tensors="pt").to(self._device)
+
+    def answer(self, image: Any, question: str, steps: int) -> tuple[torch.Tensor, torch.Tensor]:
+        settings = {"max_new_tokens": steps, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+        output = self.network.generate(**self._image_prompt(image, question), **settings)
+        return output.sequences[0, -len(output.logits) :].cpu(), torch.cat(output.logits)
+
+    def logits_of_answer(self, image: Any, question: str, answer: torch.Tensor) -> torch.Tensor:
+        """Through `generate`, since each family has its own way of placing tokens after an image."""
+        prompt = self._image_prompt(image, question)
+        start = prompt["input_ids"].shape[1]
+        settings = {"max_new_tokens": len(answer), "do_sample": False, "eos_token_id": None}
+        settings |= {"output_logits": True, "return_dict_in_generate": True}
+        output = self.network.generate(
+            **prompt, prefix_allowed_tokens_fn=lambda _, ids: [int(answer[len(ids) - start])], **settings
+        )
+        return torch.cat(output.logits)
+
+    @torch.no_grad()
+    def embed(self, rows: Sequence[list[int]], like: torch.Tensor | None = None) -> torch.Tensor:
+        states = (self.network.base_model(input_ids=self._batch(row)).last_hidden_state[0] for row in rows)
+        return self._pooling([state.cpu() for state in states], like)
+
+    @torch.no_grad()
+    def classify(self, rows: Sequence[list[int]]) -> torch.Tensor:
+        return torch.cat([self.network(input_ids=self._batch(row)).logits for row in rows]).softmax(-1).cpu()
+
+    @torch.no_grad()
+    def rerank(self, query: str, documents: Sequence[str]) -> torch.Tensor:
+        pairs = (self._tokenizer(query, document, return_tensors="pt").to(self._device) for document in documents)
+        return torch.cat([self.network(**pair).logits[:, 0] for pair in pairs]).cpu()
+
+    @torch.no_grad()
+    def transcribe(self, clip: np.ndarray, language: str) -> str:
+        """Plain greedy decoding, as in vLLM. `generate` would add the family's own rules."""
+        features = self._processor.feature_extractor(clip, sampling_rate=SAMPLE_RATE, return_tensors="pt")
+        heard = self.network.get_encoder()(features.input_features.to(self._device))
+        pending, cache, written = transcript_opening(self._tokenizer, language), None, list[int]()
+        for _ in range((self._model.manifest.architecture.positions or 448) - len(pending)):
+            step = {"decoder_input_ids": self._batch(pending), "past_key_values": cache, "use_cache": True}
+            output = self.network(encoder_outputs=heard, **step)
+            pending, cache = [int(output.logits[0, -1].argmax())], output.past_key_values
+            if pending == [self._tokenizer.eos_token_id]:
+                break
+            written += pending
+        return str(self._tokenizer.decode(written, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def close(self) -> None:
+        pass
+
+
+def _language_model(network: Any) -> Any:
+    """A multimodal model's decoder, as transformers or vLLM offers it."""
+    finders = (getattr(network, name, None) for name in ("get_decoder", "get_language_model"))
+    return next((find() for find in finders if find), network)
+
+
+def layer_outputs(scorer: Scorer, row: torch.Tensor) -> list[torch.Tensor]:
+    """The residual stream after each decoder layer."""
+    states = []
+
+    def keep(module: Any, inputs: Any, output: Any) -> None:
+        outputs = output if isinstance(output, tuple) else (output,)  # vLLM leaves the last addition to the next norm
+        parts = [part for part in outputs if isinstance(part, torch.Tensor) and part.shape == outputs[0].shape]
+        states.append(torch.stack(parts).float().sum(0).flatten(0, -2)[: len(row) - 1].cpu())
+
+    with ExitStack() as hooks:
+        for layer in decoder_layers(_language_model(scorer.network)):
+            hooks.enter_context(layer.register_forward_hook(keep))
+        scorer.predictions(row)
+    return states

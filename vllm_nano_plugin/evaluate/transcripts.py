@@ -1,0 +1,57 @@
+"""Judges a speech model by the words in which its transcripts differ from the reference's."""
+
+import heapq
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..corpus.media import CLIP_SECONDS, read_clips
+from ..corpus.tokens import transcript_opening
+from ..errors import TextError
+from .gate import Figure
+from .metrics import Mean, edit_distance
+from .scorers import Findings, Material, Scorer
+
+_WORST_CLIPS = 3
+# A script that has no spaces counts by its characters.
+_WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u9fff]+")
+
+
+@dataclass(frozen=True)
+class Difference:
+    file: str
+    second: int  # at which its clip starts
+    words: int
+    reference: str
+    candidate: str
+
+
+class TranscriptJudge:
+    job = "transcribing"
+    limits: Sequence[str] = ("max_word_difference",)
+
+    def __init__(self, material: Material) -> None:
+        self._material, self.tokens = material, material.longest
+        transcript_opening(material.tokenizer, material.language)
+        self._count = sum(1 for path in material.recordings for _ in read_clips(path))
+
+    def compare(self, exact: Scorer, judged: Scorer) -> Findings:
+        given, share, differing = self._material, Mean(), list[Difference]()
+        clips = ((path, *numbered) for path in given.recordings for numbered in enumerate(read_clips(path)))
+        for path, number, clip in given.progress.track(clips, "Evaluating", self._count):
+            texts = [model.transcribe(clip, given.language) for model in (exact, judged)]
+            expected, heard = (_WORD.findall(text.lower()) for text in texts)
+            edits = edit_distance(expected, heard)
+            if count := len(expected) or len(heard):
+                share.add(torch.full((count,), edits / count, dtype=torch.float64))
+            if edits:
+                differing.append(Difference(path.name, number * CLIP_SECONDS, edits, *texts))
+        worst = heapq.nlargest(_WORST_CLIPS, differing, key=lambda difference: difference.words)
+        if not share.count:
+            raise TextError(f"{given.recordings[0]}: neither model hears a word. Give recordings of speech.")
+        rows = [("Words", f"{share.count:,}"), ("Words that differ", f"{share.value:.2%} +/- {share.error:.2%}")]
+        rows += [(f"  in {clip.file} from {clip.second} s", str(clip.words)) for clip in worst]
+        details = {"words": share.count, "word_difference": share.value, "worst_clips": worst}
+        return Findings({"max_word_difference": Figure(share.value, share.error)}, rows, details)

@@ -1,0 +1,88 @@
+"""A model in the real engine, for `evaluate`."""
+
+from collections.abc import Sequence
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from ...corpus.media import SAMPLE_RATE
+from ...corpus.tokens import transcript_opening
+from .engine import kernel_names, platform_for_measuring, sampling, served_model, start_engine
+
+_POOLING = {"runner": "pooling", "skip_tokenizer_init": False, "sequences": 16}
+_MEDIA = {"skip_tokenizer_init": False, "language_model_only": False, "skip_mm_profiling": True}
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "text": {},
+    "images": _MEDIA | {"limit_mm_per_prompt": {"image": 1, "video": 0}},
+    "transcribing": _MEDIA | {"max_num_batched_tokens": 4096, "room": 4096},  # the encoder's states count too
+    "embedding": _POOLING | {"convert": "embed"},
+    "classifying": _POOLING,
+    "reranking": _POOLING,
+}
+
+
+class EngineScorer:
+    def __init__(self, model: str, tokens: int, job: str = "text", dtype: str | None = None, **arguments: Any) -> None:
+        dtype = dtype or ("float32" if platform_for_measuring().is_cpu() else "auto")
+        self._tokens = max(tokens, 8)
+        settings: dict[str, Any] = {"tokens": self._tokens, "dtype": dtype, "enforce_eager": True}
+        self._llm = start_engine(model, **settings | _SETTINGS[job] | arguments)
+        self.network = served_model(self._llm)
+        from ..compat import keep_earlier_instances_working  # imports vLLM, whose environment is only now set
+
+        keep_earlier_instances_working(self.network)  # the reference is one
+        self.description = "vLLM, " + ", ".join(kernel_names(self._llm) or ["float"])
+
+    def predictions(self, row: torch.Tensor) -> torch.Tensor:
+        # `prompt_logprobs` would build a Python object for each logit, so the model's output is read instead.
+        states: list[torch.Tensor] = []
+        with self.network.register_forward_hook(lambda module, inputs, output: states.append(output.clone())):
+            self.greedy(row[:-1], 1)
+        with torch.inference_mode():
+            return self.network.compute_logits(torch.cat(states)[: len(row) - 1])
+
+    def greedy(self, ids: torch.Tensor, steps: int) -> torch.Tensor:
+        (output,) = self._llm.generate(_prompts([ids.tolist()]), sampling(steps, ignore_eos=True), use_tqdm=False)
+        return torch.tensor(output.outputs[0].token_ids)
+
+    def answer(self, image: Any, question: str, steps: int) -> tuple[torch.Tensor, torch.Tensor]:
+        compute_logits, logits = self.network.compute_logits, []
+
+        def keeping_logits(*arguments: Any) -> torch.Tensor:
+            logits.append(compute_logits(*arguments))
+            return logits[-1].clone()  # the sampler writes to them
+
+        content = [{"type": "image_pil", "image_pil": image}, {"type": "text", "text": question}]
+        with patch.object(self.network, "compute_logits", keeping_logits):
+            (output,) = self._llm.chat([{"role": "user", "content": content}], sampling(steps), use_tqdm=False)
+        ids = torch.tensor(output.outputs[0].token_ids)
+        return ids, torch.cat(logits)[: len(ids)]
+
+    def embed(self, rows: Sequence[list[int]]) -> torch.Tensor:
+        return torch.tensor([output.outputs.embedding for output in self._llm.embed(_prompts(rows), use_tqdm=False)])
+
+    def classify(self, rows: Sequence[list[int]]) -> torch.Tensor:
+        return torch.tensor([output.outputs.probs for output in self._llm.classify(_prompts(rows), use_tqdm=False)])
+
+    def rerank(self, query: str, documents: Sequence[str]) -> torch.Tensor:
+        from vllm import PoolingParams
+
+        raw = PoolingParams(use_activation=False)  # a sigmoid would make the highest scores equal
+        outputs = self._llm.score(query, list(documents), pooling_params=raw, use_tqdm=False)
+        return torch.tensor([output.outputs.score for output in outputs])
+
+    def transcribe(self, clip: np.ndarray, language: str) -> str:
+        opening = transcript_opening(self._llm.get_tokenizer(), language)
+        heard = {"prompt": "", "multi_modal_data": {"audio": (clip, SAMPLE_RATE)}}
+        prompt = {"encoder_prompt": heard, "decoder_prompt": {"prompt_token_ids": opening}}
+        (output,) = self._llm.generate(prompt, sampling(self._tokens - len(opening), detokenize=True), use_tqdm=False)
+        return str(output.outputs[0].text)
+
+    def close(self) -> None:
+        self._llm.llm_engine.engine_core.shutdown()
+
+
+def _prompts(rows: Sequence[list[int]]) -> list[dict[str, list[int]]]:
+    return [{"prompt_token_ids": row} for row in rows]

@@ -1,0 +1,30 @@
+"""An encoder's config often names the class that pretrained it. This picks the one that embeds text."""
+
+from collections.abc import Callable
+from copy import copy
+from typing import Any
+
+from .. import roles
+
+_PRETRAINING = ("ForMaskedLM", "ForPreTraining")
+
+
+def choosing_encoder_classes(create: Callable[..., Any]) -> Callable[..., Any]:
+    def create_model_config(arguments: Any, *args: Any, **kwargs: Any) -> Any:
+        model_config = create(arguments, *args, **kwargs)
+        is_wanted = roles.is_nano(model_config) and _needs_bare_class(model_config, arguments.convert)
+        if not is_wanted or callable(arguments.hf_overrides):  # a function is the user's last word
+            return model_config
+        changed = copy(arguments)
+        changed.hf_overrides = {"architectures": [roles.bare_class(model_config)]} | (arguments.hf_overrides or {})
+        return create(changed, *args, **kwargs)
+
+    return create_model_config
+
+
+def _needs_bare_class(model_config: Any, convert: str) -> bool:
+    """vLLM takes a class that it does not know for a decoder, and it does not convert one that it knows."""
+    is_for_pretraining = any(name.endswith(_PRETRAINING) for name in model_config.architectures)
+    if not (is_for_pretraining and roles.bare_class(model_config)):
+        return False
+    return convert == "embed" or model_config.attn_type != "encoder_only"

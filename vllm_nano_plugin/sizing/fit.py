@@ -1,0 +1,93 @@
+"""Weights and cache together: what fits in a device's memory, and the command that serves it."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..checkpoint.format.schema import QUANT_METHOD
+from ..errors import OptionError
+from .cache import DEVICES, STEP_TOKENS, CacheShape
+from .weights import Outline
+
+USUAL_CONTEXT = 8192
+_LEAST_RESERVE, _RESERVED_SHARE = 3 * 10**9, 0.1  # for vLLM itself, activations and graphs
+
+
+@dataclass(frozen=True)
+class Setup:
+    weights: str  # float or int8
+    cache: str
+    weight_bytes: int
+    cache_bytes: int
+    streams_that_fit: int | None  # None if no memory was given
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.cache_bytes
+
+
+@dataclass(frozen=True)
+class Fit:
+    device: str
+    context: int
+    streams: int
+    memory_bytes: int | None
+    reserved_bytes: int | None
+    setups: list[Setup]
+    why_no_int8_cache: str | None
+    fits: bool | None  # whether all the streams do, with int8 weights
+    command: str | None  # for as many of them as fit
+
+
+def plan_fit(
+    outline: Outline,
+    model: Sequence[str],
+    weight_bytes: tuple[int, int],
+    device: str,
+    context: int | None,
+    streams: int,
+    memory: int | None,
+) -> Fit:
+    """`model` is how `vllm serve` names it, and `weight_bytes` are in float and in int8."""
+    positions = outline.manifest.architecture.positions
+    if context and positions and context > positions:
+        raise OptionError(f"--context: {model[0]} takes at most {positions} tokens. Ask for no more.")
+    context = context or min(USUAL_CONTEXT, positions or USUAL_CONTEXT)
+    shape = CacheShape.of(outline, model[0])
+    reserve = max(_LEAST_RESERVE, int(_RESERVED_SHARE * memory)) if memory else None
+
+    def pool(count: int, cache: str) -> int:
+        return shape.pool_bytes(context, count, DEVICES[device], cache == "int8")
+
+    def set_up(weights: str, cache: str) -> Setup:
+        own, fitting = weight_bytes[weights == "int8"], None
+        if memory and reserve:
+            room, each = memory - reserve - own - pool(0, cache), pool(1, cache) - pool(0, cache)
+            fitting = max(0, room // each) if each else streams * (room >= 0)
+        return Setup(weights, cache, own, pool(streams, cache), fitting)
+
+    why_no_int8 = shape.why_no_int8(device)
+    ours = [set_up("int8", cache) for cache in (["float"] if why_no_int8 else ["float", "int8"])]
+    served = [streams if setup.streams_that_fit is None else min(streams, setup.streams_that_fit) for setup in ours]
+    count, cache = max(served), ours[served.index(max(served))].cache  # the float cache, unless int8 serves more
+    flags = _serving_flags(shape, device, context, count, pool(count, cache), cache)
+    command = shlex.join(["vllm", "serve", *model, *flags]) if count else None
+    fits = count == streams if memory else None
+    return Fit(device, context, streams, memory, reserve, [set_up("float", "float"), *ours], why_no_int8, fits, command)
+
+
+def _serving_flags(shape: CacheShape, device: str, context: int, streams: int, pool: int, cache: str) -> list[str]:
+    flags: dict[str, object] = {"quantization": QUANT_METHOD}
+    if not shape.layers:  # an encoder, whose own files say how long a text may be
+        flags["runner"] = "pooling"
+    else:
+        flags |= {"max-model-len": context, "max-num-seqs": streams, "kv-cache-memory-bytes": pool}
+    if cache == "int8":
+        flags["kv-cache-dtype"] = "int8_per_token_head"
+    if shape.layers["sliding"] or shape.layers["cross"]:  # a window's blocks depend on it, and a clip must fit it
+        flags["max-num-batched-tokens"] = max(STEP_TOKENS, streams)
+    if shape.layers["recurrent"]:
+        flags["mamba-ssm-cache-dtype"] = "float32"
+    if device == "cpu":  # vLLM wants this share of all memory to be free, even when the cache's size is given
+        flags["gpu-memory-utilization"] = 0.05
+    return [word for name, value in flags.items() for word in (f"--{name}", str(value))]

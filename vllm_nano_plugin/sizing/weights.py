@@ -1,0 +1,90 @@
+"""What a float model's weights take in an engine, before and after rounding."""
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from ..checkpoint.format.manifest import Manifest
+from ..checkpoint.format.policy import plan
+from ..checkpoint.io import files, hub
+from ..checkpoint.io.tensor_files import TensorFiles
+from ..checkpoint.model.architecture import Architecture
+from ..checkpoint.model.inventory import why_float
+from ..checkpoint.read.config import read_config, read_manifest
+from ..checkpoint.read.reader import Checkpoint, give_canonical_names, headless_if_absent, locate_config
+
+FLOAT_BYTES, SCALE_BYTES = 2, 4  # vLLM serves a float32 model in 16 bits too
+
+
+class Outline(NamedTuple):
+    """A model without its values."""
+
+    config: dict[str, Any]
+    manifest: Manifest
+    shapes: dict[str, tuple[int, ...]]  # by canonical name
+
+
+@dataclass(frozen=True)
+class FloatGroup:
+    why: str
+    bytes: int
+    modules: list[str]  # with * for a layer's number, the largest first
+
+
+@dataclass(frozen=True)
+class WeightSizes:
+    weights: int
+    float_bytes: int
+    int8_bytes: int  # with what stays float
+    stays_float: list[FloatGroup]
+
+
+def read_outline(model: files.PathLike, revision: str | None) -> Outline:
+    if files.user_path(model).exists():
+        checkpoint = Checkpoint(model, revision)
+        config, manifest, tensors = checkpoint.config, checkpoint.manifest, checkpoint.tensors
+    else:
+        where = f"{model}/{files.CONFIG}"
+        config = read_config(locate_config(model, revision), where)
+        manifest = read_manifest(config, where)
+        described = {} if manifest.modules else hub.tensor_headers(str(model), revision)
+        if not described:
+            return _outline_from_config(config, manifest)
+        tensors = TensorFiles.without_values(files.user_path(model), described)
+        manifest, _ = give_canonical_names(manifest, tensors, str(model))
+        manifest = headless_if_absent(manifest, tensors)
+    return Outline(config, manifest, {name: header.shape for name, header in tensors.headers.items()})
+
+
+def _outline_from_config(config: dict[str, Any], manifest: Manifest) -> Outline:
+    """A pickle has no header. This misses only the small tensors of a tower, and routers."""
+    architecture = manifest.architecture.with_all_towers()
+    shapes = {f"{name}.weight": matrix.float_shape for name, matrix in architecture.matrices.items()}
+    return Outline(config, replace(manifest, architecture=architecture), shapes | architecture.other_tensors)
+
+
+def size_weights(outline: Outline) -> WeightSizes:
+    source, target = outline.manifest, plan(outline.manifest)
+    architecture, weights, int8_bytes = source.architecture, 0, 0
+    kept: dict[str, Counter[str]] = {}
+    for name, shape in outline.shapes.items():
+        module, values = architecture.module_of(name), math.prod(shape)
+        if (source.tied and module == architecture.lm_head) or not _is_loaded(architecture, name):
+            continue
+        weights += values
+        if module in target.modules and name.endswith(".weight"):
+            int8_bytes += values + SCALE_BYTES * architecture.matrices[module].rows
+        else:
+            int8_bytes += FLOAT_BYTES * values
+            kind = re.sub(r"\.\d+(?=\.)", ".*", name).removesuffix(".weight")
+            kept.setdefault(why_float(name, shape), Counter())[kind] += FLOAT_BYTES * values
+    groups = [FloatGroup(why, sizes.total(), [name for name, _ in sizes.most_common()]) for why, sizes in kept.items()]
+    return WeightSizes(weights, FLOAT_BYTES * weights, int8_bytes, sorted(groups, key=lambda group: -group.bytes))
+
+
+def _is_loaded(architecture: Architecture, name: str) -> bool:
+    """A model's own draft head is loaded only for drafting, and old files have masks that nothing reads."""
+    is_known = architecture.describes(name) or architecture.carrier_of(name) is not None
+    return is_known and name not in architecture.buffers and not architecture.is_in_draft_head(name)
