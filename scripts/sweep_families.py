@@ -1,5 +1,7 @@
 """Takes a tiny model of every causal type that transformers and vLLM both know through every command and runtime.
 
+Some encoders, Whisper and models with audio towers go through the steps that suit them.
+
     python -m scripts.sweep_families [MODEL_TYPE ...]
 
 Prints a line of JSON for each type, and then the tally. Exits with 1 if any cell was wrong or ended in a traceback.
@@ -26,6 +28,7 @@ from vllm.plugins import load_general_plugins
 
 from tests.support.engine import inspect_models_in_process
 from tests.support.interpreter import speed_up_tritons_interpreter
+from tests.support.kinds import KINDS, KindSweep
 from tests.support.sweep import FAILED, RIGHT, WRONG, Sweep
 
 SECONDS = 400
@@ -42,7 +45,7 @@ def in_child(model_type, scratch):
         os.dup2(log.fileno(), 2)
     report(cell="tiny model", outcome="untried: it did not fit in memory or time")
     try:
-        sweep = Sweep(model_type, scratch, report)
+        sweep = (KindSweep if model_type in KINDS else Sweep)(model_type, scratch, report)
     except Exception as error:
         report(cell="tiny model", outcome=f"untried: {error!r:.300}")
         os._exit(0)
@@ -92,9 +95,9 @@ def main():
     arguments = parser.parse_args()
     prepare_runtime()
     known = set(ModelRegistry.get_supported_archs())
-    causal = [name for name, cls in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if cls in known]
+    causal = [name for name, cls in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if cls in known and name not in KINDS]
     tally = defaultdict(list)
-    for model_type in arguments.types or causal + WITH_TOWERS:
+    for model_type in arguments.types or causal + WITH_TOWERS + ([] if find_spec("vllm_ascend") else KINDS):
         result = sweep_type(model_type)
         print(json.dumps(result), flush=True)
         for cell, outcome in result["cells"].items():

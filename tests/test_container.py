@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 
 DOCKER = Path(__file__).parents[1] / "docker"
 ENTRY_POINT = DOCKER / "ascend-entrypoint.sh"
@@ -51,3 +52,11 @@ def test_the_ascend_entry_point_runs_the_images_scripts_and_then_the_command(has
     command = ["bash", ENTRY_POINT, "sh", "-c", 'echo "$STEPS: $0"', "two words"]
     output = subprocess.check_output(command, env=os.environ | {"NANO_IMAGE_ROOT": str(tmp_path)}, text=True)
     assert output == f"toolkit() compiler atb(--cxx_abi=1){' daemons' * has_own_entry_point}: two words\n"
+
+
+@pytest.mark.parametrize("file", sorted(DOCKER.glob("compose*.yaml")), ids=lambda file: file.name)
+def test_a_compose_file_builds_our_image_and_listens_on_loopback(file):
+    (service,) = yaml.safe_load(file.read_text())["services"].values()
+    default_tag = re.fullmatch(r"\$\{TAG:-(.*)\}", service["build"]["args"]["TAG"])[1]
+    assert f"ARG TAG={default_tag}\n" in (DOCKER.parent / service["build"]["dockerfile"]).read_text()
+    assert service["ports"] == ["${LISTEN:-127.0.0.1:8000}:8000"]

@@ -21,7 +21,7 @@ TEXT = "<script>alert(1)</script> & so on, " * 20 + "\n"
 def test_the_command_against_a_direct_computation(tmp_path):
     exact, rounded = tiny_model(), tiny_model()
     reference = with_tokenizer(Folder.of(exact).save(tmp_path / "float"))
-    candidate = encode(rounded, {"1.mlp.down_proj": Mixed(bits=4, protected=0)}).save(tmp_path / "nano")
+    candidate = with_tokenizer(encode(rounded, {"1.mlp.down_proj": Mixed(bits=4, protected=0)}).save(tmp_path / "nano"))
     (tmp_path / "text.txt").write_text(TEXT)
     command = ["eval", str(reference), str(candidate), "--text", str(tmp_path / "text.txt"), "--json"]
     run = CliRunner().invoke(app, [*command, "--max-kl", "1", "--report", str(tmp_path / "page.html")])
@@ -51,7 +51,8 @@ def test_the_command_against_a_direct_computation(tmp_path):
         assert (decode([token]), *(pytest.approx(share, rel=1e-3) for share in odds)) in shown
         assert all(f">{share:.2%}<" in page for share in odds)
     failed = CliRunner().invoke(app, [*command, "--max-kl", str(0.9 * result["kl_mean"])])
-    assert failed.exit_code == 1 and "--max-kl" in failed.stderr and json.loads(failed.stdout) == result
+    assert failed.exit_code == 1 and "--max-kl" in failed.stderr and result["passed"]
+    assert json.loads(failed.stdout)["kl_mean"] == result["kl_mean"] and not json.loads(failed.stdout)["passed"]
 
 
 def test_a_missing_text_is_found_before_any_model_is_fetched(tmp_path):
@@ -62,7 +63,7 @@ def test_a_missing_text_is_found_before_any_model_is_fetched(tmp_path):
 def test_swapped_arguments_are_pointed_out(tmp_path):
     models = [with_tokenizer(make(tiny_model()).save(tmp_path / make.__name__)) for make in (encode, Folder.of)]
     (tmp_path / "text.txt").write_text("Some text.")
-    run = CliRunner().invoke(app, ["eval", *map(str, models), "--text", str(tmp_path / "text.txt")])
+    run = CliRunner().invoke(app, ["eval", *map(str, models), "--text", str(tmp_path / "text.txt"), "--max-kl", "1"])
     assert run.exit_code == 0 and "The float model goes first" in run.stderr
 
 

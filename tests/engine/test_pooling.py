@@ -1,10 +1,14 @@
 """Embedding, classifying and reranking, against transformers."""
 
+import json
+
 import pytest
 import torch
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from typer.testing import CliRunner
 
 from vllm_nano_plugin import load_model, quantize_checkpoint
+from vllm_nano_plugin.cli import app
 
 from ..support.engine import PLAINLY, engine, model_of
 from ..support.families import float_share
@@ -76,3 +80,16 @@ def test_a_task_that_the_checkpoint_cannot_do_is_refused(auto, arguments, messag
     _, source = saved_type("llama", tmp_path / "float", auto=auto, tie_word_embeddings=False)
     with pytest.raises(ValueError, match=message), engine(prepared(source, "offline", tmp_path), **arguments):
         pass
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "figure", "least"),
+    [
+        ("sentence-transformers/all-MiniLM-L6-v2", "cosine_min", 0.999),
+        ("cross-encoder/ms-marco-MiniLM-L6-v2", "rank_correlation", 0.995),
+    ],
+)
+def test_a_real_encoder_passes_when_it_is_rounded_on_load(model, figure, least):
+    run = CliRunner().invoke(app, ["eval", model, "--json"])
+    assert run.exit_code == 0 and least <= json.loads(run.stdout)[figure] <= 1, run.output

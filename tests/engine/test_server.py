@@ -1,25 +1,46 @@
 import asyncio
 import json
+import re
+import time
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from typer.testing import CliRunner
+
+from vllm_nano_plugin import __version__
+from vllm_nano_plugin.cli import app
 
 from ..support.data import SMOL, shared
 from ..support.drafts import drafting, one_layer_model, oracle_head
 from ..support.interpreter import IS_INTERPRETED
-from ..support.models import encode, logprobs, mean_kl, with_tokenizer
+from ..support.models import Folder, Mixed, encode, logprobs, mean_kl, tiny_model, with_tokenizer
 from ..support.server import call_worker, serving
 
 FEW_STREAMS = ("--max-num-seqs", "2")  # vLLM warms its sampler up for them all, which is slow in Triton's interpreter
 
 
-def test_vllm_serve_streams_a_chat_answer(smol_nano, tmp_path):
+def our_metrics(url):
+    """Once they show a replayed step. The server asks its workers for them from time to time."""
+    from prometheus_client.parser import text_string_to_metric_families
+
+    for _ in range(100):
+        families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
+        samples = {family.name: family.samples[0] for family in families if family.name.startswith("nano_int8")}
+        if samples and samples["nano_int8_replayed_steps_ratio"].value:
+            return samples
+        time.sleep(0.3)
+    raise AssertionError(f"the metrics are {samples}")
+
+
+def test_vllm_serve_streams_a_chat_answer(smol_nano, tmp_path, monkeypatch):
     from openai import OpenAI
 
+    monkeypatch.setenv("VLLM_LOG_STATS_INTERVAL", "0.5")
     with serving(smol_nano, tmp_path / "log", "--quantization", "nano_int8", *FEW_STREAMS) as (url, _):
         stream = OpenAI(base_url=f"{url}/v1", api_key="unused").chat.completions.create(
             model=str(smol_nano),
@@ -29,9 +50,37 @@ def test_vllm_serve_streams_a_chat_answer(smol_nano, tmp_path):
             stream=True,
         )
         pieces = [chunk.choices[0].delta.content or "" for chunk in stream]
+        metrics = our_metrics(url)
     assert len(pieces) > 2 and "Paris" in "".join(pieces)
     log = (tmp_path / "log").read_text()
     assert "121 layers use kernel" in log and "60 of 60 norms are fused" in log and "steps are replayed" in log
+    labels = metrics["nano_int8_info"].labels
+    assert (labels["version"], labels["scheme"]) == (__version__, "outliers") and f"kernel {labels['kernel']} " in log
+    assert metrics["nano_int8_replayed_steps_ratio"].value < 1  # a prompt's step is not replayed
+    # A byte for each of its 134.5 million weights, less the scales.
+    assert 131 < float(re.search(r"saved ([\d.]+) MB", log)[1]) < 134.5
+
+
+@pytest.mark.slow
+def test_a_server_is_judged_within_its_limits(tmp_path, monkeypatch):
+    rounded = tiny_model()
+    source = with_tokenizer(Folder.of(tiny_model()).save(tmp_path / "float"))
+    nano = with_tokenizer(encode(rounded, {"down_proj": Mixed(bits=4, protected=0)}).save(tmp_path / "nano"))
+    (tmp_path / "text.txt").write_text("The tide came in at seven, and the boats with it.")
+    (tmp_path / "other.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
+    command = ["eval", str(source), "--text", str(tmp_path / "text.txt"), "--json", "--max-kl", "1"]
+    whole = json.loads(CliRunner().invoke(app, [*command, str(nano)]).stdout)
+    flags = ["--max-logprobs", "7", "--api-key", "s3cret", "--dtype", "float32", "--max-model-len", "128"]
+    flags += ["--chat-template", str(tmp_path / "other.jinja"), *FEW_STREAMS]
+    with serving(nano, tmp_path / "log", *flags) as (url, _):
+        assert "VLLM_API_KEY" in str(CliRunner().invoke(app, [*command, "--server", url]).exception)
+        monkeypatch.setenv("VLLM_API_KEY", "s3cret")
+        run = CliRunner().invoke(app, [*command, "--server", f"{url}/v1/"])
+    result = json.loads(run.stdout)
+    assert run.exit_code == 1 and result["differences"] == ["the chat template differs"] and "s3cret" not in run.output
+    assert "7 likeliest" in result["candidate_runtime"] and 0 < result["probability_compared"] < 0.5
+    assert 0 < result["kl_mean"] < whole["kl_mean"] and result["tokens"] == whole["tokens"]
+    assert result["candidate_perplexity"] == pytest.approx(whole["candidate_perplexity"], rel=0.005)
 
 
 @pytest.mark.slow

@@ -1,7 +1,8 @@
-"""Families whose exports once failed, through every cell of the sweep. scripts/sweep_families.py takes all."""
+"""Some families through every cell of their sweep. scripts/sweep_families.py takes all."""
 
 import pytest
 
+from ..support.kinds import KINDS, KindSweep
 from ..support.sweep import RIGHT, Sweep
 
 SLOW = ["qwen3_5", "qwen2_5_vl", "qwen3_vl_moe", "granitemoehybrid", "bloom", "gptj", "minicpm3", "zamba2", "olmo"]
@@ -22,3 +23,14 @@ def test_stock_vllm_serves_the_export_of_a_family_that_it_renames(tmp_path):
         pytest.skip(sweep.cells["16-bit, in stock vLLM"])
     sweep.serve_exports()
     assert not sweep.faults and sweep.cells["compressed-tensors export, in stock vLLM"] == RIGHT
+
+
+@pytest.mark.parametrize(
+    "kind", [kind if kind in ("bert", "whisper") else pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS]
+)
+def test_encoders_speech_models_and_audio_towers(kind, tmp_path):
+    sweep = KindSweep(kind, tmp_path).run()
+    assert not sweep.faults and sweep.cells["float export, in transformers"] == RIGHT
+    if "plain, served" not in sweep.cells:
+        pytest.skip(sweep.cells["16-bit, in stock vLLM"])
+    assert sweep.cells["plain, served"] == sweep.cells["16-bit, rounded on load"] == RIGHT

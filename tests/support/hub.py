@@ -36,7 +36,9 @@ class _Handler(BaseHTTPRequestHandler):
         if name := asked.get("file"):
             if name not in files:
                 return self._send(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-            self.server.downloads.append(name)
+            if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                return self._send(206, files[name][int(span[1]) : int(span[2]) + 1], {})
+            self.server.downloads += [name] * (self.command == "GET")
             return self._send(200, files[name], {"X-Repo-Commit": commit, "ETag": _oid(files[name])})
         tree = [{"type": "file", "path": name, "size": len(data), "oid": _oid(data)} for name, data in files.items()]
         info = {"id": asked["name"], "sha": commit, "siblings": [{"rfilename": name} for name in files]}

@@ -4,7 +4,7 @@ import inspect
 
 import torch
 import transformers
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from .models import Folder
 
@@ -23,6 +23,9 @@ LAYERS = 2
 _SIZES = [
     (128, "hidden_size n_embd n_embed d_model word_embed_proj_dim mamba_d_ssm block_dim conv_dim"),
     (256, "intermediate_size n_inner ffn_dim ffn_hidden_size intermediate_size_mlp dense_intermediate_size"),
+    (256, "encoder_ffn_dim decoder_ffn_dim"),
+    (128, "hidden_dim encoder_hidden_size"),
+    (2, "encoder_layers decoder_layers encoder_attention_heads decoder_attention_heads"),
     (LAYERS, "num_hidden_layers n_layer n_layers num_layers"),
     (2, "num_attention_heads n_head n_heads num_heads"),
     (1, "num_key_value_heads num_kv_heads"),
@@ -93,6 +96,13 @@ _SPECIAL = {
     "qwen3_vl_moe_text": {"rope_parameters": _INTERLEAVED_ROPE, "norm_topk_prob": True, "moe_intermediate_size": 192},
     "qwen3_vl_moe_vision": _TOWER | {"deepstack_visual_indexes": []},
     "gemma3": {"mm_tokens_per_image": 4},
+    "whisper": {"decoder_start_token_id": 1, "begin_suppress_tokens": None, "max_target_positions": 64},
+    "xlm-roberta": {"position_embedding_type": "absolute"},
+    "voxtral_encoder": {"intermediate_size": 512},
+    "qwen2_5_omni": {"enable_audio_output": False},
+    "qwen2_5_omni_text": {"rope_parameters": _ROPE | {"mrope_section": [12, 10, 10]}},
+    "qwen2_5_omni_vision_encoder": _TOWER | {"fullatt_block_indexes": [0]},
+    "qwen2_5_omni_audio_encoder": {"output_dim": 128},
 }
 
 
@@ -116,12 +126,19 @@ def tiny_config(model_type, vocab_size=256, **overrides):
     return config_class(**fields | _SPECIAL.get(model_type, {}) | overrides)
 
 
+def _auto_class(config):
+    tasks = ["ImageTextToText"] * bool(getattr(config, "vision_config", None))
+    tasks += ["SpeechSeq2Seq"] * bool(getattr(config, "is_encoder_decoder", False))
+    tasks += ["MaskedLM", "CausalLM", "Seq2SeqLM", "SpeechSeq2Seq", "MultimodalLM"]
+    classes = (getattr(transformers, f"AutoModelFor{task}") for task in tasks)
+    return next(auto for auto in classes if type(config) in auto._model_mapping)
+
+
 def tiny_of_type(model_type, seed=0, auto=None, loud_experts=False, **overrides):
     """Biases and norm gains are random too, so that losing one shows."""
     config = tiny_config(model_type, **overrides)
-    has_vision = getattr(config, "vision_config", None) and type(config) in AutoModelForImageTextToText._model_mapping
     torch.manual_seed(seed)
-    model = (auto or (AutoModelForImageTextToText if has_vision else AutoModelForCausalLM)).from_config(config)
+    model = (auto or _auto_class(config)).from_config(config)
     model = model.float().requires_grad_(False).eval()
     for name, parameter in model.named_parameters():
         if parameter.ndim == 2 and name.endswith("weight"):

@@ -49,7 +49,8 @@ def build_model(
     if manifest.info.headless:
         model_class = transformers.MODEL_MAPPING[type(config)]
     with _no_progress_bar(), blaming_config(checkpoint.folder / CONFIG):
-        network = model_class.from_pretrained(None, config=config, state_dict=state, dtype=dtype)
+        load = PreTrainedModel.from_pretrained.__func__  # a family's own would fetch more files by the model's name
+        network = load(model_class, None, config=config, state_dict=state, dtype=dtype)
 
     if modules:
         swap_modules(network, checkpoint, modules, dtype)

@@ -16,7 +16,7 @@ from .weights import FLOAT_BYTES, Outline
 
 STEP_TOKENS = 2048  # as --max-num-batched-tokens
 _STATE_BYTES = 4  # a recurrent state is kept in float32
-_STATE_COPIES = 2  # with prefix caching: the running state, and the one at the last block's end
+_STATE_COPIES = 3  # the running state, and two for prefix caching. Older releases keep only one of those
 _SCALE_BYTES = 8  # of the int8 cache, for each token and head
 _WITHOUT_ATTENTION = ("linear_attention", "mamba", "conv", "recurrent", "mlp", "moe")
 

@@ -15,7 +15,8 @@ from ..checkpoint.model.inventory import why_float
 from ..checkpoint.read.config import read_config, read_manifest
 from ..checkpoint.read.reader import Checkpoint, give_canonical_names, headless_if_absent, locate_config
 
-FLOAT_BYTES, SCALE_BYTES = 2, 4  # vLLM serves a float32 model in 16 bits too
+FLOAT_BYTES = 2  # vLLM serves a float32 model in 16 bits too
+_ROW_BYTES = 12  # its scale, and on a CPU its offset and its place
 
 
 class Outline(NamedTuple):
@@ -75,7 +76,7 @@ def size_weights(outline: Outline) -> WeightSizes:
             continue
         weights += values
         if module in target.modules and name.endswith(".weight"):
-            int8_bytes += values + SCALE_BYTES * architecture.matrices[module].rows
+            int8_bytes += values + _ROW_BYTES * architecture.matrices[module].rows
         else:
             int8_bytes += FLOAT_BYTES * values
             kind = re.sub(r"\.\d+(?=\.)", ".*", name).removesuffix(".weight")

@@ -206,12 +206,12 @@ class Placement:
         return Fp8PerTensorOnlineLinearMethod()
 
     def match_by_path(self, model: torch.nn.Module, config: Any) -> None:
-        """A second chance for linears whose prefix was not their place in the model."""
+        """A second chance for linears whose prefix was not their place in the model, or that were never offered."""
         matched = {match.layer for match in self.matches}
         for path, layer in model.named_modules():
-            if not isinstance(layer, LinearBase) or layer.quant_config is not config or layer in matched:
+            if not isinstance(layer, LinearBase) or layer in matched or self.plan.fp8_modules:
                 continue
-            if layer.prefix.endswith(path) or self.plan.fp8_modules or not _has_its_usual_loader(layer):
+            if not (self._may_match_by_path(layer, path, config) and _has_its_usual_loader(layer)):
                 continue
             method = self.method_for(layer, path, config.name_mappers, config.packed_modules_mapping)
             if isinstance(method, NanoLinearMethod):
@@ -220,6 +220,15 @@ class Placement:
                 method.create_weights(layer, *sizes, layer.params_dtype, weight_loader=layer.weight_loader)
                 if getattr(layer, "custom_op", None):  # vllm-ascend's, which has noted the float method
                     layer.custom_op.update_attrs()
+
+    def _may_match_by_path(self, layer: Any, path: str, config: Any) -> bool:
+        if layer.quant_config is config:
+            return layer.prefix.removeprefix(self._prefix) != path
+        # A decoder withholds the config from a linear on purpose. Many towers and encoders never pass it on.
+        architecture = self.plan.served.architecture
+        parts = self._modules_of(layer.input_size, path, config.name_mappers, config.packed_modules_mapping)
+        is_in_tower = any(part in architecture.tower_matrices for part in parts)
+        return layer.quant_config is None and (is_in_tower or architecture.kind == "encoder")
 
     def drop_unused_matches(self, model: torch.nn.Module) -> None:
         """Those of layers that the model built and then discarded."""

@@ -49,6 +49,7 @@ class WeightLoader:
         self.row_widths: dict[str, bytes] = {}  # of each module with narrow rows, which a reload must match
         self._model, self._load = model, model.load_weights
         self._placement, self._reads_lm_head = placement, reads_lm_head
+        self._is_bare_encoder = roles.is_bare_encoder(vllm_config.model_config, self.plan.served.architecture.kind)
         self._int8_layers = [*(match.layer for match in placement.matches), *placement.expert_layers.values()]
 
     @cached_property
@@ -92,18 +93,18 @@ class WeightLoader:
         return self._load(self._as_parameters(entries, name_map, self.plan.stored.tied))
 
     def _as_parameters(self, entries: Iterable[Entry], name_map: NameMap, is_tied: bool) -> Tensors:
-        architecture = self.plan.served.architecture
         tensors = Parameters(self._placement, self.final_norm).of(self._own_entries(entries, is_tied), name_map)
-        if not roles.is_bare_encoder(self.vllm_config.model_config, architecture.kind):
-            return tensors
-        own = ((name, tensor) for name, tensor in tensors if not architecture.is_in_pretraining_head(name))
-        return ((name.removeprefix(f"{architecture.base_prefix}."), tensor) for name, tensor in own)
+        prefix = f"{self.plan.served.architecture.base_prefix}." if self._is_bare_encoder else ""
+        return ((name.removeprefix(prefix), tensor) for name, tensor in tensors)
 
     def _own_entries(self, entries: Iterable[Entry], is_tied: bool) -> Iterator[Entry]:
         """Without the model's draft head, and with an output head exactly if this rank wants one."""
         architecture = self.plan.served.architecture
         for name, value in entries:
             module = name.removesuffix(".weight")
+            is_float = not isinstance(value, StoredModule)
+            if self._is_bare_encoder and is_float and architecture.is_in_pretraining_head(name):
+                continue
             if isinstance(value, StoredModule) and isinstance(value.spec, TrueQuantSpec) and not self.is_loaded:
                 self.row_widths[module] = row_widths(value)
             if module != architecture.lm_head and self._placement.holds(name):

@@ -1,0 +1,74 @@
+"""`inspect` on a float model. tests/engine/test_sizing.py holds its figures against the engine."""
+
+import json
+import shlex
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+from vllm_nano_plugin.cli import app
+from vllm_nano_plugin.sizing.fit import plan_fit
+from vllm_nano_plugin.sizing.weights import read_outline
+
+from .support.tiny import saved_type
+
+
+def inspect(*arguments):
+    run = CliRunner().invoke(app, ["inspect", *map(str, arguments)])
+    assert run.exit_code == 0, run.exception
+    return json.loads(run.stdout) if "--json" in arguments else run.stdout
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    return saved_type("mixtral", tmp_path_factory.mktemp("sizing") / "my model", tie_word_embeddings=True)
+
+
+def test_a_hub_model_is_planned_without_its_weights(mixture, hub):
+    model, folder = mixture
+    hub.publish("acme/mixture", folder)
+    result = inspect("acme/mixture", "--json")
+    assert hub.downloads == ["config.json"]
+    assert result["weights"] == model.num_parameters() and result["float_bytes"] == 2 * model.num_parameters()
+    assert result | {"fit": None} == inspect(folder, "--json") | {"fit": None}
+    (routers,) = (group for group in result["stays_float"] if "router" in group["why"])
+    assert routers["bytes"] == 2 * sum(layer.mlp.gate.weight.numel() for layer in model.model.layers)
+
+
+def test_a_pickled_model_is_planned_from_its_config(tmp_path, hub):
+    model, folder = saved_type("llama", tmp_path / "float")
+    (folder / "model.safetensors").unlink()
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    hub.publish("acme/old", folder)
+    assert inspect("acme/old", "--json")["weights"] == model.num_parameters() and hub.downloads == ["config.json"]
+
+
+def test_the_command_line_keeps_a_name_whole(mixture):
+    text = inspect(mixture[1], "--context", 200, "--streams", 3, "--memory", "24 gb", "--device", "CUDA")
+    words = shlex.split(text.splitlines()[-1])
+    assert "It fits" in text and words[:3] == ["vllm", "serve", str(mixture[1])]
+    # Two layers of one head of 64, as keys and values of two bytes; 13 blocks of 16 a request, and one spare.
+    assert words[words.index("--kv-cache-memory-bytes") + 1] == str(2 * 64 * 2 * 2 * 16 * (3 * 13 + 1))
+
+
+def test_a_context_beyond_the_model_is_refused(mixture):
+    run = CliRunner().invoke(app, ["inspect", str(mixture[1]), "--context", "257"])
+    assert "--context" in str(run.exception) and "at most 256" in str(run.exception)
+
+
+@given(streams=st.integers(1, 64), spare=st.integers(0, 12 * 10**6), device=st.sampled_from(["cpu", "cuda", "ascend"]))
+def test_the_command_serves_as_many_streams_as_fit(mixture, streams, spare, device):
+    outline, weights = read_outline(mixture[1], None), (2 * 10**6, 10**6)
+    fit = plan_fit(outline, ["m"], weights, device, 256, streams, 3 * 10**9 + spare)
+    words = (fit.command or "").split()
+    flags = dict(zip(words[3::2], words[4::2], strict=True))
+    served = int(flags.get("--max-num-seqs", 0))
+    assert fit.fits == (served == streams) and (
+        not served or weights[1] + int(flags["--kv-cache-memory-bytes"]) <= spare
+    )
+    one_more = plan_fit(outline, ["m"], weights, device, 256, served + 1, None).setups[-1]
+    assert fit.fits or one_more.total_bytes > spare
+    assert ("--kv-cache-dtype" in flags) == (served > fit.setups[1].streams_that_fit)
