@@ -206,20 +206,32 @@ class ServerScorer:
     def compare_settings(self) -> tuple[list[str], list[str]]:
         """What differs from the reference's, and what the server does not show."""
         tokenizer, differences, unchecked = self._tokenizer, [], ["the generation config"]
-        # vLLM adds an encoder-decoder's special tokens even when it is told not to.
-        plain = [tokenizer(PROBE_TEXT, add_special_tokens=adds).input_ids for adds in (False, True)]
-        probes: dict[str, Any] = {"the tokenizer": ({"prompt": PROBE_TEXT}, plain)}
+        plain = tokenizer(PROBE_TEXT, add_special_tokens=False)
+        probes: dict[str, Any] = {"the tokenizer": ({"prompt": PROBE_TEXT}, plain.input_ids)}
         if tokenizer.chat_template:
             chat = tokenizer(render(tokenizer, _PROBE_CHAT, add_generation_prompt=True), add_special_tokens=False)
-            probes["the chat template"] = {"messages": _PROBE_CHAT}, [chat.input_ids]
-        for name, (request, accepted) in probes.items():
+            probes["the chat template"] = {"messages": _PROBE_CHAT}, chat.input_ids
+        for name, (request, expected) in probes.items():
             try:
-                with self._reply("/tokenize", add_special_tokens=False, **request) as reply:
-                    differences += [f"{name} differs"] * (reply["tokens"] not in accepted)
+                tokens = self._tokenize(request)
             except Refusal as refusal:
-                is_absent = refusal.status in (404, 405)
-                (unchecked if is_absent else differences).append(name if is_absent else f"{name} fails: {refusal}")
+                differences.append(f"{name} fails: {refusal}")
+                continue
+            if tokens is None:
+                unchecked.append(name)
+            elif tokens != expected:
+                differences.append(f"{name} differs")
         return differences, unchecked
+
+    def _tokenize(self, request: dict[str, Any]) -> list[int] | None:
+        """None if the server does not tell. vLLM gives no tokens for an encoder-decoder's prompt."""
+        try:
+            with self._reply("/tokenize", add_special_tokens=False, **request) as reply:
+                return list(reply["tokens"]) if reply["tokens"] or "messages" in request else None
+        except Refusal as refusal:
+            if refusal.status in (404, 405):
+                return None
+            raise
 
     def close(self) -> None:
         self._server.close()

@@ -159,9 +159,10 @@ def _plan(source: Checkpoint, recipe: Recipe) -> Manifest:
         target.architecture.require_decoder(source.folder, "calibration", remedy)
     if recipe.fits_a_size:
         target.architecture.require_lm_head(source.folder, "fitting a size")
-    has_encoder = target.architecture.kind != "decoder"  # plain rows would move some of its results too far
-    if recipe.activations == "rotated" or has_encoder or (recipe.fits_a_size and not recipe.smoothing):
+    if recipe.activations == "rotated" or (recipe.fits_a_size and not recipe.smoothing):
         target = target.rotated(with_head=recipe.fits_a_size or head_gains_by_rotation(source))
+    elif target.architecture.kind != "decoder":  # plain rows would move some of an encoder's results too far
+        target = target.rotated()
     if recipe.activations == "rotated" and not target.has_rotated_rows:
         raise OptionError(f"--activations rotated: {BLOCK} divides the width of no linear here. Leave it out.")
     is_smoothed = bool(recipe.smoothing) or target.info.smoothed

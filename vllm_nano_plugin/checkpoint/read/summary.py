@@ -52,6 +52,7 @@ def inspect_checkpoint(model: PathLike, *, revision: str | None = None) -> Check
     weights: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
     float_modules: dict[str, None] = {}
+    partly_int8 = {name[:end] for name in manifest.modules for end, letter in enumerate(name) if letter == "."}
     widening = dict.fromkeys(("cpu", "cuda", "ascend"), 0)
     for name, value in checkpoint.entries():
         if isinstance(value, StoredModule):
@@ -68,9 +69,9 @@ def inspect_checkpoint(model: PathLike, *, revision: str | None = None) -> Check
             module, carrier = name.removesuffix(".weight"), architecture.carrier_of(name)
             if architecture.is_expert(module):
                 float_modules[split_module(module)[0]] = None
-            elif carrier and not (architecture.draft_matrices and architecture.is_in_draft_head(name)):
+            elif carrier and carrier not in partly_int8:
                 float_modules[carrier] = None
-            elif value.ndim == 2:
+            elif value.ndim == 2 and value.is_floating_point():
                 float_modules[module] = None
         modules[kind] += not name.endswith(".bias")
     record = read_record(checkpoint.folder)
