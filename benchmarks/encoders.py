@@ -14,7 +14,6 @@ from onnxruntime.transformers.optimizer import optimize_model
 from transformers import AutoModel, AutoTokenizer
 
 from vllm_nano_plugin.bench.rounds import Rate, sample_in_turns
-from vllm_nano_plugin.checkpoint.io import files
 from vllm_nano_plugin.progress import Progress
 from vllm_nano_plugin.serving.offline.engine_process import EngineProcess
 
@@ -22,7 +21,6 @@ TEXTS, TOKENS = 32, 128
 OURS = "nano_int8"
 ENGINES = {
     OURS: {"quantization": "nano_int8"},
-    "nano_int8, fp32": {"quantization": "nano_int8", "dtype": "float32"},
     "vLLM fp32": {"dtype": "float32"},
     "vLLM bf16": {"dtype": "bfloat16"},
     "vLLM fp16": {"dtype": "float16"},
@@ -70,7 +68,7 @@ def texts_a_second(embed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
-    parser.add_argument("scratch", type=Path, help="an empty folder for the ONNX files")
+    parser.add_argument("scratch", type=Path, help="a folder for copies of one model")
     parser.add_argument("--model", default="google-bert/bert-base-uncased")
     parser.add_argument("--only", nargs="*", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--compiled", action="store_true", help="as `vllm serve` runs; it takes minutes to start")
@@ -78,7 +76,9 @@ def main():
     given = parser.parse_args()
     given.scratch.mkdir(exist_ok=True)
 
-    folder = files.locate(given.model)
+    folder = given.scratch / "encoder"  # saved bare, since stock vLLM does not embed with a masked LM
+    for auto in (AutoModel, AutoTokenizer):
+        auto.from_pretrained(given.model).save_pretrained(folder)
     passages = [line for line in given.text.read_text().splitlines() if len(line.split()) > TOKENS][:TEXTS]
     ids = AutoTokenizer.from_pretrained(folder)(
         passages, truncation=True, max_length=TOKENS, return_tensors="pt"

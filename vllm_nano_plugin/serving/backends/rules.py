@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...checkpoint.format.manifest import Manifest
+from ...checkpoint.model.architecture import Kind
 from ...errors import OptionError
 from ...kernels.experts import CLAMPED_GATE
 from ...numerics.schemes import PRESETS, InputRule, Rounding, Scheme
@@ -25,12 +26,12 @@ class ModelTraits(NamedTuple):
     is_smoothed: bool = False
     has_rotated_rows: bool = False
     is_float: bool = True
-    has_encoder: bool = False
+    kind: Kind = "decoder"
 
     @classmethod
     def of(cls, stored: Manifest) -> "ModelTraits":
         preparation = stored.has_static_scales, stored.info.smoothed, stored.has_rotated_rows
-        return cls(*preparation, is_float=not stored.modules, has_encoder=stored.architecture.kind != "decoder")
+        return cls(*preparation, is_float=not stored.modules, kind=stored.architecture.kind)
 
 
 def _automatic(preset: str, reason: str, **changes: Any) -> ChosenScheme:
@@ -62,7 +63,7 @@ class DeviceRules:
 
     def default_scheme(self, model: ModelTraits) -> ChosenScheme:
         """It never uses stored scales: one scale cannot suit both a sink and the other tokens."""
-        rule = InputRule("weight_only", rotated=model.has_encoder and model.is_float)  # as `quantize` stores one
+        rule = InputRule("weight_only", rotated=model.kind != "decoder" and model.is_float)  # as `quantize` stores one
         reason = "no other mode has been timed on this kind of device"
         return _automatic("weight_only", reason, after_norm=rule, other=rule)
 
@@ -84,9 +85,11 @@ class CpuRules(DeviceRules):
         if not (model.is_float or model.has_rotated_rows):
             return _automatic("outliers", "the rows are stored plain, and rotating would round them again")
         both = InputRule("outliers", rotated=True)  # for a head, half the work of an unrounded one
-        if model.has_encoder:
-            reason = "every token of an encoder has a few large values. They are rotated too"
-            return _automatic("outliers", reason, after_norm=both, other=both)
+        if model.kind != "decoder":
+            # A widening linear reads a norm's output. In a transcript, one changed token can change all that follow.
+            other = InputRule("sinks", rotated=True) if model.kind == "encoder" else both
+            reason = "an encoder's norms give every token a few large values. Its linears are rotated too"
+            return _automatic("outliers", reason, after_norm=both, widening=both, other=other)
         return _automatic("rotated_sinks", "that is as accurate as weight-only, and the fastest", lm_head=both)
 
 
