@@ -8,7 +8,7 @@ services:
       dockerfile: docker/Dockerfile.cpu
       args:
         TAG: ${TAG:-v0.36.0}
-    command: vllm serve "${MODEL:?Set MODEL to a hub name, or to /models/NAME}" --quantization nano_int8 ${FLAGS:-}
+    command: vllm serve "${MODEL:?Set MODEL to a hub name, or to /models/NAME}" --quantization nano_int8 ${FLAGS:---gpu-memory-utilization 0.5}
     environment: [HF_TOKEN, VLLM_API_KEY]
     ports:
       - ${LISTEN:-127.0.0.1:8000}:8000

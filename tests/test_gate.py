@@ -46,6 +46,19 @@ def test_a_float_model_is_not_judged_against_itself(pair, tmp_path):
         assert "nothing would be judged" in str(run.exception)
 
 
+def test_a_checkpoint_alone_is_not_judged(pair):
+    assert "compared with itself" in str(CliRunner().invoke(app, ["eval", str(pair[1])]).exception)
+
+
+@pytest.mark.parametrize("template", ["{% if", "{% for m in messages %}{{ m.role }}{% endfor %}"])
+def test_a_template_that_is_broken_in_both_models_fails(template, pair, tmp_path):
+    copies = [shutil.copytree(folder, tmp_path / folder.name) for folder in pair[:2]]
+    for folder in copies:
+        (folder / "chat_template.jinja").write_text(template)
+    (difference,) = judge(*copies, *pair[2:], "--max-tokens", 64)["differences"]
+    assert "the chat template is broken" in difference
+
+
 def test_each_limit_can_fail_the_gate(pair):
     sound = judge(*pair)
     assert sound["passed"] and len(sound["checks"]) == 4

@@ -64,7 +64,9 @@ def test_a_fault_is_named_without_the_key(reply, message, monkeypatch):
     assert KEY not in str(caught.value)
 
 
-def test_a_busy_server_is_asked_again():
+def test_a_busy_server_is_asked_again_and_a_local_one_without_the_proxy(monkeypatch):
+    monkeypatch.setenv("http_proxy", "unusable://")
+    monkeypatch.setenv("no_proxy", "")
     replies = iter([(429, []), (200, ['{"data": [{"id": "a", "max_model_len": 9}]}'])])
     with answering(lambda request: next(replies)) as url:
         assert Server(url).longest_prompt == 8

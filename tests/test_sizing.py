@@ -72,3 +72,8 @@ def test_the_command_serves_as_many_streams_as_fit(mixture, streams, spare, devi
     one_more = plan_fit(outline, ["m"], weights, device, 256, served + 1, None).setups[-1]
     assert fit.fits or one_more.total_bytes > spare
     assert ("--kv-cache-dtype" in flags) == (served > fit.setups[1].streams_that_fit)
+
+
+def test_a_model_whose_cache_has_no_plan_still_shows_its_weights(tmp_path):
+    _, folder = saved_type("gemma4_text", tmp_path / "float", global_head_dim=128)
+    assert inspect(folder, "--json")["int8_bytes"] > 0 and "Weights:" in inspect(folder)

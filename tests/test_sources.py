@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from vllm_nano_plugin import CheckpointError, OptionError, inspect_checkpoint, load_model, quantize_checkpoint
 from vllm_nano_plugin.checkpoint.read.adapter import Adapter
 from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
+from vllm_nano_plugin.evaluate.job import Inputs, evaluate_checkpoint
 from vllm_nano_plugin.reference.loader import build_model
 
 from .support.folders import contents
@@ -78,7 +79,7 @@ ADAPTERS = {
 def saved_with_adapter(case, path):
     peft = pytest.importorskip("peft")
     family, settings = ADAPTERS[case]
-    model, _ = saved_type(family, path / "base", tie_word_embeddings=case in ("tables", "transposed"))
+    model, _ = saved_type(family, path / "base", vocab_size=320, tie_word_embeddings=case in ("tables", "transposed"))
     adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=6, **settings)).eval()
     for parameter in (parameter for parameter in adapted.parameters() if parameter.requires_grad):
         parameter.data += 0.1 * torch.randn_like(parameter)
@@ -96,9 +97,22 @@ def test_a_merged_adapter_is_pefts_model(case, tmp_path):
     assert mean_kl(expected, logprobs(load_model(tmp_path / "nano"))) < 0.005
 
 
+def test_an_adapters_own_template_is_not_lost_and_its_model_can_be_judged(tmp_path):
+    saved_with_adapter("plain", tmp_path)
+    base, adapter = (with_tokenizer(tmp_path / name) for name in ("base", "adapter"))
+    quantize_checkpoint(base, tmp_path / "nano", adapter=adapter)
+    for merged, passes in ((None, False), (adapter, True)):
+        limits = {"max_kl": 0.005}
+        result = evaluate_checkpoint(base, tmp_path / "nano", Inputs(max_tokens=64), limits=limits, adapter=merged)
+        assert result.passed == passes
+    (adapter / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    with pytest.raises(CheckpointError, match="another chat_template"):
+        quantize_checkpoint(base, tmp_path / "other", adapter=adapter)
+
+
 def test_an_adapter_of_another_model_or_method_is_refused(tmp_path):
     saved_with_adapter("plain", tmp_path)
-    _, other = saved_type("llama", tmp_path / "other", intermediate_size=64)
+    _, other = saved_type("llama", tmp_path / "other", vocab_size=320, intermediate_size=64)
     with pytest.raises(CheckpointError, match=r"adapter_model.safetensors.*mlp.*was trained on"):
         quantize_checkpoint(other, tmp_path / "nano", adapter=tmp_path / "adapter")
     (tmp_path / "adapter/adapter_config.json").write_text('{"peft_type": "IA3"}')

@@ -94,6 +94,15 @@ def test_a_draft_head_and_a_reload(tmp_path):
             llm.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path / "plain")})
 
 
+def test_a_model_that_was_rotated_on_load_takes_a_rotated_checkpoint(tmp_path):
+    first, second = (Folder.of(tiny_model(seed=seed, **ROTATABLE)).save(tmp_path / str(seed)) for seed in (0, 1))
+    nano = rotated(second, tmp_path / "nano")
+    expected = served_logprobs(nano)
+    with engine(first, quantization="nano_int8") as llm:
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(nano)})
+        assert torch.equal(score(llm), expected)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True])
 def test_two_ranks_with_a_shard_that_64_does_not_divide(compiled, tmp_path):

@@ -147,6 +147,8 @@ class KindSweep(Sweep):
     def serve_checkpoints(self):
         self.cell("plain, served", self._serve, "plain")
         self.cell("16-bit, rounded on load", self._serve, "float", quantization="nano_int8")
+        for device in ("cuda", "ascend") if self._type in ENCODERS or self._hears else ():
+            self.cell(f"plain, as on {device}", self._serve, "plain", nano={"as_device": device})
 
     def run(self):
         self.quantize_plainly()

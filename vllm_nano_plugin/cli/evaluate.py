@@ -38,6 +38,7 @@ def evaluate(
         str | None, typer.Option(help="The reference's revision on the hub. [default: the candidate's source]")
     ] = None,
     candidate_revision: Annotated[str | None, typer.Option(help="The candidate's revision on the hub.")] = None,
+    adapter: Annotated[str | None, typer.Option(metavar="LORA", help="Merge this into the reference.")] = None,
     max_tokens: Annotated[int, typer.Option(min=0, help="How much of the text is read; 0 for all.")] = 16384,
     window: Annotated[int, typer.Option("--context", min=8, help="The tokens in a window of plain text.")] = 512,
     server: Annotated[str | None, typer.Option(metavar="URL", help="Judge the model that this server runs.")] = None,
@@ -88,6 +89,8 @@ def evaluate(
         raise OptionError(
             f"--activations, --policy, --kv-cache-dtype and --dtype are settings of the engine. {remedy}."
         )
+    if adapter and not (candidate or server):
+        raise OptionError("--adapter changes only the reference. Give the checkpoint of `quantize --adapter` too.")
     if text_field and not text:
         raise OptionError("--text-field names a field of --text. Give that file, or leave the field out.")
     if report and report.suffix.lower() not in (".html", ".htm"):
@@ -101,11 +104,12 @@ def evaluate(
         start = _engine_starter(options, dtype or ("auto" if as_device else None), kv_cache_dtype) if engine else None
         result = evaluate_checkpoint(
             reference,
-            Server(server, served_model, timeout) if server else candidate or reference,
+            Server(server, served_model, timeout) if server else candidate,
             inputs,
             limits={name: context.params[name] for name in LIMITS if context.params[name] is not None},
             revision=revision,
-            candidate_revision=candidate_revision if candidate else revision,
+            candidate_revision=candidate_revision,
+            adapter=adapter,
             start_engine=start,
             device=device,
             progress=True,

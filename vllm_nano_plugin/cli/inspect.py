@@ -56,6 +56,8 @@ def inspect(
         _print_sizes(sizes)
     if fit:
         _print_fit(fit)
+    elif wants_fit:
+        print("Its cache cannot be planned, since its layers' heads differ in size. vLLM logs what fits as it starts.")
 
 
 def _print_sizes(sizes: "WeightSizes") -> None:

@@ -76,7 +76,7 @@ class TransformersScorer:
 
     @torch.no_grad()
     def classify(self, rows: Sequence[list[int]]) -> torch.Tensor:
-        return torch.cat([self.network(input_ids=self._batch(row)).logits for row in rows]).softmax(-1).cpu()
+        return torch.cat([self.network(input_ids=self._batch(row)).logits for row in rows]).cpu()
 
     @torch.no_grad()
     def rerank(self, query: str, documents: Sequence[str]) -> torch.Tensor:

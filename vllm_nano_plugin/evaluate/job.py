@@ -1,5 +1,6 @@
 """`vllm-nano eval` as a function: it opens the two models, picks the judge for their job, and gives the verdict."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any
 from ..checkpoint.format.origin import read_record
 from ..checkpoint.io import hub
 from ..checkpoint.io.files import PathLike, read_json, user_path
+from ..checkpoint.read.adapter import Adapter
 from ..checkpoint.read.reader import Checkpoint
 from ..checkpoint.write.overwrite import protect_inputs
 from ..corpus.built_in import calibration_lines, held_out_lines
@@ -27,7 +29,8 @@ from .server import Server, ServerScorer
 from .settings import find_differences
 from .transcripts import TranscriptJudge
 
-MAX_SEQUENCE_TOKENS = 32768  # both models' logits for a whole sequence are held
+MAX_SEQUENCE_TOKENS = 32768
+_LOGIT_BYTES = 8  # both models' logits for a whole sequence are held, in at most half of the memory
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Evaluation:
     findings: Findings
     checks: list[Check]
     differences: list[str]  # in the tokenizer, the chat template or the generation config
-    unchecked: list[str] = field(default_factory=list)  # those of them that a server does not show
+    unchecked: list[str] = field(default_factory=list)  # what this run could not see, each with its reason
 
     @property
     def passed(self) -> bool:
@@ -67,25 +70,33 @@ class Evaluation:
 
 def evaluate_checkpoint(
     reference: PathLike,
-    candidate: PathLike | Server,
+    candidate: PathLike | Server | None,
     inputs: Inputs,
     *,
     limits: Mapping[str, float] | None = None,
     revision: str | None = None,
     candidate_revision: str | None = None,
+    adapter: PathLike | None = None,
     start_engine: Callable[[str, int, str], Scorer] | None = None,
     device: str = "cpu",
     progress: bool = False,
 ) -> Evaluation:
-    """`start_engine` takes the candidate's folder, the longest sequence and the job. Without it, transformers runs."""
+    """`start_engine` takes the candidate's folder, the longest sequence and the job. Without it, transformers runs.
+
+    With no `candidate`, the engine rounds the reference. An `adapter` is merged into the reference.
+    """
     check_device(device)
     reporter = Progress(progress)
     images, recordings = media_files(inputs.images, IMAGE_ENDINGS), media_files(inputs.audio, AUDIO_ENDINGS)
     if inputs.text:
         inputs.text.check()
     server = candidate if isinstance(candidate, Server) else None
-    other = None if isinstance(candidate, Server) else Checkpoint(candidate, candidate_revision)
-    source = _open_reference(reference, revision, other, reporter)
+    other = None if isinstance(candidate, Server | None) else Checkpoint(candidate, candidate_revision)
+    source = _open_reference(reference, revision, adapter, other, reporter)
+    if other is None:
+        _require_float(source, reference)
+    if candidate is None:
+        other = source
     checkpoints = [source, other] if other else [source]
     own_files = [*images, *recordings, *([inputs.text.path] if inputs.text else [])]
     for output in inputs.outputs:
@@ -97,6 +108,8 @@ def evaluate_checkpoint(
     chosen_limits = choose_limits(limits or {}, judge_class.limits)
     tokenizer = load_tokenizer(source.folder)
     longest = _longest_sequence(source, tokenizer, server)
+    if inputs.window > max(longest, WINDOW_TOKENS):
+        reporter.warn(f"--context is lowered to {longest:,}, the most that the models and this machine's memory allow.")
     samples = inputs.text.samples if inputs.text else _built_in_text(other)
     reading = inputs.max_tokens, inputs.window, longest
     judge: Judge = judge_class(
@@ -106,10 +119,13 @@ def evaluate_checkpoint(
     judged: Scorer
     if server:
         judged = remote = ServerScorer(server, tokenizer, source.manifest.architecture.vocabulary_size)
-        differences, unchecked = remote.compare_settings()
+        differences, hidden = remote.compare_settings()
+        unchecked = [f"{name}, which the server does not show" for name in hidden]
     else:
         assert other
         differences, unchecked = list(find_differences(source.folder, other.folder)), []
+    if source.manifest.architecture.tower_matrices and judge.job == "text":
+        unchecked.append("the towers, which text does not reach. --images judges one for images")
     exact = TransformersScorer(source, tokenizer, device)  # first, since vLLM changes some of transformers' classes
     if other and start_engine:
         judged = start_engine(str(other.folder), judge.tokens, judge.job)
@@ -121,12 +137,22 @@ def evaluate_checkpoint(
         checkpoint.snapshot.require_unchanged()
     is_stored = other and (other.manifest.modules or not start_engine)
     sizes = source.tensors.nbytes, other.tensors.nbytes if other and is_stored else None
-    names = str(reference), str(candidate), judged.description, judge.job
+    names = str(reference), str(candidate or reference), judged.description, judge.job
     return Evaluation(*names, *sizes, findings, run_checks(findings.figures, chosen_limits), differences, unchecked)
 
 
+def _require_float(source: Checkpoint, name: PathLike) -> None:
+    if source.manifest.modules:
+        record = read_record(source.folder)
+        base = (record and record.origin.base_model) or "FLOAT_MODEL"
+        raise OptionError(
+            f"{name} is quantized, so it would be compared with itself. "
+            f"The float model goes first, as in: vllm-nano eval {base} {name} --engine"
+        )
+
+
 def _open_reference(
-    model: PathLike, revision: str | None, candidate: Checkpoint | None, progress: Progress
+    model: PathLike, revision: str | None, adapter: PathLike | None, candidate: Checkpoint | None, progress: Progress
 ) -> Checkpoint:
     """By default, at the commit that the candidate was made from."""
     record = read_record(candidate.folder) if candidate else None
@@ -134,7 +160,9 @@ def _open_reference(
     if revision is None and made_from[0] == str(model) and not user_path(model).exists():
         revision = made_from[1]
         progress.say(f"Reading {model} at {revision}, the revision that the candidate was made from.")
-    reference = Checkpoint(model, revision)
+    if "adapter" in _options_used(candidate) and not adapter:
+        progress.warn("an adapter was merged into the candidate. Unless the reference has it too, add --adapter.")
+    reference = Checkpoint(model, revision, Adapter(adapter) if adapter else None)
     on_hub = hub.model_in(reference.folder)
     if on_hub and made_from[0] and on_hub != made_from:
         progress.warn(
@@ -195,7 +223,9 @@ def _judge_for(model: Checkpoint, inputs: Inputs) -> Any:
 
 def _longest_sequence(model: Checkpoint, tokenizer: Any, server: Server | None) -> int:
     architecture = model.manifest.architecture
-    limits = [MAX_SEQUENCE_TOKENS, architecture.positions, server and server.longest_prompt]
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    in_memory = memory // 2 // (_LOGIT_BYTES * architecture.vocabulary_size)
+    limits = [MAX_SEQUENCE_TOKENS, in_memory, architecture.positions, server and server.longest_prompt]
     if architecture.kind == "encoder":  # some of their positions are for padding, and many were trained on fewer
         settings = model.folder / "sentence_bert_config.json"
         limits += [tokenizer.model_max_length, settings.exists() and read_json(settings).get("max_seq_length")]
@@ -204,7 +234,10 @@ def _longest_sequence(model: Checkpoint, tokenizer: Any, server: Server | None) 
 
 def _built_in_text(candidate: Checkpoint | None) -> Callable[[], Iterable[Sample]]:
     """Without the part that may have calibrated the candidate."""
-    record = read_record(candidate.folder) if candidate else None
-    options = {name for step in (record.origin.steps if record else ()) for name in step.options}
-    is_calibrated = options & {"calibration_tokens", "kv_cache_scales"}
+    is_calibrated = _options_used(candidate) & {"calibration_tokens", "kv_cache_scales"}
     return lambda: held_out_lines() + ([] if is_calibrated else calibration_lines())
+
+
+def _options_used(candidate: Checkpoint | None) -> set[str]:
+    record = read_record(candidate.folder) if candidate else None
+    return {name for step in (record.origin.steps if record else ()) for name in step.options}

@@ -82,7 +82,7 @@ class LabelJudge(_PooledJudge):
 
     def compare(self, exact: Scorer, judged: Scorer) -> Findings:
         pairs = [(exact.classify(rows), judged.classify(rows)) for rows in self._track(self._row_batches)]
-        p, q = (torch.cat(side).double() for side in zip(*pairs, strict=True))
+        p, q = (torch.cat(side).double().softmax(-1) for side in zip(*pairs, strict=True))
         q = q.clamp_min(torch.finfo(torch.float32).tiny)
         kl, top1 = _mean_of((p.xlogy(p) - p.xlogy(q)).sum(-1)), _mean_of(p.argmax(-1) == q.argmax(-1))
         rows = [("Texts", f"{len(p):,}"), ("KL, mean", f"{kl.value:.5f} +/- {kl.error:.5f} nats")]

@@ -27,8 +27,7 @@ def summary_rows(result: Evaluation) -> list[tuple[str, str]]:
 
 def verdict_lines(result: Evaluation) -> list[str]:
     lines = [*map(str, result.checks), *(f"FAILS: {difference}" for difference in result.differences)]
-    if result.unchecked:
-        lines.append(f"not checked, as the server does not show it: {', '.join(result.unchecked)}")
+    lines += [f"not checked: {part}" for part in result.unchecked]
     verdict = "PASSED: the candidate is within every limit." if result.passed else "FAILED: do not ship the candidate."
     return [*lines, f"{verdict} +/- is one standard error."]
 

@@ -33,7 +33,7 @@ class Scorer(Protocol):
     def embed(self, rows: Sequence[list[int]]) -> torch.Tensor: ...
 
     def classify(self, rows: Sequence[list[int]]) -> torch.Tensor:
-        """The probability of each label."""
+        """The logit of each label, since the activation after it depends on the model and the runtime."""
 
     def rerank(self, query: str, documents: Sequence[str]) -> torch.Tensor: ...
 

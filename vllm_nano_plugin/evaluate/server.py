@@ -50,7 +50,8 @@ class Server:
         if not (self._key.isascii() and self._key.isprintable()):
             raise OptionError(f"{KEY_VARIABLE} has characters that no key has. Set it again.")
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        self._client = httpx.Client(headers=headers, timeout=timeout)
+        is_local = re.match(r"https?://(localhost|127\.[\d.]+|\[::1\])(:|/|$)", url)  # a proxy would see the key
+        self._client = httpx.Client(headers=headers, timeout=timeout, trust_env=not is_local)
         with self.reading("/v1/models"):
             served = {entry["id"]: entry for entry in self.ask("/v1/models")["data"]}
             self.model = model or (next(iter(served)) if len(served) == 1 else None)
@@ -190,7 +191,7 @@ class ServerScorer:
         return self._column("/v1/embeddings", "embedding", len(rows), input=rows)
 
     def classify(self, rows: Sequence[list[int]]) -> torch.Tensor:
-        return self._column("/classify", "probs", len(rows), input=rows)
+        return self._column("/classify", "probs", len(rows), input=rows, use_activation=False)
 
     def rerank(self, query: str, documents: Sequence[str]) -> torch.Tensor:
         return self._column("/score", "score", len(documents), text_1=query, text_2=documents, use_activation=False)
@@ -229,9 +230,9 @@ class ServerScorer:
             with self._reply("/tokenize", add_special_tokens=False, **request) as reply:
                 return list(reply["tokens"]) if reply["tokens"] or "messages" in request else None
         except Refusal as refusal:
-            if refusal.status in (404, 405):
-                return None
-            raise
+            if refusal.status == httpx.codes.BAD_REQUEST and "messages" in request:  # so its template has failed
+                raise
+            return None
 
     def close(self) -> None:
         self._server.close()

@@ -22,6 +22,7 @@ from ..checkpoint.write.overwrite import check_target
 from ..checkpoint.write.publish import publishing
 from ..checkpoint.write.writer import DEFAULT_SHARD_BYTES, write_checkpoint
 from ..corpus.samples import TextFile
+from ..corpus.tokens import load_tokenizer
 from ..errors import CheckpointError, OptionError
 from ..numerics.rotation import BLOCK
 from ..progress import Progress
@@ -122,9 +123,13 @@ def quantize_checkpoint(
         recipe.text.check()
     adapter = Adapter(recipe.adapter) if recipe.adapter else None
     source = open_float_model(model, revision, adapter)
+    if adapter:
+        _require_same_tokenizer(source.folder, adapter.path.parent)
     target = _plan(source, recipe)
     if source.manifest.info.headless:
         reporter.warn(f"{model} has no output head, so it can embed or classify text, but not generate it.")
+    if target.architecture.kind == "decoder" and target.modules.keys() & target.architecture.tower_matrices.keys():
+        reporter.say("Its towers are rounded too, and text does not reach them. `vllm-nano eval --images` does.")
     usual_limit = math.inf if recipe.fits_a_size else DEFAULT_MAX_KL
     quality = QualityCheck(source, max_kl or usual_limit, bool(max_kl) and max_kl != math.inf, reporter)
     quality.check_in_advance()
@@ -150,6 +155,19 @@ def quantize_checkpoint(
         output.describe_nano(recipe.as_step(adapter), target, score)
         summary = inspect_checkpoint(output.folder)  # before it replaces anything
     return QuantizeResult(source.tensors.nbytes, replace(summary, path=str(out)), output.side_files.left_out)
+
+
+def _require_same_tokenizer(base: Path, adapter: Path) -> None:
+    """The output gets the base's files, and a fine-tune that was trained with others would answer wrongly."""
+    if not (adapter / "tokenizer.json").is_file():
+        return
+    tokenizers = load_tokenizer(base), load_tokenizer(adapter)
+    for fact in ("chat_template", "eos_token", "vocab"):
+        if getattr(tokenizers[0], fact) != getattr(tokenizers[1], fact):
+            raise CheckpointError(
+                f"{adapter}: its tokenizer has another {fact} than that of {base}. "
+                "Copy the base model to a folder, put the adapter's tokenizer and chat template there, and give that."
+            )
 
 
 def _plan(source: Checkpoint, recipe: Recipe) -> Manifest:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from ..checkpoint.format.manifest import float_config
 from ..checkpoint.model.architecture import Architecture, AttentionSizes
 from ..checkpoint.model.model_class import model_class_and_config
-from ..errors import CheckpointError
 from .weights import FLOAT_BYTES, Outline
 
 STEP_TOKENS = 2048  # as --max-num-batched-tokens
@@ -31,17 +30,19 @@ DEVICES = {"cpu": Device(128, 1), "cuda": Device(16, 2), "ascend": Device(128, 2
 
 @dataclass(frozen=True)
 class CacheShape:
-    """`layers` counts those that keep each kind of state: full, sliding, cross or recurrent."""
+    """`layers` counts those that keep each kind of state: full, sliding, chunked, cross or recurrent."""
 
     layers: Counter[str]
     attention: AttentionSizes | None = None
     latent_width: int = 0  # latent attention keeps one vector for a token
     window: int = 0
+    chunk: int = 0
     encoder_tokens: int = 0
     state_bytes: int = 0
 
     @classmethod
-    def of(cls, outline: Outline, where: str) -> "CacheShape":
+    def of(cls, outline: Outline, where: str) -> "CacheShape | None":
+        """None if its layers' heads differ in size."""
         architecture = outline.manifest.architecture
         if architecture.kind == "encoder":
             return cls(Counter())
@@ -51,16 +52,17 @@ class CacheShape:
         if architecture.kind == "encoder-decoder":
             layers["cross"] = architecture.layers
         if not (architecture.attention or states):
-            raise CheckpointError(f"{where}: its layers' heads differ in size, so its cache cannot be planned.")
+            return None
         rank = getattr(config, "kv_lora_rank", None)
         latent_width = rank + config.qk_rope_head_dim if rank else 0
-        window, heard = (getattr(config, name, None) or 0 for name in ("sliding_window", "max_source_positions"))
-        return cls(layers, architecture.attention, latent_width, window, heard, max(states, default=0))
+        lengths = ("sliding_window", "attention_chunk_size", "max_source_positions")
+        window, chunk, heard = (getattr(config, name, None) or 0 for name in lengths)
+        return cls(layers, architecture.attention, latent_width, window, chunk, heard, max(states, default=0))
 
     def why_no_int8(self, device: str) -> str | None:
         causes = {
             "the model has no attention cache": not self.layers.keys() & {"full", "sliding"},
-            "latent and cross attention have none": self.latent_width or self.layers["cross"],
+            "its kind of attention has none": self.latent_width or self.layers["cross"] or self.layers["chunked"],
             "Ascend's needs a checkpoint from `quantize --kv-cache-scales`": device == "ascend",
             "a CPU's needs heads of a multiple of 32": device == "cpu"
             and self.attention
@@ -81,10 +83,12 @@ class CacheShape:
         block_tokens, token_bytes = device.block_tokens, self._token_bytes(is_int8)
         if self.state_bytes and token_bytes:  # a block grows until a recurrent state fits in it
             block_tokens *= math.ceil(self.state_bytes / (block_tokens * token_bytes))
-        in_window = min(context, self.window - 1 + device.steps_in_flight * STEP_TOKENS)
+        in_flight = device.steps_in_flight * STEP_TOKENS
+        in_window, in_chunk = (min(context, kept + in_flight) for kept in (self.window - 1, self.chunk))
         blocks = {
             "full": math.ceil(context / block_tokens),
             "sliding": math.ceil(in_window / block_tokens) + 1,  # a window may begin within a block
+            "chunked": math.ceil(in_chunk / block_tokens),
             "cross": math.ceil(self.encoder_tokens / block_tokens),
             "recurrent": _STATE_COPIES,
         }
@@ -100,7 +104,8 @@ def _attention_kinds(architecture: Architecture, config: Any, is_recurrent: bool
     listed = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
     own_layers = architecture.layers - (getattr(config, "num_kv_shared_layers", None) or 0)
     kinds = (listed or [usual] * own_layers)[:own_layers]
-    return ["sliding" if "sliding" in kind else "full" for kind in kinds if kind not in _WITHOUT_ATTENTION]
+    names = (kind.removesuffix("_attention") for kind in kinds if kind not in _WITHOUT_ATTENTION)
+    return [name if name in ("sliding", "chunked") else "full" for name in names]
 
 
 def _recurrent_states(architecture: Architecture, config: Any) -> list[int]:

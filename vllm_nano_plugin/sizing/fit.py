@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..checkpoint.format.schema import QUANT_METHOD
+from ..checkpoint.model.model_class import PRETRAINING_CLASSES
 from ..errors import OptionError
 from .cache import DEVICES, STEP_TOKENS, CacheShape
 from .weights import Outline
@@ -47,13 +48,15 @@ def plan_fit(
     context: int | None,
     streams: int,
     memory: int | None,
-) -> Fit:
-    """`model` is how `vllm serve` names it, and `weight_bytes` are in float and in int8."""
+) -> Fit | None:
+    """`model` is how `vllm serve` names it, and `weight_bytes` are in float and in int8. None if there is no plan."""
     positions = outline.manifest.architecture.positions
     if context and positions and context > positions:
         raise OptionError(f"--context: {model[0]} takes at most {positions} tokens. Ask for no more.")
     context = context or min(USUAL_CONTEXT, positions or USUAL_CONTEXT)
     shape = CacheShape.of(outline, model[0])
+    if shape is None:
+        return None
     reserve = max(_LEAST_RESERVE, int(_RESERVED_SHARE * memory)) if memory else None
 
     def pool(count: int, cache: str) -> int:
@@ -71,6 +74,8 @@ def plan_fit(
     served = [streams if setup.streams_that_fit is None else min(streams, setup.streams_that_fit) for setup in ours]
     count, cache = max(served), ours[served.index(max(served))].cache  # the float cache, unless int8 serves more
     flags = _serving_flags(shape, device, context, count, pool(count, cache), cache)
+    if str((outline.config.get("architectures") or [""])[0]).endswith(PRETRAINING_CLASSES):
+        flags += ["--convert", "embed"]
     command = shlex.join(["vllm", "serve", *model, *flags]) if count else None
     fits = count == streams if memory else None
     return Fit(device, context, streams, memory, reserve, [set_up("float", "float"), *ours], why_no_int8, fits, command)
@@ -84,7 +89,7 @@ def _serving_flags(shape: CacheShape, device: str, context: int, streams: int, p
         flags |= {"max-model-len": context, "max-num-seqs": streams, "kv-cache-memory-bytes": pool}
     if cache == "int8":
         flags["kv-cache-dtype"] = "int8_per_token_head"
-    if shape.layers["sliding"] or shape.layers["cross"]:  # a window's blocks depend on it, and a clip must fit it
+    if shape.layers.keys() & {"sliding", "chunked", "cross"}:  # a window's blocks depend on it, and a clip must fit it
         flags["max-num-batched-tokens"] = max(STEP_TOKENS, streams)
     if shape.layers["recurrent"]:
         flags["mamba-ssm-cache-dtype"] = "float32"

@@ -86,6 +86,8 @@ def size_weights(outline: Outline) -> WeightSizes:
 
 
 def _is_loaded(architecture: Architecture, name: str) -> bool:
-    """A model's own draft head is loaded only for drafting, and old files have masks that nothing reads."""
+    """A draft head is loaded only for drafting, a voice not at all, and old files have masks that nothing reads."""
+    if not name.startswith(architecture.text_writer):
+        return False
     is_known = architecture.describes(name) or architecture.carrier_of(name) is not None
     return is_known and name not in architecture.buffers and not architecture.is_in_draft_head(name)

@@ -93,6 +93,7 @@ class Architecture:
     # The linears of its towers. Each is among the matrices, and no longer carried, once the files show it.
     tower_matrices: dict[str, Matrix] = field(default_factory=dict, compare=False)
     base_prefix: str = field(default="model", compare=False)  # what a model with a head calls the rest of itself
+    text_writer: str = field(default="", compare=False)  # the part that writes text, of a model that also speaks
     ties_lm_head: bool = field(default=False, compare=False)  # as the config says; `Manifest.tied` decides
     can_untie: bool = field(default=True, compare=False)  # vLLM builds no head for families that always tie
     buffers: frozenset[str] = field(default=frozenset(), compare=False)  # other tensors that are not weights

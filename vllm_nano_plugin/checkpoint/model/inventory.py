@@ -108,6 +108,7 @@ def _describe(model: Any) -> Architecture:
         experts=experts,
         carried=carried,
         tower_matrices={name: matrix for name, matrix in tower_linears if name not in unusual},
+        text_writer=names[writer],
         base_prefix=model.base_model_prefix,
         ties_lm_head=any(getattr(part, "tie_word_embeddings", False) for part in (config, text_config)),
         can_untie=not getattr(type(text_config), "tie_word_embeddings", False),

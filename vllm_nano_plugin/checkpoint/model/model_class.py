@@ -17,6 +17,7 @@ _LIMITS = (
     (re.compile(r"(experts|labels)$"), 1 << 16),
     (re.compile(r"(^|_)(size|dim|heads?|embd|model)$"), MAX_DIMENSION),
 )
+PRETRAINING_CLASSES = ("ForMaskedLM", "ForPreTraining")  # the endings of their names
 _CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification")
 # These can name code on the hub, or a kernel that this device lacks.
 _RUNTIME_CHOICES = re.compile(r"(attn|experts)_implementation|^auto_map$")

@@ -39,7 +39,7 @@ class _Settings(BaseModel):
 class Adapter:
     def __init__(self, adapter: files.PathLike) -> None:
         """A folder or a hub name."""
-        folder = files.locate(adapter, patterns=[files.ADAPTER_CONFIG, *_WEIGHTS])
+        folder = files.locate(adapter, patterns=[*files.SETTINGS_FILES, *_WEIGHTS])
         weights = [folder / name for name in _WEIGHTS if (folder / name).is_file()]
         self.config_path = folder / files.ADAPTER_CONFIG
         if not (weights and self.config_path.is_file()):

@@ -38,6 +38,11 @@ def _automatic(preset: str, reason: str, **changes: Any) -> ChosenScheme:
     return ChosenScheme(preset, PRESETS[preset]._replace(**changes), f"activations are {preset}, since {reason}")
 
 
+def _unrounded(model: ModelTraits, reason: str) -> ChosenScheme:
+    rule = InputRule("weight_only", rotated=model.kind != "decoder" and model.is_float)  # as `quantize` stores it
+    return _automatic("weight_only", reason, after_norm=rule, other=rule)
+
+
 class DeviceRules:
     """Of a device that has only the portable kernel."""
 
@@ -63,9 +68,7 @@ class DeviceRules:
 
     def default_scheme(self, model: ModelTraits) -> ChosenScheme:
         """It never uses stored scales: one scale cannot suit both a sink and the other tokens."""
-        rule = InputRule("weight_only", rotated=model.kind != "decoder" and model.is_float)  # as `quantize` stores one
-        reason = "no other mode has been timed on this kind of device"
-        return _automatic("weight_only", reason, after_norm=rule, other=rule)
+        return _unrounded(model, "no other mode has been timed on this kind of device")
 
     def for_experts(self, rule: InputRule) -> InputRule:
         """Given the rule of a dense layer in their place."""
@@ -123,6 +126,8 @@ class AscendRules(DeviceRules):
     def default_scheme(self, model: ModelTraits) -> ChosenScheme:
         if self._chip == "310P":
             return _automatic("weight_only", "per-token scales are missing or inaccurate on the 310P")
+        if model.kind != "decoder":
+            return _unrounded(model, "one scale a token would move some of an encoder's results too far")
         if model.is_smoothed and not model.has_rotated_rows:
             reason = "the checkpoint is prepared for the vendor's fused norm"
             return _automatic("fused_sinks", reason, keeps_int4=self.has_int4)

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from copy import copy
 from typing import Any
 
+from ...checkpoint.model.model_class import PRETRAINING_CLASSES
 from .. import roles
-
-_PRETRAINING = ("ForMaskedLM", "ForPreTraining")
 
 
 def choosing_encoder_classes(create: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,7 +23,7 @@ def choosing_encoder_classes(create: Callable[..., Any]) -> Callable[..., Any]:
 
 def _needs_bare_class(model_config: Any, convert: str) -> bool:
     """vLLM takes a class that it does not know for a decoder, and it does not convert one that it knows."""
-    is_for_pretraining = any(name.endswith(_PRETRAINING) for name in model_config.architectures)
+    is_for_pretraining = any(name.endswith(PRETRAINING_CLASSES) for name in model_config.architectures)
     if not (is_for_pretraining and roles.bare_class(model_config)):
         return False
     return convert == "embed" or model_config.attn_type != "encoder_only"

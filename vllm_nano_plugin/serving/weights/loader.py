@@ -45,6 +45,7 @@ class WeightLoader:
         # A float LM head is rounded for it. A folder's is read ahead, since its table comes first.
         checkpoint = None if self.plan.stored.modules else self.plan.checkpoint
         self.final_norm = read_final_norm(checkpoint.manifest, checkpoint.tensors) if checkpoint else {}
+        self.rotates_on_load = not self.plan.stored.modules and placement.scheme.other.rotated
         self.has_changed = False  # since the engine last asked
         self.row_widths: dict[str, bytes] = {}  # of each module with narrow rows, which a reload must match
         self._model, self._load = model, model.load_weights

@@ -45,7 +45,7 @@ def reloading_from(path: str | None, target: Any, draft_head: Any, vllm_config: 
 
 def _fitting_checkpoint(loader: WeightLoader, folder: Path) -> Checkpoint:
     new, plan = Checkpoint(folder), loader.plan
-    if difference := _difference(plan, new):
+    if difference := _difference(plan, new, loader.rotates_on_load):
         raise _misfit(folder, difference)
     if not new.manifest.modules:
         require_plain_rows(plan.served, str(folder), is_smoothed=new.manifest.info.smoothed)
@@ -68,7 +68,7 @@ def _take_the_same_room(old_widths: bytes, new_widths: bytes) -> bool:
     return old_widths == new_widths if is_sharded else sorted(old_widths) == sorted(new_widths)
 
 
-def _difference(plan: Plan, new: Checkpoint) -> str | None:
+def _difference(plan: Plan, new: Checkpoint, takes_rotated_rows: bool) -> str | None:
     served, manifest = plan.served.without_draft_head(), new.manifest.without_draft_head()  # any draft is safe
     if plan.checkpoint:
         old_settings, new_settings = _settings(plan.checkpoint), _settings(new)
@@ -85,9 +85,12 @@ def _difference(plan: Plan, new: Checkpoint) -> str | None:
     old_specs, new_specs = served.untied().modules, manifest.untied().modules
     for name in served.architecture.matrices | manifest.architecture.matrices:
         ours, theirs = old_specs.get(name), new_specs.get(name)
-        if (ours and (ours.kind, ours.static, ours.rotation)) != (
-            theirs and (theirs.kind, theirs.static, theirs.rotation)
-        ):
+        if ours and theirs:
+            has_rotation = ours.rotation == theirs.rotation or takes_rotated_rows
+            is_alike = has_rotation and (ours.kind, ours.static) == (theirs.kind, theirs.static)
+        else:
+            is_alike = ours is theirs
+        if not is_alike:
             return f"how {name} is quantized"
     return None
 
