@@ -48,8 +48,8 @@ def test_smoothing_keeps_the_function_and_the_shared_tensors(family, activations
     changed = {name for name, tensor in plain.tensors.items() if not torch.equal(tensor, smooth.tensors[name])}
     assert all(".layers." in name for name in changed)
     assert {f"model.layers.0.{name}" for name in ("self_attn.o_proj.q", "input_layernorm.weight")} <= changed
-    assert plain.config["quantization_config"] == {"quant_method": "nano_int8", "format_version": 6}
-    assert smooth.config["quantization_config"] == {"quant_method": "nano_int8", "format_version": 6, "smoothed": True}
+    assert plain.config["quantization_config"] == {"quant_method": "nano_int8", "format_version": 7}
+    assert smooth.config["quantization_config"] == {"quant_method": "nano_int8", "format_version": 7, "smoothed": True}
     with_scales = [name for name, spec in smooth.config["nanollm_modules"].items() if "input_scale" in spec]
     assert len(with_scales) == (10 if activations == "static" else 0)
 

@@ -37,7 +37,7 @@ def test_values_and_scales_survive_a_round_trip(format, static, tmp_path):
     assert convert_checkpoint(tmp_path / "exported", tmp_path / "back").float_modules == ["model.embed_tokens"]
     back = Folder.read(tmp_path / "back")
     del folder.config["nanollm_modules"]["model.embed_tokens"]
-    folder.config["quantization_config"]["format_version"] = 6
+    folder.config["quantization_config"]["format_version"] = 7
     assert all(back.config[key] == folder.config[key] for key in ("nanollm_modules", "quantization_config"))
     assert all(torch.equal(back.tensors[name], t) for name, t in folder.tensors.items() if "embed_tokens" not in name)
     assert not (tmp_path / "back/quant_model_description.json").exists()
@@ -88,7 +88,7 @@ def foreign(weights=None, packed=False):
 @pytest.mark.parametrize("packed", [False, True])
 def test_float32_scales_of_another_tool_are_kept_as_they_are(packed, tmp_path):
     folder, model = foreign(packed=packed)
-    assert convert_checkpoint(folder.save(tmp_path / "theirs"), tmp_path / "nano").format_version == 6
+    assert convert_checkpoint(folder.save(tmp_path / "theirs"), tmp_path / "nano").format_version == 7
     name = "model.layers.0.mlp.up_proj"
     assert torch.equal(
         Folder.read(tmp_path / "nano").tensors[f"{name}.scale"], folder.tensors[f"{name}.weight_scale"][:, 0]
@@ -100,11 +100,11 @@ def test_float32_scales_of_another_tool_are_kept_as_they_are(packed, tmp_path):
 @pytest.mark.parametrize(
     "weights", [{"num_bits": 4}, {"strategy": "group"}, {"symmetric": False}, {"type": "float", "num_bits": 4}]
 )
-def test_other_schemes_are_refused_and_convert_is_not_suggested(weights, tmp_path):
+def test_other_schemes_are_refused_and_sent_to_the_float_model(weights, tmp_path):
     source = foreign(weights)[0].save(tmp_path / "theirs")
     with pytest.raises(CheckpointError, match="|".join(weights)):
         convert_checkpoint(source, tmp_path / "nano")
-    with pytest.raises(CheckpointError, match=r"\)\. Start from the float model"):
+    with pytest.raises(CheckpointError, match=r"not int8 rows.*\. Start from the float model"):
         quantize_checkpoint(source, tmp_path / "nano")
 
 

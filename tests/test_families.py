@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import vllm_nano_plugin as nano
-from vllm_nano_plugin import CheckpointError, inspect_checkpoint, load_model, policies, quantize_checkpoint
+from vllm_nano_plugin import CheckpointError, load_model, policies, quantize_checkpoint
 from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
 from vllm_nano_plugin.corpus.samples import TextFile
 from vllm_nano_plugin.evaluate.job import Inputs, evaluate_checkpoint
@@ -19,6 +19,7 @@ from vllm_nano_plugin.quantize.calibration.layerwise import LayerwiseModel
 from vllm_nano_plugin.quantize.calibration.observe import observe_layer
 
 from .support.drafts import write_prompts
+from .support.folders import counted_bits
 from .support.models import EVERY_KIND, IDS, Folder, encode, logprobs, mean_kl, tiny_model, with_tokenizer
 from .support.tiny import GRID, resaved, saved_type, tiny_of_type
 
@@ -150,9 +151,9 @@ def test_calibrating_smoothing_fitting_and_judging(family, tmp_path):
 
     text = tmp_path / "text.txt"
     text.write_text("".join(map(chr, random.Random(0).choices(range(33, 127), k=700))))
-    bits = inspect_checkpoint(tmp_path / "smooth").bits_per_weight - 0.5
+    bits = counted_bits(tmp_path / "smooth") - 0.5
     fitted = quantize_checkpoint(source, tmp_path / "nano", calibration=text, bits=bits).output
-    assert fitted.bits_per_weight == pytest.approx(bits, rel=0.01) and fitted.origin.held_out.kl < 0.02
+    assert counted_bits(tmp_path / "nano") == pytest.approx(bits, rel=0.01) and fitted.origin.held_out.kl < 0.02
     judged = evaluate_checkpoint(source, tmp_path / "nano", Inputs(TextFile(text))).as_json()
     assert judged["kl_mean"] < 0.02 and len(judged["layer_errors"]) == 2
 

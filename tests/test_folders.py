@@ -122,7 +122,6 @@ def test_the_same_model_is_read(make, tmp_path):
         (shards_without_index, f"shards.*but no {INDEX}"),
         (adapter_beside_weights, "PEFT adapter.*--adapter"),
         (adapter_alone, "PEFT adapter.*--adapter"),
-        (pickle_only, "Only safetensors.*save_pretrained"),
         (variant_only, "only model.fp16.safetensors.*rename"),
         (redirected_weights, "transformers_weights.*ema.safetensors"),
         (redirected_config, "configuration_files.*config.4.0.0.json"),
@@ -136,6 +135,12 @@ def test_an_unclear_folder_is_refused_with_its_cause(make, message, where, tmp_p
     with pytest.raises(CheckpointError, match=message) as refusal:
         quantize_checkpoint(tmp_path / "float" if where == "folder" else "acme/model", tmp_path / "nano")
     assert "download" not in str(refusal.value).rpartition("/")[2].lower()
+
+
+def test_a_hub_model_that_has_only_a_pickle_is_read(hub, tmp_path):
+    pickle_only(tmp_path / "float")
+    hub.publish("acme/old", tmp_path / "float")
+    assert torch.equal(logprobs(load_model("acme/old")), logprobs(tiny_model()))
 
 
 @pytest.mark.parametrize("files", [["overlay.zip"], ["spec.json", "quantized_modules.pt"]])

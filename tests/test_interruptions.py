@@ -80,7 +80,7 @@ def test_a_command_survives_kills_and_a_full_disk(name, tmp_path):
 
     shutil.rmtree(out)
     shutil.copytree(tmp_path / "float", out)
-    assert run(line, tmp_path, file_limit=1500) == 1 and contents(out) == earlier
+    assert run(line, tmp_path, file_limit=1500) == 2 and contents(out) == earlier
     codes = []
     for kill_at in [1, *random.Random(0).sample(range(2, 24), 7)]:
         codes.append(run(line, tmp_path, kill_at))

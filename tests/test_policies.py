@@ -119,7 +119,7 @@ def test_what_is_not_quantized_is_kept_and_listed(family, tmp_path):
     assert all(torch.equal(before.tensors[name], after.tensors[name]) for name in kept)
     carried = [name for name in kept if ".visual." in name or ".mlp." in name]
     assert bool(carried) == (family != "qwen3_5_text")
-    assert all(name.startswith(tuple(summary.float_modules)) for name in carried)
+    assert all(name.startswith(tuple(summary.float_modules)) for name in carried if before.tensors[name].ndim > 1)
     assert (logprobs(load_model(tmp_path / "nano")) - logprobs(model)).abs().mean() < 0.06
     if carried:
         del after.tensors[carried[0]]

@@ -26,7 +26,7 @@ def test_output_equals_an_independent_encoding(family, tied, tmp_path):
     quantize_checkpoint(source, tmp_path / "nano", max_shard_bytes=50_000)
     written, expected = Folder.read(tmp_path / "nano"), encode(model)
     assert len(list((tmp_path / "nano").glob("*.safetensors"))) > 2
-    expected.config["quantization_config"]["format_version"] = 6
+    expected.config["quantization_config"]["format_version"] = 7
     assert written.config == expected.config
     torch.testing.assert_close(written.tensors, expected.tensors, rtol=0, atol=0)
 
@@ -128,8 +128,8 @@ def test_two_runs_cannot_write_one_output(source, tmp_path):
 
 def test_an_unsupported_hub_model_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-    with pytest.raises(CheckpointError, match="model_type 't5' is not supported"):
-        quantize_checkpoint("google-t5/t5-small", tmp_path / "nano")
+    with pytest.raises(CheckpointError, match="model_type 'vit' is not supported"):
+        quantize_checkpoint("google/vit-base-patch16-224", tmp_path / "nano")
     assert [path.name for path in tmp_path.glob("hub/*/snapshots/*/*")] == ["config.json"]
 
 

@@ -21,7 +21,7 @@ from vllm_nano_plugin.reference.streamed import streamed_model
 from .engine import engine, score
 from .experts import as_fp8, round_experts
 from .families import engine_settings_for, float_share
-from .folders import contents
+from .folders import contents, counted_bits
 from .models import Folder, logprobs, mean_kl, round_rows, with_tokenizer
 from .tiny import tiny_of_type, with_loud_experts
 
@@ -163,7 +163,7 @@ class Sweep:
         summary = quantize_checkpoint(self.home / "16-bit", self.home / name, **options).output
         if name == "plain":
             int8_share = 1 - summary.kinds["float"].weights / summary.weights if "float" in summary.kinds else 1
-            self._fitted_bits = summary.bits_per_weight - 0.6 * int8_share
+            self._fitted_bits = counted_bits(self.home / name) - 0.6 * int8_share
             self.has_experts = "expert_linear" in summary.kinds
             self.report(experts=self.has_experts, is_measured=summary.origin.held_out is not None)
         self.expected[name] = _as_it_is_served(self.home / name)

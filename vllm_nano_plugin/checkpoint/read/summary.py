@@ -71,7 +71,7 @@ def inspect_checkpoint(model: PathLike, *, revision: str | None = None) -> Check
                 float_modules[split_module(module)[0]] = None
             elif carrier and carrier not in partly_int8:
                 float_modules[carrier] = None
-            elif value.ndim == 2 and value.is_floating_point():
+            elif (value.ndim == 2 or (carrier and value.ndim > 2)) and value.is_floating_point():
                 float_modules[module] = None
         modules[kind] += not name.endswith(".bias")
     record = read_record(checkpoint.folder)
