@@ -22,7 +22,13 @@ if [[ ! -f $constraints && $name == vllm-* ]]; then
     "$python" scripts/pin_release.py "${name#vllm-}" >"$constraints"
 fi
 pins=(--override "$constraints" --override constraints/no-gpu-kernels.txt)
-plugin=(--editable '.[test,lint]' --reinstall-package vllm-nano-plugin)
+# All environments share one library, which takes a minute to build. uv would rebuild a path that is not named in a file.
+echo "--editable .[test,lint]" >"$venv/plugin.txt"
+plugin=(--requirements "$venv/plugin.txt")
+library=vllm_nano_plugin/kernels/_native.abi3.so
+if [[ ! -f $library || $(find vllm_nano_plugin/kernels/csrc pyproject.toml -newer "$library") ]]; then
+    plugin+=(--reinstall-package vllm-nano-plugin)
+fi
 
 if [[ $name == ascend-* ]]; then
     cpu_torch=(--find-links "${PIP_FIND_LINKS:-https://download.pytorch.org/whl/cpu/torch/}")
