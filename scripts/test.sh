@@ -42,18 +42,17 @@ quick_second_lane() {
         -k "not every_kind_of_request and not distribution and not changing_batches and not TestGuards"
 }
 
-usual_environments() { echo vllm-0.32 "$(on_x86 ascend-0.35 ascend-0.23)"; }
+usual_environments() { echo vllm-0.32 "$(on_x86 ascend-0.35)"; }
 usual_first_lane() {
     suite "$newest" tests/engine
     is_x86 || return 0
     suite ascend-0.35 tests/ascend
-    cuda_suite "$newest"
 }
 usual_second_lane() {
     suite "$newest" tests --ignore tests/engine
     suite vllm-0.32 tests/engine
     is_x86 || return 0
-    suite ascend-0.23 tests/ascend
+    cuda_suite "$newest"
 }
 
 slow_environments() { echo vllm-0.32 vllm-0.23 "$(on_x86 ascend-0.35 ascend-0.30 ascend-0.23)"; }
@@ -62,13 +61,14 @@ slow_first_lane() {
     is_x86 || return 0
     suite ascend-0.35 tests/ascend -m slow
     suite ascend-0.30 tests/ascend "${everything[@]}"
-    suite ascend-0.23 tests/ascend -m slow
     cuda_suite ascend-0.23 # these have vLLM's CUDA wheel
     cuda_suite ascend-0.30
 }
 slow_second_lane() {
     suite vllm-0.32 tests/engine -m slow
     suite vllm-0.23 tests/engine
+    is_x86 || return 0
+    suite ascend-0.23 tests/ascend "${everything[@]}"
 }
 
 # One after another, since each builds the native library in this checkout.
