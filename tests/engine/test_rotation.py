@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from vllm_nano_plugin import load_model, quantize_checkpoint
+from vllm_nano_plugin.serving.compat import vllm_is
 
 from ..support.drafts import acceptance, drafting, one_layer_model, oracle_head
 from ..support.engine import engine, generate, score, score_prefixes, served_logprobs
@@ -43,6 +44,8 @@ def test_stored_rows_match_transformers_and_rounding_on_load(family, kernel, tmp
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt_oss"])
 def test_by_default_a_float_model_is_served_as_its_rotated_checkpoint(family, tmp_path, nano_log):
+    if family == "gpt_oss" and vllm_is("<0.24"):
+        pytest.skip("vLLM 0.23 cannot run this model in float on a CPU either")
     _, source = (saved_mixture if family == "gpt_oss" else saved_type)(family, tmp_path / "float")
     nano = rotated(source, tmp_path / "nano")
     on_load = served_logprobs(source, quantization="nano_int8")

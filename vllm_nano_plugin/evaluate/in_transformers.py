@@ -76,7 +76,9 @@ class TransformersScorer:
 
     @torch.no_grad()
     def classify(self, rows: Sequence[list[int]]) -> torch.Tensor:
-        return torch.cat([self.network(input_ids=self._batch(row)).logits for row in rows]).cpu()
+        logits = torch.cat([self.network(input_ids=self._batch(row)).logits for row in rows]).cpu()
+        activated = {"regression": logits, "multi_label_classification": logits.sigmoid()}
+        return activated.get(self.network.config.problem_type, logits.softmax(-1))
 
     @torch.no_grad()
     def rerank(self, query: str, documents: Sequence[str]) -> torch.Tensor:

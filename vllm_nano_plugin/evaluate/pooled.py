@@ -82,13 +82,18 @@ class LabelJudge(_PooledJudge):
 
     def compare(self, exact: Scorer, judged: Scorer) -> Findings:
         pairs = [(exact.classify(rows), judged.classify(rows)) for rows in self._track(self._row_batches)]
-        p, q = (torch.cat(side).double().softmax(-1) for side in zip(*pairs, strict=True))
+        p, q = (self._as_shares(torch.cat(side).double()) for side in zip(*pairs, strict=True))
         q = q.clamp_min(torch.finfo(torch.float32).tiny)
         kl, top1 = _mean_of((p.xlogy(p) - p.xlogy(q)).sum(-1)), _mean_of(p.argmax(-1) == q.argmax(-1))
         rows = [("Texts", f"{len(p):,}"), ("KL, mean", f"{kl.value:.5f} +/- {kl.error:.5f} nats")]
         rows.append(("Same label", f"{top1.value:.2%} +/- {top1.error:.2%}"))
         details = {"texts": len(p), "kl_mean": kl.value, "top1_agreement": top1.value}
         return Findings({"max_kl": kl, "min_top1": top1}, rows, details)
+
+    def _as_shares(self, values: torch.Tensor) -> torch.Tensor:
+        """They add up to 1, as those of a regression or of several labels for a text do not."""
+        is_regression = self._material.reference.config.get("problem_type") == "regression"
+        return values.softmax(-1) if is_regression else values / values.sum(-1, keepdim=True)
 
 
 class RankJudge(_PooledJudge):

@@ -33,7 +33,7 @@ class Scorer(Protocol):
     def embed(self, rows: Sequence[list[int]]) -> torch.Tensor: ...
 
     def classify(self, rows: Sequence[list[int]]) -> torch.Tensor:
-        """The logit of each label, since the activation after it depends on the model and the runtime."""
+        """Each label's value after vLLM's activation. Turning that off would also change BERT's pooler on 0.23."""
 
     def rerank(self, query: str, documents: Sequence[str]) -> torch.Tensor: ...
 

@@ -191,10 +191,10 @@ class ServerScorer:
         return self._column("/v1/embeddings", "embedding", len(rows), input=rows)
 
     def classify(self, rows: Sequence[list[int]]) -> torch.Tensor:
-        return self._column("/classify", "probs", len(rows), input=rows, use_activation=False)
+        return self._column("/classify", "probs", len(rows), input=rows)
 
     def rerank(self, query: str, documents: Sequence[str]) -> torch.Tensor:
-        return self._column("/score", "score", len(documents), text_1=query, text_2=documents, use_activation=False)
+        return self._column("/score", "score", len(documents), text_1=query, text_2=documents)
 
     def transcribe(self, clip: np.ndarray, language: str) -> str:
         import soundfile

@@ -36,7 +36,6 @@ class Scheme(NamedTuple):
     other: InputRule  # the other linears
     lm_head: InputRule
     qkv: InputRule | None = None  # if not as `after_norm`
-    widening: InputRule | None = None  # a linear with more outputs than inputs, whatever its name
     experts: InputRule | None = None  # if not as `other`
     uses_stored_scales: bool = False  # a layer that has a calibrated scale is static
     keeps_int4: bool = False  # a layer that has rows of four bits or fewer is weight-only, as int4 matmuls are

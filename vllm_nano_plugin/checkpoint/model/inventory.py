@@ -84,7 +84,9 @@ def _describe(model: Any) -> Architecture:
         elif matrix and _is_within(name, names[decoder]):
             matrices[name] = matrix
     if names[embedding] not in matrices:
-        raise CheckpointError(f": its embedding, a {type(embedding).__name__}, is not a table. Serve it in float.")
+        raise CheckpointError(
+            ": its embedding is shared with another part, or is more than a table. Serve it in float."
+        )
 
     unusual = rearranged | {name.removesuffix(".weight") for name in shared}
     tower_linears = _tower_linears(model, towers if kind != "encoder" else [], text_config)

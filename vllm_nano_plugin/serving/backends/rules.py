@@ -89,10 +89,8 @@ class CpuRules(DeviceRules):
             return _automatic("outliers", "the rows are stored plain, and rotating would round them again")
         both = InputRule("outliers", rotated=True)  # for a head, half the work of an unrounded one
         if model.kind != "decoder":
-            # A widening linear reads a norm's output. In a transcript, one changed token can change all that follow.
-            other = InputRule("sinks", rotated=True) if model.kind == "encoder" else both
             reason = "an encoder's norms give every token a few large values. Its linears are rotated too"
-            return _automatic("outliers", reason, after_norm=both, widening=both, other=other)
+            return _automatic("outliers", reason, after_norm=both, other=both)
         return _automatic("rotated_sinks", "that is as accurate as weight-only, and the fastest", lm_head=both)
 
 

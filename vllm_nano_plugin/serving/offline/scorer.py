@@ -64,11 +64,11 @@ class EngineScorer:
         return torch.tensor([output.outputs.embedding for output in self._llm.embed(_prompts(rows), use_tqdm=False)])
 
     def classify(self, rows: Sequence[list[int]]) -> torch.Tensor:
-        outputs = self._llm.classify(_prompts(rows), pooling_params=_raw_scores(), use_tqdm=False)
+        outputs = self._llm.classify(_prompts(rows), use_tqdm=False)
         return torch.tensor([output.outputs.probs for output in outputs])
 
     def rerank(self, query: str, documents: Sequence[str]) -> torch.Tensor:
-        outputs = self._llm.score(query, list(documents), pooling_params=_raw_scores(), use_tqdm=False)
+        outputs = self._llm.score(query, list(documents), use_tqdm=False)
         return torch.tensor([output.outputs.score for output in outputs])
 
     def transcribe(self, clip: np.ndarray, language: str) -> str:
@@ -84,9 +84,3 @@ class EngineScorer:
 
 def _prompts(rows: Sequence[list[int]]) -> list[dict[str, list[int]]]:
     return [{"prompt_token_ids": row} for row in rows]
-
-
-def _raw_scores() -> Any:
-    from vllm import PoolingParams
-
-    return PoolingParams(use_activation=False)  # a sigmoid would make the highest scores equal

@@ -103,8 +103,6 @@ class Placement:
             return self.settings(UNROUNDED, specs)
         if static and self.scheme.uses_stored_scales:
             return self.settings(InputRule("static"), specs, static)
-        if self.scheme.widening and sum(spec.shape[0] / spec.shape[1] for spec in specs) > 1:
-            return self.settings(self.scheme.widening, specs)
         kind = name.rpartition(".")[2]
         if kind == "qkv_proj" and self.scheme.qkv:
             return self.settings(self.scheme.qkv, specs)
