@@ -1,4 +1,3 @@
-import re
 from collections import Counter
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -57,7 +56,9 @@ def inspect(
     if fit:
         _print_fit(fit)
     elif wants_fit:
-        print("Its cache cannot be planned, since its layers' heads differ in size. vLLM logs what fits as it starts.")
+        print(
+            "Its cache cannot be planned, since its config gives no one size of head. vLLM logs what fits as it starts."
+        )
 
 
 def _print_sizes(sizes: "WeightSizes") -> None:
@@ -130,6 +131,8 @@ def print_held_out(summary: "CheckpointSummary") -> None:
 
 
 def print_float_modules(summary: "CheckpointSummary") -> None:
-    counts = Counter(re.sub(r"\.\d+\.", ".*.", name) for name in summary.float_modules)
+    from ..checkpoint.model.architecture import without_numbers
+
+    counts = Counter(map(without_numbers, summary.float_modules))
     if counts:
         print("Left in float: " + ", ".join(name + f" ({n})" * ("*" in name) for name, n in counts.items()))

@@ -1,7 +1,6 @@
 """What a float model's weights take in an engine, before and after rounding."""
 
 import math
-import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from ..checkpoint.format.manifest import Manifest
 from ..checkpoint.format.policy import plan
 from ..checkpoint.io import files, hub
 from ..checkpoint.io.tensor_files import TensorFiles
-from ..checkpoint.model.architecture import Architecture
+from ..checkpoint.model.architecture import Architecture, without_numbers
 from ..checkpoint.model.inventory import why_float
 from ..checkpoint.read.config import read_config, read_manifest
 from ..checkpoint.read.reader import Checkpoint, give_canonical_names, headless_if_absent, locate_config
@@ -79,7 +78,7 @@ def size_weights(outline: Outline) -> WeightSizes:
             int8_bytes += values + _ROW_BYTES * architecture.matrices[module].rows
         else:
             int8_bytes += FLOAT_BYTES * values
-            kind = re.sub(r"\.\d+(?=\.)", ".*", name).removesuffix(".weight")
+            kind = without_numbers(name).removesuffix(".weight")
             kept.setdefault(why_float(name, shape), Counter())[kind] += FLOAT_BYTES * values
     groups = [FloatGroup(why, sizes.total(), [name for name, _ in sizes.most_common()]) for why, sizes in kept.items()]
     return WeightSizes(weights, FLOAT_BYTES * weights, int8_bytes, sorted(groups, key=lambda group: -group.bytes))

@@ -67,6 +67,11 @@ def layer_holding(name: str) -> str | None:
     return found[0] if found else None
 
 
+def without_numbers(name: str) -> str:
+    """With * for each number, so that the modules of all layers are listed once."""
+    return re.sub(r"\.\d+(?=\.|$)", ".*", name)
+
+
 class AttentionSizes(NamedTuple):
     heads: int
     kv_heads: int

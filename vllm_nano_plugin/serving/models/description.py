@@ -1,6 +1,5 @@
 """What the log and the metrics say of a model that has been built."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 from itertools import chain
@@ -10,6 +9,7 @@ import torch
 from rich.filesize import decimal
 
 from ...checkpoint.format.schema import PACKED_BITS
+from ...checkpoint.model.architecture import without_numbers
 from .. import compat
 from ..fusion import describe_fusion
 from ..layers.linear import NanoLinearMethod
@@ -21,19 +21,15 @@ _WIDENED = (
 )
 
 
-def _int8_layers(placement: Placement) -> set[Any]:
-    return {match.layer for match in placement.matches} | set(placement.expert_layers.values())
-
-
 def count_int8_weights(placement: Placement) -> int:
     """This rank's, before kernels repack them."""
-    tensors = (tensor for layer in _int8_layers(placement) for tensor in layer.parameters(recurse=False))
+    tensors = (tensor for layer in placement.int8_layers() for tensor in layer.parameters(recurse=False))
     return sum(tensor.numel() for tensor in tensors if tensor.dtype == torch.int8)
 
 
 def log_saving(placement: Placement, weights: int, dtype: torch.dtype) -> None:
     """After kernels have repacked that many `weights`."""
-    owned = (chain(layer._parameters.items(), layer._buffers.items()) for layer in _int8_layers(placement))
+    owned = (chain(layer._parameters.items(), layer._buffers.items()) for layer in placement.int8_layers())
     held = sum(tensor.nbytes for name, tensor in chain(*owned) if tensor is not None and "bias" not in name)
     unrounded = weights * dtype.itemsize
     sizes = map(decimal, (max(0, unrounded - held), held, unrounded))
@@ -42,7 +38,7 @@ def log_saving(placement: Placement, weights: int, dtype: torch.dtype) -> None:
 
 
 def name_kernels(placement: Placement) -> str:
-    methods = (layer.quant_method for layer in _int8_layers(placement))
+    methods = (layer.quant_method for layer in placement.int8_layers())
     return ",".join(sorted({method.kernel.name for method in methods if hasattr(method, "kernel")}))
 
 
@@ -75,4 +71,4 @@ def log_choices(model: Any, placement: Placement) -> None:
 
 
 def _kinds(modules: Iterable[str]) -> str:
-    return ", ".join(sorted({re.sub(r"\.\d+(?=\.|$)", ".*", name) for name in modules}))
+    return ", ".join(sorted(set(map(without_numbers, modules))))

@@ -108,6 +108,9 @@ class Placement:
             return self.settings(self.scheme.qkv, specs)
         return self.settings(self.scheme.after_norm if kind in _AFTER_NORM else self.scheme.other, specs)
 
+    def int8_layers(self) -> set[Any]:
+        return {match.layer for match in self.matches} | set(self.expert_layers.values())
+
     def rotated_modules(self) -> set[str]:
         """Those whose layers take rotated rows, however they are stored."""
         rotating = (match for match in self.matches if match.layer.quant_method.kernel.config.rotated)

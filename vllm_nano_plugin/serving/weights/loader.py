@@ -51,7 +51,7 @@ class WeightLoader:
         self._model, self._load = model, model.load_weights
         self._placement, self._reads_lm_head = placement, reads_lm_head
         self._is_bare_encoder = roles.is_bare_encoder(vllm_config.model_config, self.plan.served.architecture.kind)
-        self._int8_layers = [*(match.layer for match in placement.matches), *placement.expert_layers.values()]
+        self._int8_layers = placement.int8_layers()
 
     @cached_property
     def _updates(self) -> "_Updates":
