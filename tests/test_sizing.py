@@ -74,6 +74,9 @@ def test_the_command_serves_as_many_streams_as_fit(mixture, streams, spare, devi
     assert ("--kv-cache-dtype" in flags) == (served > fit.setups[1].streams_that_fit)
 
 
-def test_a_model_whose_cache_has_no_plan_still_shows_its_weights(tmp_path):
-    _, folder = saved_type("gemma4_text", tmp_path / "float", global_head_dim=128)
-    assert inspect(folder, "--json")["int8_bytes"] > 0 and "Weights:" in inspect(folder)
+def test_each_kind_of_layer_has_its_own_size_of_head(tmp_path):
+    kinds = {"layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 128}
+    _, folder = saved_type("gemma4_text", tmp_path / "float", **kinds)
+    setups = inspect(folder, "--context", 256, "--device", "cuda", "--json")["fit"]["setups"]
+    # A block holds 16 tokens with one head of 128, or 32 with one of 64. A window takes one more, and one is spare.
+    assert setups[0]["cache_bytes"] == 16 * 128 * 2 * 2 * (256 // 16 + 256 // 32 + 2)

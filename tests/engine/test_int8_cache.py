@@ -52,6 +52,14 @@ def test_a_hybrid_gives_its_float_caches_answers(tmp_path):
     assert 1e-6 < mean_kl(served_logprobs(source, **settings), served_logprobs(source, **INT8 | settings)) < MAX_KL
 
 
+@pytest.mark.skipif(vllm_is("<0.25"), reason="this vLLM cannot pad a block")
+def test_blocks_that_are_padded_to_those_of_wider_heads_change_no_bit(tmp_path):
+    source = saved_type("gemma4_text", tmp_path / "float", global_head_dim=128, sliding_window=8)[1]
+    settings = INT8 | {"quantization": "nano_int8"}
+    unpadded = served_logprobs(source, **settings, disable_hybrid_kv_cache_manager=True)
+    assert torch.equal(served_logprobs(source, **settings), unpadded)
+
+
 def with_key_bias():
     """As in Qwen2: a large one, in the pair that turns most slowly."""
     model = tiny_model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e7})

@@ -21,6 +21,7 @@ MODELS = {
     "llama": {},
     "qwen3_moe": {},
     "gemma3_text": SLIDING,
+    "gemma4_text": SLIDING | {"global_head_dim": 128},
     "mistral": {"sliding_window": 512},
     "qwen3_5_text": HYBRID,
 }
@@ -37,6 +38,8 @@ def planned(*arguments):
     [case if case == ("gemma3_text", "int8") else pytest.param(*case, marks=pytest.mark.slow) for case in CASES],
 )
 def test_weights_and_cache_are_as_planned(family, cache, tmp_path):
+    if (family, cache) == ("gemma4_text", "int8") and vllm_is("<0.25"):
+        pytest.skip("this vLLM cannot pad a block")
     _, folder = saved_type(family, tmp_path / "float", **LONG | MODELS[family])
     wish = folder, "--context", CONTEXT, "--streams", STREAMS, "--device", "cpu"
     (setup,) = (each for each in planned(*wish)["setups"] if (each["weights"], each["cache"]) == ("int8", cache))

@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from . import native
+from .cache_layout import int8_head_bytes
 from .recording import RECORDER
-
-TILE_WIDTH, LARGEST_HEAD = 32, 512  # a block's tokens and a head's columns are multiples of the first
-STEP_BYTES = 8  # for each token and head: the steps of its key and its value
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -52,7 +50,7 @@ class _AttentionJob(ctypes.Structure):
 class Cache(NamedTuple):
     """One layer's."""
 
-    pages: torch.Tensor  # int8 [blocks, heads, tokens of a block, 2 * head size + STEP_BYTES]
+    pages: torch.Tensor  # int8 [blocks, heads, tokens of a block, int8_head_bytes]
     key_mean: torch.Tensor  # float32 [heads, head size], which is taken out of the keys
     balance: torch.Tensor  # the same. It divides the keys and multiplies the queries
     isa: int
@@ -83,7 +81,7 @@ def _cache(cache: Cache) -> _Cache:
     pages, (heads, head_size) = cache.pages, cache.key_mean.shape
     blocks, _, block_tokens, token_bytes = pages.shape
     _require(pages.is_cpu and pages.itemsize == 1 and pages.stride()[2:] == (token_bytes, 1))
-    _require((pages.shape[1], token_bytes) == (heads, 2 * head_size + STEP_BYTES))
+    _require((pages.shape[1], token_bytes) == (heads, int8_head_bytes(head_size)))
     vectors = (_floats(vector, heads * head_size) for vector in (cache.key_mean, cache.balance))
     sizes = blocks, pages.stride(0), heads, pages.stride(1), block_tokens, head_size
     return _Cache(pages.data_ptr(), *sizes, *vectors, cache.isa)

@@ -5,18 +5,20 @@ Layers that keep the same kind of state are put into groups of equal size, and e
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..checkpoint.format.manifest import float_config
 from ..checkpoint.model.architecture import Architecture, AttentionSizes
+from ..checkpoint.model.inventory import attention_sizes
 from ..checkpoint.model.model_class import model_class_and_config
+from ..kernels.cache_layout import int8_head_bytes, takes_heads_of
 from .weights import FLOAT_BYTES, Outline
 
 STEP_TOKENS = 2048  # as --max-num-batched-tokens
 _STATE_BYTES = 4  # a recurrent state is kept in float32
 _STATE_COPIES = 3  # the running state, and two for prefix caching. Older releases keep only one of those
-_SCALE_BYTES = 8  # of the int8 cache, for each token and head
 _WITHOUT_ATTENTION = ("linear_attention", "mamba", "conv", "recurrent", "mlp", "moe")
 
 
@@ -33,7 +35,7 @@ class CacheShape:
     """`layers` counts those that keep each kind of state: full, sliding, chunked, cross or recurrent."""
 
     layers: Counter[str]
-    attention: AttentionSizes | None = None
+    attention: Mapping[str, AttentionSizes] = field(default_factory=dict)  # for each kind but the recurrent
     latent_width: int = 0  # latent attention keeps one vector for a token
     window: int = 0
     chunk: int = 0
@@ -42,70 +44,95 @@ class CacheShape:
 
     @classmethod
     def of(cls, outline: Outline, where: str) -> "CacheShape | None":
-        """None if its layers' heads differ in size."""
+        """None if its config does not give one size of head for each kind of attention."""
         architecture = outline.manifest.architecture
         if architecture.kind == "encoder":
             return cls(Counter())
         config = model_class_and_config(float_config(outline.config), where)[1].get_text_config()
         states = _recurrent_states(architecture, config)
-        layers = Counter(_attention_kinds(architecture, config, bool(states))) + Counter(recurrent=len(states))
+        attending = _attention_layers(architecture, config, bool(states))
         if architecture.kind == "encoder-decoder":
-            layers["cross"] = architecture.layers
-        if not (architecture.attention or states):
+            attending += [("cross", architecture.attention)] * architecture.layers
+        layers = Counter(kind for kind, _ in attending) + Counter(recurrent=len(states))
+        attention = {kind: sizes for kind, sizes in attending if sizes}
+        if not layers or set(attention.items()) != set(attending):
             return None
         rank = getattr(config, "kv_lora_rank", None)
         latent_width = rank + config.qk_rope_head_dim if rank else 0
         lengths = ("sliding_window", "attention_chunk_size", "max_source_positions")
         window, chunk, heard = (getattr(config, name, None) or 0 for name in lengths)
-        return cls(layers, architecture.attention, latent_width, window, chunk, heard, max(states, default=0))
+        return cls(layers, attention, latent_width, window, chunk, heard, max(states, default=0))
 
     def why_no_int8(self, device: str) -> str | None:
         causes = {
             "the model has no attention cache": not self.layers.keys() & {"full", "sliding"},
             "its kind of attention has none": self.latent_width or self.layers["cross"] or self.layers["chunked"],
             "Ascend's needs a checkpoint from `quantize --kv-cache-scales`": device == "ascend",
-            "a CPU's needs heads of a multiple of 32": device == "cpu"
-            and self.attention
-            and self.attention.head_dim % 32,
+            "a CPU's has no kernel for heads of its size": device == "cpu"
+            and not all(takes_heads_of(sizes.head_dim) for sizes in self.attention.values()),
         }
         return next((cause for cause, holds in causes.items() if holds), None)
 
-    def _token_bytes(self, is_int8: bool) -> int:
-        if self.latent_width or not self.attention:
+    def _token_bytes(self, sizes: AttentionSizes, is_int8: bool) -> int:
+        if self.latent_width:
             return FLOAT_BYTES * self.latent_width
-        _, heads, width = self.attention
-        return heads * (2 * width + _SCALE_BYTES if is_int8 else 2 * width * FLOAT_BYTES)
+        return sizes.kv_heads * (int8_head_bytes(sizes.head_dim) if is_int8 else 2 * sizes.head_dim * FLOAT_BYTES)
+
+    def _page(self, device: Device, is_int8: bool) -> tuple[int, dict[str, int]]:
+        """The bytes of one layer's block, which are the same for all, and the tokens that it holds for each kind."""
+        token_bytes = {kind: self._token_bytes(sizes, is_int8) for kind, sizes in self.attention.items()}
+        if not token_bytes:
+            return self.state_bytes, {}
+        widest, tokens = max(token_bytes.values()), device.block_tokens
+        tokens *= math.ceil(self.state_bytes / (tokens * widest)) or 1  # it grows until a recurrent state fits in it
+        # A narrower kind gets more tokens if that fills the block exactly, and padding if not.
+        held = {kind: tokens if widest % own else tokens * widest // own for kind, own in token_bytes.items()}
+        return tokens * widest, held
 
     def pool_bytes(self, context: int, streams: int, device: Device, is_int8: bool) -> int:
         """For `streams` requests that all reach `context` tokens, and the one block that vLLM keeps empty."""
         if not self.layers:
             return 0
-        block_tokens, token_bytes = device.block_tokens, self._token_bytes(is_int8)
-        if self.state_bytes and token_bytes:  # a block grows until a recurrent state fits in it
-            block_tokens *= math.ceil(self.state_bytes / (block_tokens * token_bytes))
+        page_bytes, block_tokens = self._page(device, is_int8)
         in_flight = device.steps_in_flight * STEP_TOKENS
-        in_window, in_chunk = (min(context, kept + in_flight) for kept in (self.window - 1, self.chunk))
-        blocks = {
-            "full": math.ceil(context / block_tokens),
-            "sliding": math.ceil(in_window / block_tokens) + 1,  # a window may begin within a block
-            "chunked": math.ceil(in_chunk / block_tokens),
-            "cross": math.ceil(self.encoder_tokens / block_tokens),
-            "recurrent": _STATE_COPIES,
+        kept_tokens = {
+            "full": context,
+            "sliding": min(context, self.window - 1 + in_flight),
+            "chunked": min(context, self.chunk + in_flight),
+            "cross": self.encoder_tokens,
         }
+        blocks = Counter({kind: math.ceil(kept_tokens[kind] / tokens) for kind, tokens in block_tokens.items()})
+        blocks.update(sliding=1, recurrent=_STATE_COPIES)  # a window may begin within a block
         fewest, most = min(self.layers.values()), max(self.layers.values())
         group = most if most < 1.5 * fewest else fewest
         request_blocks = sum(math.ceil(count / group) * blocks[kind] for kind, count in self.layers.items())
-        return (streams * request_blocks + 1) * group * max(block_tokens * token_bytes, self.state_bytes)
+        return (streams * request_blocks + 1) * group * page_bytes
 
 
-def _attention_kinds(architecture: Architecture, config: Any, is_recurrent: bool) -> list[str]:
+def _attention_layers(
+    architecture: Architecture, config: Any, is_recurrent: bool
+) -> list[tuple[str, AttentionSizes | None]]:
+    """The kind and the sizes of each layer that has a cache of its own."""
     has_window = getattr(config, "sliding_window", None) and getattr(config, "use_sliding_window", True)
     usual = "sliding" if has_window else "mamba" if is_recurrent and not architecture.attention else "full"
     listed = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
     own_layers = architecture.layers - (getattr(config, "num_kv_shared_layers", None) or 0)
-    kinds = (listed or [usual] * own_layers)[:own_layers]
-    names = (kind.removesuffix("_attention") for kind in kinds if kind not in _WITHOUT_ATTENTION)
-    return [name if name in ("sliding", "chunked") else "full" for name in names]
+    layers = []
+    for number, name in enumerate((listed or [usual] * own_layers)[:own_layers]):
+        if name not in _WITHOUT_ATTENTION:
+            kind = next((kind for kind in ("sliding", "chunked") if name.startswith(kind)), "full")
+            layers.append((kind, _layer_sizes(config, number, kind)))
+    return layers
+
+
+def _layer_sizes(config: Any, number: int, kind: str) -> AttentionSizes | None:
+    if getattr(config, "is_heterogeneous", False):
+        return attention_sizes(config.per_layer_config[number])
+    sizes = attention_sizes(config)
+    if sizes and kind == "full" and getattr(config, "global_head_dim", None):  # Gemma 4, as transformers 5.5 has it
+        own_heads = config.attention_k_eq_v and config.num_global_key_value_heads
+        return AttentionSizes(sizes.heads, own_heads or sizes.kv_heads, config.global_head_dim)
+    return sizes
 
 
 def _recurrent_states(architecture: Architecture, config: Any) -> list[int]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ..checkpoint.format.schema import QUANT_METHOD
 from ..checkpoint.model.model_class import PRETRAINING_CLASSES
 from ..errors import OptionError
+from ..kernels.cache_layout import INT8_CACHE
 from .cache import DEVICES, STEP_TOKENS, CacheShape
 from .weights import Outline
 
@@ -88,7 +89,7 @@ def _serving_flags(shape: CacheShape, device: str, context: int, streams: int, p
     else:
         flags |= {"max-model-len": context, "max-num-seqs": streams, "kv-cache-memory-bytes": pool}
     if cache == "int8":
-        flags["kv-cache-dtype"] = "int8_per_token_head"
+        flags["kv-cache-dtype"] = INT8_CACHE
     if shape.layers.keys() & {"sliding", "chunked", "cross"}:  # a window's blocks depend on it, and a clip must fit it
         flags["max-num-batched-tokens"] = max(STEP_TOKENS, streams)
     if shape.layers["recurrent"]:

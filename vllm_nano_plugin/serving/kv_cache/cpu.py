@@ -8,11 +8,11 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionMetadataBuilder, M
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
 from ...kernels import attention
-from ...kernels.attention import LARGEST_HEAD, STEP_BYTES, TILE_WIDTH, Cache, Requests, Scoring
+from ...kernels.attention import Cache, Requests, Scoring
 from ...kernels.base import LayerConfig
+from ...kernels.cache_layout import INT8_CACHE, LARGEST_HEAD, TILE_WIDTH, int8_head_bytes, takes_heads_of
 from ...kernels.cpu import NativeKernel
 from ...kernels.selection import CPU_KERNELS, choose_kernel
-from . import INT8_CACHE
 from .balance import BalancedKeys
 from .refusals import refusal
 
@@ -66,7 +66,7 @@ class Int8Attention(BalancedKeys, AttentionImpl):
         kv_sharing_target_layer_name: str | None = None,
         sinks: torch.Tensor | None = None,
     ) -> None:
-        if head_size % TILE_WIDTH or head_size > LARGEST_HEAD:
+        if not takes_heads_of(head_size):
             raise refusal(f"on a CPU with heads of {head_size}, but only multiples of {TILE_WIDTH} to {LARGEST_HEAD}")
         self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, scale
         self.kv_cache_dtype, self.kv_sharing_target_layer_name = kv_cache_dtype, kv_sharing_target_layer_name
@@ -134,9 +134,9 @@ class Int8CpuBackend(CPUAttentionBackend):
         if spec.head_size_v != spec.head_size:
             raise refusal("on a CPU with keys and values of different sizes")
         # vLLM also asks what a page of the layers that it keeps in float would take.
-        return replace(spec, state_content_bytes=2 * spec.head_size + STEP_BYTES) if spec.dtype.itemsize == 1 else spec
+        return replace(spec, state_content_bytes=int8_head_bytes(spec.head_size)) if spec.dtype.itemsize == 1 else spec
 
     @staticmethod
     def get_kv_cache_shape(num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, **_: Any) -> Any:
         """vLLM 0.23 asks this in the place of `customize_spec`."""
-        return num_blocks, num_kv_heads, block_size, 2 * head_size + STEP_BYTES
+        return num_blocks, num_kv_heads, block_size, int8_head_bytes(head_size)

@@ -3,8 +3,8 @@
 from typing import Any
 
 from ...errors import OptionError
+from ...kernels.cache_layout import INT8_CACHE
 from ..options import read_options
-from . import INT8_CACHE
 
 
 def has_int8_cache(vllm_config: Any) -> bool:

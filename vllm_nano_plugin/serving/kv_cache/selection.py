@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
-from . import INT8_CACHE
+from ...kernels.cache_layout import INT8_CACHE
 from .balance import BalancedKeys
 from .refusals import refusal
 
