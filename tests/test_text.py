@@ -53,6 +53,7 @@ def jsonl(records):
         ("batch.jsonl", jsonl([{"custom_id": "1", "body": {"input": ["Why?", "Why?"]}}]), [CHAT[:1]] * 2),
         ("a.csv", 'id,text\n1,"a, b"\n,\n2,c', ["a, b", "c"]),
         ("a.CSV", "My questions\nQuestion; Answer\nWhy?;Because.", [CHAT]),
+        ("a.csv", "```csv\nquestion,answer\nWhy?,Because.\n```\n", [CHAT]),
         ("a.csv", "Prompt\nid,prompt\n1,Why?", [CHAT[:1]]),
         ("a.csv", "text\nno quotes, text, and; more\nb", ["no quotes, text, and; more", "b"]),
         ("a.csv", '"id", "text"\n1, "a, b"', ["a, b"]),

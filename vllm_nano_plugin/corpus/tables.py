@@ -33,6 +33,8 @@ def csv_rows(path: Path, lines: Iterator[str], field: str | None) -> Iterator[Ro
         header = next(reader)
         _require_distinct(path, header, wanted)
         for cells in reader:
+            if cells == ["```"] and "```" in "".join(opening[:title_lines]):  # it was copied with Markdown's fences
+                continue
             where = f"{path}: line {title_lines + reader.line_num}"
             if any(map(str.strip, cells[len(header) :])):
                 raise TextError(f"{where} has more cells than the header. Put text that holds {separator!r} in quotes.")
