@@ -9,7 +9,9 @@ import torch
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from ..checkpoint.format.schema import QUANT_METHOD
+from ..kernels.cache_layout import INT8_CACHE
 from ..numerics.divergence import token_kl
+from ..serving.backends.base import Backend
 from ..serving.offline.engine import kernel_names, sampling
 from .doctor import Check
 from .process import MeasuredEngine
@@ -22,16 +24,20 @@ _MODES: dict[str, dict[str, Any]] = {
     "engine, eager": {"enforce_eager": True, "hf_overrides": {"nano": {"replay": False}}},
     "engine, with graphs or replay": {},
 }
+_WITH_INT8_CACHE = {"engine, with the int8 cache": {"kv_cache_dtype": INT8_CACHE}}
 
 
-def check_engine() -> Iterator[Check]:
+def check_engine(backend: Backend) -> Iterator[Check]:
+    # Ascend's int8 cache needs a calibrated checkpoint, and a CPU's needs our own kernels.
+    has_int8_cache = backend.device_type in ("cpu", "cuda") and backend.usable_kernels(torch.float16)
+    modes = _MODES | _WITH_INT8_CACHE if has_int8_cache else _MODES
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         config = Qwen3Config(**_SIZES, **_HEADS, initializer_range=0.04, tie_word_embeddings=True)
         reference = Qwen3ForCausalLM(config).half().requires_grad_(False)
     with tempfile.TemporaryDirectory() as folder:
         reference.save_pretrained(folder)
-        for mode, arguments in _MODES.items():
+        for mode, arguments in modes.items():
             yield _check_mode(Path(folder), reference.float(), mode, arguments)
 
 

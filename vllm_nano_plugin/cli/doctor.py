@@ -32,7 +32,7 @@ def doctor(
 
         can_be_timed = all(check.failure is None for check in diagnosis.checks)
         timings = list(time_modes(backend, device)) if can_be_timed else []
-        diagnosis = replace(diagnosis, checks=[*diagnosis.checks, *check_engine()], timings=timings)
+        diagnosis = replace(diagnosis, checks=[*diagnosis.checks, *check_engine(backend)], timings=timings)
     (print_json if as_json else _print)(diagnosis)
     if not all(check.passed for check in diagnosis.checks) or any(patch.failure for patch in diagnosis.patches):
         raise typer.Exit(1)
