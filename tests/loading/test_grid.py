@@ -12,6 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.model_executor.model_loader import base_loader, get_model_loader
 
 from vllm_nano_plugin import export_checkpoint, quantize_checkpoint
+from vllm_nano_plugin.numerics.rotation import rotate
 from vllm_nano_plugin.serving import compat
 from vllm_nano_plugin.serving.fusion import describe_fusion
 from vllm_nano_plugin.serving.layers.experts import NanoExpertsMethod
@@ -49,6 +50,9 @@ def home(tmp_path_factory):
     quantize_checkpoint(respelled.save(home / "re-saved Qwen3.5/float"), home / "re-saved Qwen3.5/nano")
     for family in GRID + OTHERS:
         export_checkpoint(home / family / "nano", home / family / "decoded", format="float")
+        if (home / family / "float").exists():
+            quantize_checkpoint(home / family / "float", home / family / "rotated", activations="rotated")
+            export_checkpoint(home / family / "rotated", home / family / "rotated and decoded", format="float")
     inspect_models_in_process()
     compat.start_single_rank()
     return home
@@ -86,6 +90,7 @@ def assert_same_layers(ours, stock):
         for part, parameter in exact.named_parameters(recurse=False):
             if isinstance(method, NanoExpertsMethod) and part in ("w13_weight", "w2_weight"):
                 rows = getattr(layer, part) * getattr(layer, f"{part}_scale")  # not yet repacked
+                rows = rotate(rows) if method.settings.rotated else rows
                 torch.testing.assert_close(rows, parameter, msg=f"{name}.{part}")
             elif not (is_int8 and part == "weight"):
                 # On load, a matrix that no layer claims is not rounded, as the stock model's was.
@@ -107,9 +112,14 @@ def test_every_layer_has_the_weights_that_stock_vllm_gives_it(family, home):
     ours = load(configure(home / family / "nano"))
     assert isinstance(ours, type(stock))
     assert assert_same_layers(ours, stock) <= STAY_FLOAT | ALSO_FLOAT.get(family, set())
-    if (home / family / "float").exists():
-        on_load = load(configure(home / family / "float", quantization="nano_int8"))
-        assert assert_same_layers(on_load, stock) <= STAY_FLOAT | ALSO_FLOAT.get(family, set())
+
+
+@pytest.mark.parametrize("family", [*GRID, "re-saved Qwen3.5"])
+@pytest.mark.parametrize(("activations", "decoded"), [("outliers", "decoded"), ("auto", "rotated and decoded")])
+def test_so_it_has_when_it_is_rounded_on_load(family, activations, decoded, home):
+    stock, options = load(configure(home / family / decoded)), {"nano": {"activations": activations}}
+    ours = load(configure(home / family / "float", quantization="nano_int8", hf_overrides=options))
+    assert assert_same_layers(ours, stock) <= STAY_FLOAT | ALSO_FLOAT.get(family, set())
 
 
 def test_qwen3_keeps_its_fused_layer_and_can_use_the_transformers_back_end(home):
