@@ -8,7 +8,7 @@ from ..support.cache import INT8, with_cache_scales, with_large_key_channels
 from ..support.drafts import looking_up
 from ..support.models import ROTATABLE, mean_kl, tiny_model
 from .stack import configured
-from .test_worker import MAX_KL, reference_steps, run_worker, two_ranks
+from .test_worker import MAX_KL, reference_steps, run_two_ranks, run_worker
 
 
 def test_chunked_prompts_and_decoding_after_a_reload(tmp_path):
@@ -26,8 +26,7 @@ def test_each_rank_takes_its_own_heads_scales(tmp_path):
     model = tiny_model(**ROTATABLE, num_key_value_heads=2)
     for layer in model.model.layers:
         layer.self_attn.v_proj.weight[:64] /= 8  # so the first head's scales would clip the second's values
-    ranks, settings = two_ranks()
-    for result in run_worker(with_cache_scales(model, tmp_path / "nano"), tmp_path, ranks, **INT8 | settings):
+    for result in run_two_ranks(with_cache_scales(model, tmp_path / "nano"), tmp_path, **INT8):
         assert mean_kl(reference_steps(model, result), result["logprobs"]) < MAX_KL
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +15,7 @@ from vllm_nano_plugin.checkpoint.read.counts import AnswerCounts
 from ..support.drafts import drafting, looking_up, one_layer_model, oracle_head
 from ..support.experts import saved_mixture
 from ..support.models import IDS, ROTATABLE, Folder, encode, logprobs, mean_kl, tiny_model
+from ..support.server import reserved_port
 
 MAX_KL = 0.01  # rounding gives 0.002, and a wrong scale, position or page 0.1 or more
 
@@ -35,12 +35,12 @@ def run_worker(folder, scratch, environments=({},), **settings):
     return [torch.load(f"{out}.{rank}") for rank in range(len(processes))]
 
 
-def two_ranks():
-    """Their environments, and the engine's settings."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
-    ranks = [meeting | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
-    return ranks, {"tensor_parallel_size": 2, "distributed_executor_backend": "external_launcher"}
+def run_two_ranks(folder, tmp_path, **settings):
+    settings |= {"tensor_parallel_size": 2, "distributed_executor_backend": "external_launcher"}
+    with reserved_port() as port:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+        ranks = [meeting | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+        return run_worker(folder, tmp_path, ranks, **settings)
 
 
 def reference_steps(model, result):
@@ -83,7 +83,6 @@ def test_drafting(drafter, tmp_path):
 
 def test_two_ranks_one_of_whose_shards_cannot_be_rotated(tmp_path):
     model = tiny_model("qwen2", **ROTATABLE, num_key_value_heads=2)  # o_proj's shards have 64 columns, down_proj's 96
-    ranks, settings = two_ranks()
-    for result in run_worker(Folder.of(model).save(tmp_path / "float"), tmp_path, ranks, **settings):
+    for result in run_two_ranks(Folder.of(model).save(tmp_path / "float"), tmp_path):
         assert "npu_rotate_quant" in result["calls"]
         assert mean_kl(reference_steps(model, result), result["logprobs"]) < MAX_KL

@@ -17,11 +17,22 @@ BIN = Path(sys.executable).parent
 
 
 @contextmanager
+def reserved_port():
+    """No other process is given it meanwhile. A server can still bind it, since this socket never listens."""
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        yield reservation.getsockname()[1]
+
+
+@contextmanager
 def serving(model, log, *flags):
     """Yields the server's URL and its process."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    with reserved_port() as port:
+        yield from _serve_on(port, model, log, flags)
+
+
+def _serve_on(port, model, log, flags):
     command = [BIN / "vllm", "serve", model, "--host", "127.0.0.1", "--port", str(port)]
     command += ["--kv-cache-memory-bytes", str(1 << 29), "--gpu-memory-utilization", "0.1"]  # it shares the machine
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}
