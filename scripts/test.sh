@@ -60,7 +60,6 @@ slow_first_lane() {
     suite "$newest" tests -m slow
     is_x86 || return 0
     suite ascend-0.35 tests/ascend -m slow
-    suite ascend-0.30 tests/ascend "${everything[@]}"
     cuda_suite ascend-0.23 # these have vLLM's CUDA wheel
     cuda_suite ascend-0.30
 }
@@ -68,6 +67,7 @@ slow_second_lane() {
     suite vllm-0.32 tests/engine -m slow
     suite vllm-0.23 tests/engine
     is_x86 || return 0
+    suite ascend-0.30 tests/ascend "${everything[@]}"
     suite ascend-0.23 tests/ascend "${everything[@]}"
 }
 
