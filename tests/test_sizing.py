@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import RwkvConfig, RwkvForCausalLM
 from typer.testing import CliRunner
 
 from vllm_nano_plugin.cli import app
@@ -80,3 +81,10 @@ def test_each_kind_of_layer_has_its_own_size_of_head(tmp_path):
     setups = inspect(folder, "--context", 256, "--device", "cuda", "--json")["fit"]["setups"]
     # A block holds 16 tokens with one head of 128, or 32 with one of 64. A window takes one more, and one is spare.
     assert setups[0]["cache_bytes"] == 16 * 128 * 2 * 2 * (256 // 16 + 256 // 32 + 2)
+
+
+def test_a_model_whose_cache_has_no_plan_still_shows_its_weights(tmp_path):
+    config = RwkvConfig(vocab_size=256, hidden_size=64, num_hidden_layers=2)  # it has no heads and no convolution
+    RwkvForCausalLM(config).save_pretrained(folder := tmp_path / "float")
+    result = inspect(folder, "--json")
+    assert result["int8_bytes"] > 0 and result["fit"] is None and "Weights:" in inspect(folder)

@@ -37,6 +37,7 @@ def test_doctor_serves_a_model_and_times_each_mode():
     command = [sys.executable, "-m", "vllm_nano_plugin", "doctor", "--json"]
     report = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     served = [check for check in report["checks"] if check["operation"].startswith("engine")]
-    eager, replayed, with_int8_cache = (check["error"] for check in served)
-    assert min(eager, replayed) > 0 and with_int8_cache != replayed and max(eager, replayed, with_int8_cache) < 0.01
+    assert len(served) == 3 and all(0 < check["error"] < 0.01 for check in served)
+    _, with_float_cache, with_int8_cache = served
+    assert with_int8_cache["error"] != with_float_cache["error"]
     assert {"bfloat16", "weight_only", "dynamic", "dynamic, rotated"} <= {row["mode"] for row in report["timings"]}
