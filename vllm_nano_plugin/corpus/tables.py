@@ -24,6 +24,7 @@ def csv_rows(path: Path, lines: Iterator[str], field: str | None) -> Iterator[Ro
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     opening = list(islice(lines, _HEADER_LINES))
     title_lines, separator = _find_header(path, opening, field)
+    is_fenced = "```" in "".join(opening[:title_lines])  # it was copied from Markdown
     lines = chain(opening[title_lines:], lines)
     if separator == "\t" and ".tsv" in map(str.lower, path.suffixes):
         lines = _with_lone_quotes_escaped(lines)
@@ -33,7 +34,7 @@ def csv_rows(path: Path, lines: Iterator[str], field: str | None) -> Iterator[Ro
         header = next(reader)
         _require_distinct(path, header, wanted)
         for cells in reader:
-            if cells == ["```"] and "```" in "".join(opening[:title_lines]):  # it was copied with Markdown's fences
+            if is_fenced and cells == ["```"]:
                 continue
             where = f"{path}: line {title_lines + reader.line_num}"
             if any(map(str.strip, cells[len(header) :])):

@@ -55,7 +55,8 @@ class CacheShape:
             attending += [("cross", architecture.attention)] * architecture.layers
         layers = Counter(kind for kind, _ in attending) + Counter(recurrent=len(states))
         attention = {kind: sizes for kind, sizes in attending if sizes}
-        if not layers or set(attention.items()) != set(attending):
+        has_one_size_a_kind = all(sizes and sizes == attention[kind] for kind, sizes in attending)
+        if not (layers and has_one_size_a_kind):
             return None
         rank = getattr(config, "kv_lora_rank", None)
         latent_width = rank + config.qk_rope_head_dim if rank else 0
@@ -102,7 +103,8 @@ class CacheShape:
             "cross": self.encoder_tokens,
         }
         blocks = Counter({kind: math.ceil(kept_tokens[kind] / tokens) for kind, tokens in block_tokens.items()})
-        blocks.update(sliding=1, recurrent=_STATE_COPIES)  # a window may begin within a block
+        blocks["sliding"] += 1  # a window may begin within a block
+        blocks["recurrent"] = _STATE_COPIES
         fewest, most = min(self.layers.values()), max(self.layers.values())
         group = most if most < 1.5 * fewest else fewest
         request_blocks = sum(math.ceil(count / group) * blocks[kind] for kind, count in self.layers.items())
@@ -121,14 +123,14 @@ def _attention_layers(
     for number, name in enumerate((listed or [usual] * own_layers)[:own_layers]):
         if name not in _WITHOUT_ATTENTION:
             kind = next((kind for kind in ("sliding", "chunked") if name.startswith(kind)), "full")
-            layers.append((kind, _layer_sizes(config, number, kind)))
+            layers.append((kind, _layer_sizes(architecture, config, number, kind)))
     return layers
 
 
-def _layer_sizes(config: Any, number: int, kind: str) -> AttentionSizes | None:
+def _layer_sizes(architecture: Architecture, config: Any, number: int, kind: str) -> AttentionSizes | None:
     if getattr(config, "is_heterogeneous", False):
         return attention_sizes(config.per_layer_config[number])
-    sizes = attention_sizes(config)
+    sizes = architecture.attention
     if sizes and kind == "full" and getattr(config, "global_head_dim", None):  # Gemma 4, as transformers 5.5 has it
         own_heads = config.attention_k_eq_v and config.num_global_key_value_heads
         return AttentionSizes(sizes.heads, own_heads or sizes.kv_heads, config.global_head_dim)

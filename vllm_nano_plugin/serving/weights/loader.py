@@ -51,7 +51,6 @@ class WeightLoader:
         self._model, self._load = model, model.load_weights
         self._placement, self._reads_lm_head = placement, reads_lm_head
         self._is_bare_encoder = roles.is_bare_encoder(vllm_config.model_config, self.plan.served.architecture.kind)
-        self._int8_layers = placement.int8_layers()
 
     @cached_property
     def _updates(self) -> "_Updates":
@@ -59,7 +58,7 @@ class WeightLoader:
         return _Updates(self.plan.served, f"The update of {self.plan.model_name}")
 
     def __call__(self, weights: Tensors) -> set[str] | None:
-        is_repacked = any(is_repacked_layer(layer) for layer in self._int8_layers)
+        is_repacked = any(is_repacked_layer(layer) for layer in self._placement.int8_layers())
         if is_repacked and not compat.is_reloading(self._model):
             raise OptionError(
                 "nano_int8 repacks its weights, so they cannot be written in place. "
