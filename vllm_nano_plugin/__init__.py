@@ -8,7 +8,7 @@ from wrapt import register_post_import_hook
 
 from .errors import CheckpointError, NanoError, OptionError, OutputError, TextError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Resolved on first use: every vLLM process imports this package, and `--help` must not wait for torch.
 _LAZY_NAMES = {

@@ -4,7 +4,7 @@ import pytest
 import torch
 from vllm.platforms import current_platform
 
-from vllm_nano_plugin.serving.backends.cuda import CudaBackend
+from vllm_nano_plugin.serving.backends.cuda import CudaBackend, group_matmul
 from vllm_nano_plugin.serving.fusion import DeferredSiluAndMul
 
 from ..support.engine import as_row, engine, generate, inspect_models_in_process, model_of, served_logprobs
@@ -58,3 +58,23 @@ def test_a_prompt_and_decoding_match_transformers(kind, activations, is_eager, t
     if activations == "grouped":
         assert ("experts use kernel grouped" in nano_log.text, fuses_silu) == (kind == "mixture", kind == "dense")
         assert "layers use kernel grouped" in nano_log.text and "; not rotated" not in nano_log.text
+
+
+@pytest.mark.parametrize("kind", ["dense", "mixture"])
+def test_no_request_needs_a_tile_that_the_start_has_not_compiled(kind, tmp_path, monkeypatch):
+    launched = set()
+    launch = group_matmul._launch
+
+    def note(operands, codes, out, tile, tiles):
+        launched.add((codes.shape[1], out.shape[1], tile))
+        launch(operands, codes, out, tile, tiles)
+
+    monkeypatch.setattr(group_matmul, "_launch", note)
+    if kind == "dense":
+        source = Folder.of(tiny_model(**ROTATABLE)).save(tmp_path / "float")
+    else:
+        _, source = saved_mixture("qwen3_moe", tmp_path / "float")
+    with engine(source, nano={"activations": "grouped"}, quantization="nano_int8", dtype="float16") as llm:
+        at_start = set(launched)
+        generate(llm, IDS, max_tokens=2)
+    assert launched == at_start

@@ -11,7 +11,7 @@ from vllm_nano_plugin.serving.compat import vllm_is
 
 from ..support.cache import INT8, with_cache_scales, with_large_key_channels
 from ..support.drafts import FIXED_LENGTH, acceptance, drafting, looking_up, one_layer_model, oracle_head
-from ..support.engine import engine, generate, model_of, score, score_prefixes, served_logprobs
+from ..support.engine import engine, generate, model_of, score, served_logprobs
 from ..support.experts import saved_mixture
 from ..support.lora import merge_new_adapter
 from ..support.models import Folder, encode, logprobs, mean_kl, tiny_model, with_tokenizer
@@ -127,7 +127,7 @@ def test_an_adapter(tmp_path, unpinned_memory):
     adapter = merge_new_adapter(model, tmp_path / "adapter")
     settings = {"enable_lora": True, "max_lora_rank": 8, "dtype": "float16"}
     with engine(folder, **INT8 | settings) as llm:
-        assert mean_kl(logprobs(model), score_prefixes(llm, lora=adapter)) < MAX_KL
+        assert mean_kl(logprobs(model), score(llm, lora=adapter)) < MAX_KL
 
 
 # On a CPU, 0.32's pipeline fails for any model that is not at least traced.

@@ -5,7 +5,7 @@ from vllm_nano_plugin import load_model, quantize_checkpoint
 from vllm_nano_plugin.serving.compat import vllm_is
 
 from ..support.drafts import acceptance, drafting, one_layer_model, oracle_head
-from ..support.engine import engine, generate, score, score_prefixes, served_logprobs
+from ..support.engine import engine, generate, score, served_logprobs
 from ..support.experts import saved_mixture
 from ..support.lora import merge_new_adapter
 from ..support.models import (
@@ -78,7 +78,7 @@ def test_plain_rows_of_every_kind_with_an_adapter_and_a_width_that_64_does_not_d
     folder = encode(model, EVERY_KIND).save(tmp_path / "nano")
     adapter = merge_new_adapter(model, tmp_path / "adapter")
     with engine(folder, nano=ROTATED, enable_lora=True, max_lora_rank=8, dtype="float16") as llm:
-        assert mean_kl(logprobs(model), score_prefixes(llm, lora=adapter)) < 0.003
+        assert mean_kl(logprobs(model), score(llm, lora=adapter)) < 0.003
     assert "64 does not divide their 172 columns" in nano_log.text
 
 

@@ -4,14 +4,15 @@ import random
 
 import pytest
 import torch
-from vllm import SamplingParams
+from vllm import EngineArgs, SamplingParams
 
 from vllm_nano_plugin.checkpoint.read.counts import AnswerCounts
+from vllm_nano_plugin.serving import patches
 from vllm_nano_plugin.serving.compat import WITH_V1_RUNNER, vllm_is
 
 from ..support.drafts import acceptance, looking_up, one_layer_model
 from ..support.engine import engine
-from ..support.models import IDS, encode
+from ..support.models import IDS, Folder, encode
 
 ROOMY = {"max_num_seqs": 8, "max_num_batched_tokens": 512}
 LENGTH = 12
@@ -19,6 +20,8 @@ CHOICES = {
     "temperature": [0, 0, 0.3, 0.8],
     "top_k": [0, 0, 3],
     "top_p": [1.0, 1.0, 0.6],
+    "min_p": [0, 0, 0.4],
+    "logit_bias": [None, None, {7: 2.0, 8: 3.0}],
     "repetition_penalty": [1.0, 1.0, 1.3],
     "presence_penalty": [0, 0, 0.5],
     "frequency_penalty": [0, 0, 0.5],
@@ -86,7 +89,41 @@ def test_random_mixtures_of_settings(seed, target):
         assert acceptance(llm)[1] > 0.2
 
 
-@pytest.mark.skipif(not vllm_is(WITH_V1_RUNNER), reason="the V1 runner's sampler")
-def test_so_it_is_under_rejection_sampling_as_on_an_accelerator(target, monkeypatch):
-    monkeypatch.setattr("vllm_nano_plugin.serving.spec_decode.v1.verify._can_be_split", lambda _: False)
-    test_the_end_of_text_is_allowed_exactly_at_the_least_length(target)
+def test_a_draft_that_min_p_or_a_bias_rules_out_is_not_accepted(target):
+    prompts = [IDS[0].tolist(), IDS[1].tolist()] * 2
+    with engine(target, **ROOMY) as llm:
+        greedy = answers(llm, prompts[:2], [{}, {}])
+        banned = {"logit_bias": dict.fromkeys(greedy[0][0][2:], -100.0)}
+        runner_up = {"logit_bias": dict.fromkeys(greedy[1][0][2:], -0.5)}
+        others = answers(llm, prompts[:2], [banned, runner_up])
+    assert all(other != usual for other, usual in zip(others, greedy, strict=True))
+    # Only the likeliest token passes a min_p of 1, however hot the draw.
+    only_the_likeliest = {"min_p": 1.0, "temperature": 2.0}
+    requests = [banned, runner_up | only_the_likeliest, {}, only_the_likeliest]
+    with drafting_from(target, prompts[:2], greedy) as llm:
+        assert_same(answers(llm, prompts, requests), others + greedy, requests)
+        assert acceptance(llm)[1] > 0.2
+
+
+@pytest.mark.skipif(not patches.SETTINGS_WITH_DRAFTS.is_needed, reason="this release takes min_p by itself")
+def test_another_engine_still_refuses_what_it_would_ignore(tmp_path):
+    folder = Folder.of(one_layer_model("qwen3")).save(tmp_path / "float")
+    ngram = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
+    config = EngineArgs(str(folder), skip_tokenizer_init=True, speculative_config=ngram).create_engine_config()
+    with pytest.raises(Exception, match="not yet supported"):
+        SamplingParams(min_p=0.1).verify(config.model_config, config.speculative_config, None, None)
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        test_the_end_of_text_is_allowed_exactly_at_the_least_length,
+        test_a_draft_that_min_p_or_a_bias_rules_out_is_not_accepted,
+    ],
+)
+def test_so_it_is_under_rejection_sampling_as_on_an_accelerator(check, target, monkeypatch):
+    if vllm_is(WITH_V1_RUNNER):
+        monkeypatch.setattr("vllm_nano_plugin.serving.spec_decode.v1.verify._can_be_split", lambda _: False)
+    else:
+        monkeypatch.setattr("vllm_nano_plugin.serving.spec_decode.v2.tuning.can_verify", lambda *_: False)
+    check(target)

@@ -61,12 +61,6 @@ def score(llm, ids=IDS, lora=None):
     return torch.tensor([[as_row(entry) for entry in output.prompt_logprobs[1:]] for output in outputs])
 
 
-def score_prefixes(llm, ids=IDS, lora=None):
-    """As `score`, from one request for each prefix: vLLM's prompt log-probabilities fail with LoRA."""
-    outputs = generate(llm, [row[:end] for row in ids for end in range(1, len(row))], lora, logprobs=-1)
-    return torch.tensor([as_row(output.outputs[0].logprobs[0]) for output in outputs]).unflatten(0, (len(ids), -1))
-
-
 def served_logprobs(model, ids=IDS, **arguments):
     with engine(model, **arguments) as llm:
         return score(llm, ids)

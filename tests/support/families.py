@@ -44,11 +44,13 @@ CONFIGS = {
 HYBRID_ENGINE = dict(dtype="bfloat16", mamba_ssm_cache_dtype="float32", kv_cache_memory_bytes=32 << 20, max_num_seqs=2)
 
 
-def family_model(family, tied=False):
+def family_model(family, tied=False, vocab_size=256, **settings):
     torch.manual_seed(0)
-    fields = CONFIGS[family] | {"tie_word_embeddings": tied}
+    shared = {"tie_word_embeddings": tied, "vocab_size": vocab_size}
+    fields = CONFIGS[family] | shared | settings
     if "text_config" in fields:
-        fields["text_config"] = fields["text_config"] | {"tie_word_embeddings": tied}
+        fields["text_config"] = fields["text_config"] | shared
+        del fields["vocab_size"]
     auto = AutoModelForImageTextToText if "vision_config" in fields else AutoModelForCausalLM
     model = auto.from_config(AutoConfig.for_model(family, **fields), dtype=torch.float32)
     return randomize(model, norm_centre=0 if family.startswith(("qwen3_5", "qwen3_next")) else 1)

@@ -3,19 +3,26 @@ import json
 import torch
 from safetensors.torch import save_file
 
+LINEARS = ("q_proj", "up_proj", "down_proj")
+LINEARS_AND_TABLES = (*LINEARS, "embed_tokens", "lm_head")
 
-def merge_new_adapter(model, folder, targets=("q_proj", "up_proj", "down_proj"), rank=4):
+
+def merge_new_adapter(model, folder, targets=LINEARS, rank=4, number=1):
     """Write a random adapter in PEFT's layout, add it to `model`'s weights, and return vLLM's request for it."""
     from vllm.lora.request import LoRARequest
 
     tensors = {}
     for name, module in model.named_modules():
-        if name.endswith(targets):
+        if not name.endswith(targets) or "vision" in name:
+            continue
+        prefix = f"base_model.model.{name}"
+        if isinstance(module, torch.nn.Embedding):
+            down, up = torch.randn(rank, module.num_embeddings) / 8, torch.randn(module.embedding_dim, rank) / 4
+            tensors |= {f"{prefix}.lora_embedding_A": down, f"{prefix}.lora_embedding_B": up}
+            module.weight += (up @ down).T
+        else:
             down, up = torch.randn(rank, module.in_features) / 8, torch.randn(module.out_features, rank) / 4
-            tensors |= {
-                f"base_model.model.{name}.lora_A.weight": down,
-                f"base_model.model.{name}.lora_B.weight": up,
-            }
+            tensors |= {f"{prefix}.lora_A.weight": down, f"{prefix}.lora_B.weight": up}
             module.weight += up @ down
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
@@ -27,4 +34,4 @@ def merge_new_adapter(model, folder, targets=("q_proj", "up_proj", "down_proj"),
         "bias": "none",
     }
     (folder / "adapter_config.json").write_text(json.dumps(config))
-    return LoRARequest("adapter", 1, str(folder))
+    return LoRARequest(folder.name, number, str(folder))

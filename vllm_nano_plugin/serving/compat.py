@@ -6,12 +6,18 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import vllm
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 from vllm.logger import init_logger
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+    from vllm.lora.worker_manager import WorkerLoRAManager
+    from vllm.v1.spec_decode.ngram_proposer import NgramProposer
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 # Under `vllm`, so that vLLM's log settings apply.
 logger = init_logger("vllm.nano_int8")
@@ -244,3 +250,35 @@ def c8_cache_dtype() -> str:
     from vllm.platforms import current_platform
 
     return "int8" if current_platform.device_type == "npu" and vllm_is(">=0.30") else "auto"
+
+
+def forget_adapter_slots(lora_manager: "WorkerLoRAManager") -> None:
+    """Before 0.30 vLLM keeps its mapping to slots while the requests stay the same, even if an adapter has moved."""
+    if vllm_is("<0.30"):
+        lora_manager._adapter_manager._last_mapping = None
+
+
+def unmapped_draft_rows(runner: "GPUModelRunner") -> list[int]:
+    """The tokens that a step samples from, where the V2 runner before 0.34 maps only one a request to its adapter."""
+    if vllm_is(">=0.34") or runner_kind(runner.vllm_config) == "V1":
+        return []
+    batch = runner.execute_model_state.input_batch
+    return batch.logits_indices.tolist() if batch.num_draft_tokens else []
+
+
+def ngram_draft_length(proposer: "NgramProposer") -> tuple[int, ...]:
+    """The last argument of its search, which it takes from 0.24."""
+    return (proposer.k,) if vllm_is(">=0.24") else ()
+
+
+def lacks_kernel_warm_up(vllm_config: "VllmConfig") -> bool:
+    """Before 0.33 a CPU leaves the V2 runner's Triton kernels to be compiled under the first requests."""
+    from vllm.platforms import current_platform
+
+    is_v2_on_cpu = current_platform.is_cpu() and runner_kind(vllm_config) == "V2"
+    return is_v2_on_cpu and vllm_is(f"{WITH_V2_ON_CPUS},<0.33") and not vllm_config.model_config.enforce_eager
+
+
+def mrope_rows(model_config: "ModelConfig") -> int:
+    """How many positions M-RoPE gives each token. Before 0.30 it is always three."""
+    return model_config.mrope_num_dims if vllm_is(">=0.30") else 3

@@ -50,9 +50,27 @@ LOOKUP_SPELLING = Patch(
     exit=_UNSUPPORTED,
     releases=WITH_V1_RUNNER,
 )
+SETTINGS_WITH_DRAFTS = Patch(
+    "vllm.sampling_params:SamplingParams._validate_spec_decode",
+    "process",
+    reason="These releases refuse min_p and logit_bias while a drafter is on. A Nano engine honours both.",
+    exit=_UNSUPPORTED,
+    releases="<0.35",
+)
 
 # While a Nano engine starts.
 
+DRAFTING_PROCESSORS = [
+    Patch(
+        f"{runner}:build_logitsprocs",
+        "call",
+        reason="With a drafter, the V1 runner has no processors for min_p and logit_bias.",
+        exit=_UNSUPPORTED,
+        releases=WITH_V1_RUNNER,
+        device=device,
+    )
+    for runner, device in (("vllm.v1.worker.gpu_model_runner", ""), ("vllm_ascend.worker.model_runner_v1", "npu"))
+]
 ASCEND_PROPOSER = Patch(
     "vllm_ascend.worker.model_runner_v1:get_spec_decode_method",
     "call",
@@ -77,6 +95,30 @@ RELOAD_MODE = Patch(
 
 # While a Nano engine runs a step.
 
+# Each module has its own name for each operator. An NPU takes the last module's as it loads.
+BASE_TOKENS_IN_LORA = [
+    Patch(
+        f"vllm.lora.{module}:{operator}",
+        "call",
+        reason="A token of the base model gets the adapter in the last slot.",
+        exit=_UNSUPPORTED,
+        releases="<0.33",
+        device=device,
+    )
+    for module, device in (
+        ("ops.torch_ops.lora_ops", ""),
+        ("punica_wrapper.punica_cpu", "cpu"),
+        ("ops.torch_ops", "npu"),
+    )
+    for operator in ("bgmv_shrink", "bgmv_expand", "bgmv_expand_slice")
+]
+TOKEN_RANKS = Patch(
+    "vllm.v1.sample.sampler:batched_count_greater_than",
+    "call",
+    reason="It compiles under the first request for log-probabilities, while every other request waits.",
+    exit=_UNSUPPORTED,
+    releases=WITH_V1_RUNNER,
+)
 ATTENTION_SPLIT = Patch(
     "vllm.v1.attention.backends.cpu_attn:ops.cpu_attn_get_scheduler_metadata",
     "call",
@@ -117,6 +159,28 @@ TOP_K_WITHOUT_DRAFTS = Patch(
     device="cpu",
 )
 
+# On the objects of a Nano engine with LoRA.
+
+STEP_ADAPTERS = Patch(
+    "vllm.v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin._set_active_loras",
+    "engine",
+    reason="The LM head needs each token's adapter, and before 0.30 an adapter that has changed its slot is lost.",
+    exit="A mapping of adapters that follows the rows which the head is given.",
+)
+HEAD_ADAPTERS = Patch(
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.sample_tokens",
+    "engine",
+    reason="The LM head would score a prompt, or before 0.34 a draft, with other requests' adapters.",
+    exit=STEP_ADAPTERS.exit,
+)
+PROMPT_SCORES_WITH_ADAPTERS = Patch(
+    "vllm.config.lora:LoRAConfig.__class__",
+    "engine",
+    reason="vLLM either drops an adapter's embedding and head, or refuses prompt_logprobs.",
+    exit=STEP_ADAPTERS.exit,
+    releases=">=0.35",
+)
+
 # On the objects of a Nano engine with the V2 runner.
 
 V2_VERIFICATION = Patch(
@@ -149,6 +213,13 @@ MIN_TOKENS_AFTER_DRAFTS = Patch(
     exit=_UNSUPPORTED,
     releases=WITH_V1_RUNNER,
 )
+PROCESSORS_FOR_DRAFTS = Patch(
+    "vllm.v1.sample.rejection_sampler:RejectionSampler.apply_logits_processors",
+    "engine",
+    reason="It would accept drafts without regard to min_p and logit_bias.",
+    exit=_UNSUPPORTED,
+    releases=WITH_V1_RUNNER,
+)
 V1_VERIFICATION = _of_v1_engine("vllm.v1.sample.rejection_sampler:RejectionSampler.forward", V2_VERIFICATION.reason)
 SEEDED_PROMPTS = _of_v1_engine(
     "vllm.v1.worker.gpu_model_runner:GPUModelRunner.sample_tokens",
@@ -176,3 +247,4 @@ HEAD_TOKEN = _of_v1_engine(
 )
 
 PATCHES = [value for value in list(globals().values()) if isinstance(value, Patch)]
+PATCHES += DRAFTING_PROCESSORS + BASE_TOKENS_IN_LORA

@@ -18,6 +18,7 @@ class Backend:
 
     kernels: tuple[type[Kernel], ...] = ()
     rules = DeviceRules()
+    compiles_kernels = False  # whether a kernel is compiled when a size of step first needs it
 
     def __init__(self) -> None:
         self.device_type: str = current_platform.device_type

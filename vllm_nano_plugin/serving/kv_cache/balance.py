@@ -11,6 +11,8 @@ from vllm.config import get_current_vllm_config
 from vllm.distributed import get_pp_group
 from vllm.forward_context import set_forward_context
 
+from .. import compat
+
 _PROBE_TOKENS = 64
 _FLOOR = 0.01  # of a head's median channel, so that a dead one is not blown up
 _MOST_BALANCE = 64
@@ -87,7 +89,7 @@ def _probe(model: Any, vllm_config: Any, tokens: int) -> dict[str, Any]:
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(config.get_vocab_size(), (tokens,), generator=generator, device="cpu")
     positions = torch.randint(config.max_model_len, (tokens,), generator=generator, device="cpu").sort().values
-    positions = positions.repeat(3, 1) if config.uses_mrope else positions
+    positions = positions.repeat(compat.mrope_rows(config), 1) if config.uses_mrope else positions
     earlier_stage = None
     if not get_pp_group().is_first_rank:
         earlier_stage = model.make_empty_intermediate_tensors(tokens, config.dtype, device)

@@ -1,10 +1,15 @@
 """Tells vLLM of our speculative methods. This file is imported in every vLLM process."""
 
 from collections.abc import Callable
-from typing import Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 from .. import compat, patches
-from ..roles import LOOKUP_CLASS, LOOKUP_CLASS_METHOD, LOOKUP_METHOD
+from ..roles import LOOKUP_CLASS, LOOKUP_CLASS_METHOD, LOOKUP_METHOD, is_nano_engine
+
+if TYPE_CHECKING:
+    from vllm import SamplingParams
+    from vllm.config import SpeculativeConfig
 
 _GATED_HEAD_METHOD = "nano_gated_mtp"  # users write "mtp"
 _CONFIGS = {
@@ -16,6 +21,7 @@ _CONFIGS = {
 
 def register_speculative_methods() -> None:
     patches.LOOKUP_SPELLING.install(_naming_the_lookups_class)
+    patches.SETTINGS_WITH_DRAFTS.install(_accepting_every_setting)
     if compat.vllm_is(compat.WITH_SPECULATOR_REGISTRY):
         from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
@@ -31,6 +37,17 @@ def _naming_the_lookups_class(create_config: Callable[..., Any]) -> Callable[...
         return create_config(arguments, *args, **kwargs)
 
     return create
+
+
+def _accepting_every_setting(validate: Callable[..., None]) -> Callable[..., None]:
+    def validate_for_others(params: "SamplingParams", drafting: "SpeculativeConfig | None") -> None:
+        if drafting is None:
+            return
+        engine = SimpleNamespace(model_config=drafting.target_model_config, speculative_config=drafting)
+        if not is_nano_engine(engine):
+            validate(params, drafting)
+
+    return validate_for_others
 
 
 def choose_speculator(vllm_config: Any) -> None:

@@ -8,6 +8,7 @@ from ...errors import OptionError
 from .. import compat, roles
 from ..cpu.replay.rule import why_no_replay
 from ..kv_cache.refusals import check_int8_cache, has_int8_cache, needs_calibrated_cache
+from ..lora.config import apply_whole_adapters
 from ..options import DRAFTING_OPTIONS, OPTIONS_KEY, read_options
 from ..patch import require_installed
 from ..spec_decode.methods import choose_speculator
@@ -73,6 +74,8 @@ def _set_defaults(vllm_config: Any) -> None:
     # On a CPU, compiling takes minutes and replay none, so a model that can be replayed is compiled only on request.
     if vllm_config.optimization_level <= _DEFAULT_OPTIMIZATION_LEVEL and not why_no_replay(vllm_config):
         vllm_config.compilation_config.mode = CompilationMode.NONE
+    if vllm_config.lora_config:
+        apply_whole_adapters(vllm_config)
     # The asynchronous scheduler fixes the length of a draft before it is made.
     if roles.drafts_by_lookup(vllm_config) and compat.is_unset(vllm_config.scheduler_config.async_scheduling):
         vllm_config.scheduler_config.async_scheduling = False

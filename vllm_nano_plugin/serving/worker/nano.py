@@ -1,10 +1,13 @@
 """What a Nano engine's worker does around the methods of the platform's own."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.config import set_current_vllm_config
+from vllm.platforms import current_platform
 
 from ...checkpoint.format.cache_scales import CacheScales
 from ...errors import OptionError
@@ -19,6 +22,7 @@ from ..weights.reloading import reloading_from
 from .model_loader import loading_through_us
 from .states import StateRecorder
 from .tuning import load_overrides, start_overrides, step_overrides, tune_runner
+from .warm_up import compile_kernels, run_once, without_compiling
 
 if TYPE_CHECKING:
     PlatformWorker = Any
@@ -31,6 +35,7 @@ class NanoWorker(PlatformWorker):
     _calibrated_cache: CalibratedCache | None = None
     _has_stale_balance = False
     _steps = 0
+    _compile_rule: Callable[[], AbstractContextManager[None]] = nullcontext  # until the engine is warm
 
     def init_device(self) -> None:
         with start_overrides(self.vllm_config):  # the model runner is made here
@@ -50,7 +55,10 @@ class NanoWorker(PlatformWorker):
             require_our_attention(self.vllm_config)
             balance_keys(self.model_runner)
         self._has_our_draft_head = roles.uses_our_draft_head(self.vllm_config)
-        self._trim_drafts = tune_runner(self.model_runner, self._models)
+        self._planned_drafts = tune_runner(self.model_runner, self._models)
+        if current_platform.is_cpu() and not self.compilation_config.mode:  # any other engine has a profile run
+            with self._step_overrides, without_compiling():
+                run_once(self.model_runner)
         if self.rank == 0:
             compat.warn_if_untested()
 
@@ -61,18 +69,30 @@ class NanoWorker(PlatformWorker):
         return CacheScales(self.model_config.model, None if is_folder else self.model_config.revision)
 
     def determine_available_memory(self) -> Any:
+        placement = self._models.placement
         with self._step_overrides:
+            if placement and placement.backend.compiles_kernels:
+                compile_kernels(placement, self.scheduler_config.max_num_batched_tokens)
             return super().determine_available_memory()
 
     def compile_or_warm_up_model(self) -> Any:
         with self._step_overrides:
-            return super().compile_or_warm_up_model()
+            times = super().compile_or_warm_up_model()
+            if compat.lacks_kernel_warm_up(self.vllm_config):
+                from vllm.v1.worker.gpu.warmup import warmup_kernels
+
+                warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
+        if self._planned_drafts:
+            self._planned_drafts.forget()  # the warm-up's requests were made up
+        self._steps = 0
+        self._compile_rule = without_compiling
+        return times
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if self._has_stale_balance:  # only now is an update sure to be whole
             balance_keys(self.model_runner)
             self._has_stale_balance = False
-        with self._step_overrides:
+        with self._step_overrides, self._compile_rule():
             output = super().execute_model(scheduler_output)
         self._steps += bool(scheduler_output.total_num_scheduled_tokens)
         if self._state_recorder and scheduler_output.total_num_scheduled_tokens:
@@ -82,12 +102,12 @@ class NanoWorker(PlatformWorker):
     def sample_tokens(self, grammar_output: Any) -> Any:
         if self._has_our_draft_head:  # both runners draft right after they sample
             self._models.draft_head.begin_round()
-        with self._step_overrides:
+        with self._step_overrides, self._compile_rule():
             return super().sample_tokens(grammar_output)
 
     def take_draft_token_ids(self) -> Any:
         drafts = super().take_draft_token_ids()
-        return self._trim_drafts(drafts) if drafts and self._trim_drafts else drafts
+        return self._planned_drafts.trim(drafts) if drafts and self._planned_drafts else drafts
 
     def reload_weights(
         self, weights_iterator: Any = None, weights_path: str | None = None, *args: Any, **kwargs: Any

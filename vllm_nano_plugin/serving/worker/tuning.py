@@ -1,9 +1,9 @@
 """Chooses the patches that one engine needs, by its device, its model runner and its drafter."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from vllm.distributed import get_pp_group
 from vllm.platforms import current_platform
 
 from .. import compat, patches, roles
@@ -13,27 +13,48 @@ from ..cpu.replay.rule import why_no_replay
 from ..cpu.sampling import sparing_generators, use_quick_sampling
 from ..kv_cache.refusals import has_int8_cache
 from ..kv_cache.selection import choosing_int8_backends
+from ..lora.torch_ops import skipping_base_tokens
 from ..patch import Overrides, Patch, Wrap
 from ..spec_decode.delta_nets import padding_drafts
 from ..spec_decode.gating import why_not_gated
 from ..spec_decode.refusals import require_context_for_drafts
 from .model_loader import EngineModels
+from .warm_up import compile_ngram_search, count_ranks
+
+if TYPE_CHECKING:
+    from ..spec_decode.v2.speculators import PlannedDrafts
 
 
 def start_overrides(vllm_config: Any) -> Overrides:
-    if not (roles.drafts_by_lookup(vllm_config) and patches.ASCEND_PROPOSER.is_needed):
+    if not (vllm_config.speculative_config and compat.runner_kind(vllm_config) == "V1"):
         return Overrides([])
-    from ..spec_decode.v1.ascend import AscendLookupProposer
+    from ..spec_decode.v1.processors import with_builtin_processors
 
-    return Overrides([(patches.ASCEND_PROPOSER, lambda _: AscendLookupProposer)])
+    chosen: list[tuple[Patch, Wrap]] = [(patch, with_builtin_processors) for patch in patches.DRAFTING_PROCESSORS]
+    if roles.drafts_by_lookup(vllm_config) and patches.ASCEND_PROPOSER.is_needed:
+        from ..spec_decode.v1.ascend import AscendLookupProposer
+
+        chosen.append((patches.ASCEND_PROPOSER, lambda _: AscendLookupProposer))
+    return Overrides(chosen)
 
 
 def load_overrides(vllm_config: Any) -> Overrides:
-    return Overrides([(patches.ATTENTION_BACKEND, choosing_int8_backends)] if has_int8_cache(vllm_config) else [])
+    chosen = _lora_mends(vllm_config)
+    if has_int8_cache(vllm_config):
+        chosen.append((patches.ATTENTION_BACKEND, choosing_int8_backends))
+    return Overrides(chosen)
+
+
+def _lora_mends(vllm_config: Any) -> list[tuple[Patch, Wrap]]:
+    if not vllm_config.lora_config:
+        return []
+    return [(patch, skipping_base_tokens) for patch in patches.BASE_TOKENS_IN_LORA]
 
 
 def step_overrides(vllm_config: Any) -> Overrides:
-    chosen: list[tuple[Patch, Wrap]] = [(patches.ATTENTION_SPLIT, keeping_short_contexts_whole)]
+    chosen = _lora_mends(vllm_config)
+    chosen.append((patches.ATTENTION_SPLIT, keeping_short_contexts_whole))
+    chosen.append((patches.TOKEN_RANKS, lambda _: count_ranks))
     if vllm_config.speculative_config and roles.has_recurrent_layers(vllm_config.model_config):
         chosen.append((patches.SHORT_DRAFTS_IN_DELTA_NETS, padding_drafts))
     if vllm_config.speculative_config and compat.runner_kind(vllm_config) == "V1":
@@ -43,13 +64,15 @@ def step_overrides(vllm_config: Any) -> Overrides:
     return Overrides(chosen)
 
 
-def tune_runner(runner: Any, models: EngineModels) -> Callable[[Any], Any] | None:
-    """Once its models are loaded. Returns what trims the drafts for the scheduler, if the runner does not."""
+def tune_runner(runner: Any, models: EngineModels) -> "PlannedDrafts | None":
+    """Fit a runner whose models are loaded. Returns the drafts of a V2 runner, if our planner makes them."""
     config = runner.vllm_config
     is_v1 = compat.runner_kind(config) == "V1"
     if is_v1 and current_platform.is_cpu():
         use_quick_sampling(runner.sampler)
         patches.SEEDED_PROMPTS.apply_to(runner, partial(sparing_generators, runner))
+    if config.lora_config:
+        _tune_adapters(runner, models)
     if not config.speculative_config:
         return None
     require_context_for_drafts(config)
@@ -59,12 +82,22 @@ def tune_runner(runner: Any, models: EngineModels) -> Callable[[Any], Any] | Non
         from ..spec_decode.v1.tuning import tune_v1_drafting
 
         tune_v1_drafting(runner)
+        if config.speculative_config.method == "ngram" and get_pp_group().is_last_rank:
+            compile_ngram_search(runner.drafter)
         return None
     if not compat.vllm_is(compat.WITH_V2_ON_CPUS):
         return None
     from ..spec_decode.v2.tuning import tune_v2_drafting
 
     return tune_v2_drafting(runner)
+
+
+def _tune_adapters(runner: Any, models: EngineModels) -> None:
+    from ..lora.mapping import HeadMapping, leave_out_adapters  # imports vLLM's LoRA layers
+
+    HeadMapping(runner)
+    if models.draft_head is not None:
+        leave_out_adapters(models.draft_head)
 
 
 def _tune_head(draft_head: Any, vllm_config: Any) -> None:

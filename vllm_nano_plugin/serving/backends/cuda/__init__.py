@@ -15,6 +15,7 @@ from .vllm_kernels import CutlassKernel, MacheteKernel, MarlinKernel, TritonExpe
 class CudaBackend(Backend):
     kernels = (MacheteKernel, MarlinKernel, CutlassKernel, TritonKernel, GroupedKernel)
     rules = CudaRules()
+    compiles_kernels = True
 
     def add_norm(
         self, x: torch.Tensor, residual: torch.Tensor, norm_weight: torch.Tensor, epsilon: float

@@ -12,8 +12,9 @@ from vllm.platforms import current_platform
 from ... import patches
 from ...patch import Patch, Wrap
 from ..gating import new_planner, why_not_gated
+from .processors import biasing_and_pruning_drafts, counting_drafts_for_min_tokens
 from .proposers import GatedHead
-from .verify import Verifier, counting_drafts_for_min_tokens
+from .verify import Verifier
 
 
 def tune_v1_drafting(runner: Any) -> None:
@@ -21,6 +22,7 @@ def tune_v1_drafting(runner: Any) -> None:
     if not get_pp_group().is_last_rank:
         return
     patches.MIN_TOKENS_AFTER_DRAFTS.apply_to(runner.rejection_sampler, counting_drafts_for_min_tokens)
+    patches.PROCESSORS_FOR_DRAFTS.apply_to(runner.rejection_sampler, biasing_and_pruning_drafts)
     if not current_platform.is_cpu():
         return
     if drafting.rejection_sample_method == "standard":

@@ -4,7 +4,6 @@ That keeps the distribution, since each token is drawn from the target's own. It
 kept, so a seed gives the same answer whatever was drafted. And on a CPU it is much quicker than rejection sampling.
 """
 
-import copy
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
@@ -12,8 +11,10 @@ from typing import Any
 
 import torch
 from vllm.v1.outputs import LogprobsTensors, SamplerOutput
-from vllm.v1.sample.logits_processor import LogitsProcessors, MinTokensLogitsProcessor
+from vllm.v1.sample.logits_processor import LogitsProcessors
 from vllm.v1.sample.rejection_sampler import PLACEHOLDER_TOKEN_ID
+
+from .processors import for_rows, is_in_use
 
 
 class Verifier:
@@ -71,18 +72,15 @@ def _in_their_rows(scores: list[tuple[list[int], Any]], count: int) -> Any:
 
 def _is_plain_greedy(sampling: Any) -> bool:
     has_bans = sampling.allowed_token_ids_mask is not None or sampling.bad_words_token_ids
-    has_bans = has_bans or any(processor.min_toks for processor in sampling.logitsprocs.all)
+    has_bans = has_bans or any(map(is_in_use, sampling.logitsprocs.all))
     is_scored = sampling.max_num_logprobs is not None or sampling.logprob_token_ids
     return sampling.all_greedy and sampling.no_penalties and not has_bans and not is_scored
 
 
 def _can_be_split(sampling: Any) -> bool:
-    """A thinking budget, and any other processor of logits, keeps a state by a request's place in the batch."""
+    """A thinking budget keeps a state by a request's place in the batch."""
     thinking = sampling.thinking_budget_state_holder
-    has_budgets = thinking is not None and thinking.has_tracked_requests()
-    return not has_budgets and all(
-        type(processor) is MinTokensLogitsProcessor for processor in sampling.logitsprocs.all
-    )
+    return thinking is None or not thinking.has_tracked_requests()
 
 
 def _of_requests(sampling: Any, requests: list[int], kept: list[list[int]]) -> Any:
@@ -96,37 +94,6 @@ def _of_requests(sampling: Any, requests: list[int], kept: list[list[int]]) -> A
             changes[name] = {row: by_request[request] for row, request in enumerate(requests) if request in by_request}
     if sampling.output_token_ids:  # it is empty unless something reads it
         changes["output_token_ids"] = [sampling.output_token_ids[request] + kept[request] for request in requests]
-    if any(processor.min_toks for processor in sampling.logitsprocs.all):
-        changes["logitsprocs"] = LogitsProcessors(_moved_on(old, requests, kept) for old in sampling.logitsprocs.all)
+    if any(map(is_in_use, sampling.logitsprocs.all)):
+        changes["logitsprocs"] = LogitsProcessors(for_rows(old, requests, kept) for old in sampling.logitsprocs.all)
     return replace(sampling, **changes) if changes else sampling
-
-
-def counting_drafts_for_min_tokens(reject: Callable[..., Any]) -> Callable[..., Any]:
-    """The token after a whole draft is drawn with the draft counted in its answer's length, which vLLM omits."""
-
-    def reject_counting(metadata: Any, draft_probs: Any, logits: torch.Tensor, sampling: Any) -> Any:
-        drafts = [[PLACEHOLDER_TOKEN_ID] * length for length in metadata.num_draft_tokens]
-
-        def counting(processor: Any) -> Any:
-            if not (isinstance(processor, MinTokensLogitsProcessor) and processor.min_toks):
-                return processor
-            after_drafts = _moved_on(processor, list(range(len(drafts))), drafts)
-            after_drafts.apply_with_spec_decode = processor.apply_with_spec_decode  # for the drafts' own places
-            return after_drafts
-
-        processors = LogitsProcessors(map(counting, sampling.logitsprocs.all))
-        return reject(metadata, draft_probs, logits, replace(sampling, logitsprocs=processors))
-
-    return reject_counting
-
-
-def _moved_on(processor: Any, requests: list[int], kept: list[list[int]]) -> Any:
-    """A copy of vLLM's processor for `min_tokens`, which bars the end of the text."""
-    moved = copy.copy(processor)
-    moved.min_toks = {-1: (0, [], *next(iter(processor.min_toks.values()))[2:])}  # done, so that the masks are remade
-    for row, request in enumerate(requests):
-        if request in processor.min_toks:
-            least, answer, *rest = processor.min_toks[request]
-            moved.min_toks[row] = least, answer + kept[request], *rest
-    moved.update_state(None)
-    return moved

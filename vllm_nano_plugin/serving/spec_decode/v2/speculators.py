@@ -1,6 +1,7 @@
 """The lookup, and an MTP head that drafts together with it, as vLLM's speculators."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,19 @@ class PlannedDrafts:
     """The runner keeps each request in a slot. It verifies as many of a slot's drafts as the scheduler was told of."""
 
     def __init__(self, vllm_config: Any, request_states: Any, has_head: bool) -> None:
-        self.planner, self._states = new_planner(vllm_config, has_head), request_states
+        self._new_planner = partial(new_planner, vllm_config, has_head)
+        self.planner = self._new_planner()
+        self._states = request_states
         self._most = vllm_config.speculative_config.num_speculative_tokens
         self.is_gated = not vllm_config.scheduler_config.async_scheduling  # that scheduler is never told
         slots = request_states.max_num_reqs
         self._texts = np.zeros((slots, request_states.max_model_len), np.int32)
         self._copied, self._draft_lengths = [0] * slots, [0] * slots
         self._owners: list[str | None] = [None] * slots
+
+    def forget(self) -> None:
+        """Drop the hit rates, step times and counts that have been learnt from requests."""
+        self.planner = self._new_planner()
 
     def begin(self, batch: Any, new_tokens: torch.Tensor, limit: int | None) -> None:
         """`limit` is the scheduler's for this step, if it sets one."""
@@ -45,6 +52,8 @@ class PlannedDrafts:
 
     def trim(self, taken: Any) -> Any:
         """Cut what the runner hands the scheduler down to what was drafted."""
+        if not self.is_gated:
+            return taken
         slots = self._states.req_id_to_index
         for row, request in enumerate(taken.req_ids):
             length = self._draft_lengths[slots[request]] if request in slots else 0

@@ -1,6 +1,5 @@
 """Fits a V2 runner for drafting, once its models are loaded."""
 
-from collections.abc import Callable
 from typing import Any
 
 from vllm.platforms import current_platform
@@ -11,8 +10,8 @@ from .speculators import GatedHeadSpeculator, LookupSpeculator, PlannedDrafts
 from .verify import Verifier, can_verify
 
 
-def tune_v2_drafting(runner: Any) -> Callable[[Any], Any] | None:
-    """Returns what trims the drafts for the scheduler, if they are gated."""
+def tune_v2_drafting(runner: Any) -> PlannedDrafts | None:
+    """Returns its drafts, if our planner makes them."""
     speculator, config = runner.speculator, runner.vllm_config
     if patches.GATED_SPECULATOR.is_needed and config.speculative_config.method == "mtp" and not why_not_gated(config):
         patches.GATED_SPECULATOR.apply_to(speculator, lambda _: GatedHeadSpeculator)
@@ -24,5 +23,4 @@ def tune_v2_drafting(runner: Any) -> Callable[[Any], Any] | None:
         return None
     if not speculator.drafts.is_gated:
         compat.logger.info("nano_int8: the lookup drafts a fixed length, since scheduling is asynchronous")
-        return None
-    return speculator.drafts.trim
+    return speculator.drafts
