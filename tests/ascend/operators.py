@@ -76,9 +76,10 @@ def _static(y, dtype, scales, zero_points, div_mode):
 
 @operator
 def npu_format_cast(tensor, acl_format, **_):
-    assert acl_format == 29 and tensor.is_contiguous()
+    assert tensor.numel(), "an empty weight"
     if tensor.is_floating_point():  # not ours, so its layout is not checked
         return tensor
+    assert acl_format == 29 and tensor.is_contiguous()
     cast = ~tensor
     NZ[cast.untyped_storage().data_ptr()] = cast
     return cast

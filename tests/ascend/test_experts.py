@@ -8,7 +8,7 @@ from vllm_nano_plugin.serving.compat import vllm_is
 
 from ..support.experts import as_fp8, saved_mixture
 from ..support.models import IDS, Folder, logprobs, mean_kl
-from .stack import loaded, score
+from .stack import configured, loaded, score
 
 INT8_EXPERTS = "grouped_matmul_swiglu_quant_weight_nz"
 # From 0.35 the vendor cannot build a Qwen2-MoE, even in float.
@@ -82,3 +82,12 @@ def test_eval_can_simulate_a_gpus_experts_on_an_npu(tmp_path):
     grouped = {"as_device": "cuda", "activations": "grouped"}
     with pytest.raises(ValueError, match="on a CPU"), loaded(source, nano=grouped):
         pass
+
+
+@pytest.mark.parametrize(("options", "stays_on"), [(None, False), (PER_TOKEN, True)])
+def test_fused_mc2_stays_on_only_for_experts_that_its_operator_takes(options, stays_on, tmp_path):
+    from vllm_ascend.ascend_config import get_ascend_config
+
+    _, source = saved_mixture("qwen3_moe", tmp_path / "float")
+    with configured(source, nano=options, additional_config={"enable_fused_mc2": 1}):
+        assert get_ascend_config().enable_fused_mc2 == stays_on

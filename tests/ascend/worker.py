@@ -17,6 +17,8 @@ from vllm_nano_plugin.serving.compat import WITH_V1_RUNNER, vllm_is
 from ..support.interpreter import speed_up_tritons_interpreter
 from . import expert_operators, operators, stack  # noqa: F401 (it registers them)
 
+REFUSED_HEADS = []  # pairs of counts, as some releases of CANN refuse
+
 
 def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, **_):
     slots = slot_mapping[slot_mapping >= 0].long()
@@ -31,6 +33,9 @@ def attend_to_int8_pages(query, key, value, *, key_antiquant_scale, value_antiqu
     """One token for each request, as [request, head, 1, channel], with a scale as [head, 1, channel]."""
     operators.CALLS.append("attention_to_int8_pages")
     assert input_layout == "BNSD" and key.dtype == torch.int8 and key_antiquant_scale.dtype == query.dtype
+    assert (query.shape[-1], query.dtype) == (128, torch.bfloat16) and rest["block_size"] in (128, 512)
+    if (rest["num_heads"], rest["num_key_value_heads"]) in REFUSED_HEADS:
+        raise RuntimeError("tiling failed")
     pages = (
         (cache.permute(0, 3, 1, 2, 4).flatten(3) * scale[:, 0].float()).flatten(2)
         for cache, scale in ((key, key_antiquant_scale), (value, value_antiquant_scale))

@@ -78,3 +78,38 @@ def test_no_request_needs_a_tile_that_the_start_has_not_compiled(kind, tmp_path,
         at_start = set(launched)
         generate(llm, IDS, max_tokens=2)
     assert launched == at_start
+
+
+@pytest.fixture
+def fused_lookup(monkeypatch):
+    """Gives Qwen3 the lookup of vLLM's DeepSeek-V3.2, whose other kernels need a GPU."""
+    kernels = pytest.importorskip("vllm.model_executor.layers.fused_embed_norm")
+    from vllm.model_executor.models.qwen3 import Qwen3Model
+
+    build = Qwen3Model.__init__
+
+    def build_and_choose(model, *, vllm_config, prefix=""):
+        build(model, vllm_config=vllm_config, prefix=prefix)
+        model.replicated_embed = kernels.has_full_vocab_on_rank(model.embed_tokens)
+        assert model.replicated_embed
+
+    def look_up(model, input_ids):
+        if model.replicated_embed:
+            return kernels.fused_embed_norm(input_ids, model.embed_tokens.weight)
+        return model.embed_tokens(input_ids)
+
+    monkeypatch.setattr(Qwen3Model, "__init__", build_and_choose)
+    monkeypatch.setattr(Qwen3Model, "embed_input_ids", look_up)
+
+
+def test_a_fused_lookup_gives_way_to_the_int8_table(fused_lookup, tmp_path):
+    model = tiny_model(**ROTATABLE)
+    served = served_logprobs(encode(model).save(tmp_path / "nano"), dtype="float16")
+    assert mean_kl(logprobs(model)[:, :-1], served) < 0.005
+
+
+def test_a_triton_kernel_cannot_index_an_emptied_table(fused_lookup, tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm_nano_plugin.serving.quantization.tables._turn_off_fused_lookups", lambda *_: None)
+    folder = encode(tiny_model(**ROTATABLE)).save(tmp_path / "nano")
+    with pytest.raises(ValueError, match=r"model\.embed_tokens: .*exclude"), engine(folder, dtype="float16"):
+        pass

@@ -46,14 +46,14 @@ _SIZES = [
 _SMALL = {name: size for size, names in _SIZES for name in names.split()}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _LFM2 = {"conv_dim": 128, "block_dim": 128, "block_ff_dim": 256}
-_LATENT = {
+LATENT = {
     "num_key_value_heads": 2,
     "kv_lora_rank": 512,
     "qk_rope_head_dim": 64,
     "head_dim": 64,
     "qk_nope_head_dim": 128,
 }
-_LATENT |= {"v_head_dim": 128, "qk_head_dim": 192}
+LATENT |= {"v_head_dim": 128, "qk_head_dim": 192}
 _TOWER = {"depth": 1, "out_hidden_size": 128}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _INTERLEAVED_ROPE = _ROPE | {"mrope_interleaved": True, "mrope_section": [12, 10, 10]}
@@ -77,11 +77,12 @@ _SPECIAL = {
         "moe_shared_expert_intermediate_size": 64,
     },
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
-    "deepseek_v2": _LATENT,
-    "deepseek_v3": _LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "deepseek_v2": LATENT,
+    "deepseek_v3": LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "deepseek_v32": LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "gemma4_text": {"num_experts": None, "top_k_experts": None, "moe_intermediate_size": None},
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
-    "glm4_moe_lite": _LATENT | {"first_k_dense_replace": 1},
+    "glm4_moe_lite": LATENT | {"first_k_dense_replace": 1},
     "hy_v3": {"first_k_dense_replace": 1, "route_norm": True},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "glm4_moe": {"head_dim": 64},

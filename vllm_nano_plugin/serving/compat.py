@@ -14,6 +14,7 @@ from packaging.version import InvalidVersion, Version
 from vllm.logger import init_logger
 
 if TYPE_CHECKING:
+    import torch
     from vllm.config import ModelConfig, VllmConfig
     from vllm.lora.worker_manager import WorkerLoRAManager
     from vllm.v1.spec_decode.ngram_proposer import NgramProposer
@@ -282,3 +283,16 @@ def lacks_kernel_warm_up(vllm_config: "VllmConfig") -> bool:
 def mrope_rows(model_config: "ModelConfig") -> int:
     """How many positions M-RoPE gives each token. Before 0.30 it is always three."""
     return model_config.mrope_num_dims if vllm_is(">=0.30") else 3
+
+
+def mapped_from_host(tensor: "torch.Tensor") -> "torch.Tensor":
+    """A copy in the host's memory that the device reads in place. From 0.36 the platform makes the mapping."""
+    from vllm.model_executor.offloader.base import should_pin_memory
+    from vllm.platforms import current_platform
+    from vllm.utils import torch_utils
+
+    on_host = tensor.cpu()
+    if should_pin_memory():
+        on_host = on_host.pin_memory()
+    owner = current_platform if vllm_is(">=0.36") else torch_utils
+    return owner.get_accelerator_view_from_cpu_tensor(on_host)

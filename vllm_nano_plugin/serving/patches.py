@@ -159,6 +159,16 @@ TOP_K_WITHOUT_DRAFTS = Patch(
     device="cpu",
 )
 
+# On the objects of a Nano engine with Ascend's int8 cache.
+
+C8_PROMPTS = Patch(
+    "vllm_ascend.attention.attention_v1:AscendC8AttentionBackendImpl.__class__",
+    "engine",
+    reason="It widens the whole block table of every prompt in a step, in memory that nothing has reserved.",
+    exit="An operator that reads int8 pages for prompts too.",
+    device="npu",
+)
+
 # On the objects of a Nano engine with LoRA.
 
 STEP_ADAPTERS = Patch(

@@ -49,6 +49,8 @@ class DeviceRules:
     name = "this device"
     roundings = _EVERYWHERE
     accurate_rounding: Rounding = "weight_only"  # for a layer that cannot be rotated
+    # vLLM's names for the linears whose weights the vendor's code copies. A sparse indexer joins its `wk` to another.
+    float_linears: tuple[str, ...] = (".indexer.wk",)
 
     def scheme(self, activations: str, model: ModelTraits) -> ChosenScheme:
         if activations == "auto":
@@ -108,6 +110,8 @@ class CudaRules(DeviceRules):
 
 
 class AscendRules(DeviceRules):
+    float_linears = (*DeviceRules.float_linears, ".fused_qkv_a_proj", ".q_b_proj")  # latent attention's fused prolog
+
     def __init__(self, chip: str = "A2") -> None:
         self.name, self._chip = f"the Ascend {chip}", chip
         self.has_int4 = chip in ("A2", "A3")

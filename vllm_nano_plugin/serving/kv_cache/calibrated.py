@@ -9,21 +9,25 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm.platforms import current_platform
 
 from ...checkpoint.format.cache_scales import CacheScales
-from .. import compat
+from .. import compat, patches
 from ..backends import current_backend
 from .refusals import refusal
 
-_TILE = 32  # of the vendor's layout, along both a head and a block
+# What CANN's attention takes with int8 pages.
+_HEAD_SIZE, _BLOCK_SIZES, _DTYPE = 128, (128, 512), torch.bfloat16
 
 
 class CalibratedCache:
     def __init__(self, vllm_config: Any) -> None:
-        """Once the model is built, and before its cache is sized."""
+        """Once the model's weights are loaded, and before its cache is sized."""
         self._model_config = vllm_config.model_config
-        self._layers = dict(_checked_attention_layers(vllm_config))
-        prepare = _use_c8 if current_platform.device_type == "npu" else _simulate_c8
+        self._layers = dict(_attention_layers(vllm_config))
+        self.unprofiled_bytes = 0  # of a step's memory, beyond what vLLM measures
         for layer in self._layers.values():
-            prepare(layer)
+            if _is_on_ascend():
+                self.unprofiled_bytes = _use_c8(layer, vllm_config)
+            else:
+                _simulate_c8(layer)
             _hold_scales(layer, vllm_config.device_config.device)
 
     def scales_in(self, stored: CacheScales) -> list[torch.Tensor]:
@@ -45,12 +49,21 @@ class CalibratedCache:
                     inverse.copy_(1 / held.view_as(inverse))
 
 
-def _checked_attention_layers(vllm_config: Any) -> Iterator[tuple[str, Any]]:
-    """The vendor's attention would silently ignore most of these."""
-    block_size = vllm_config.cache_config.block_size
+def _is_on_ascend() -> bool:
+    return current_platform.device_type == "npu"
+
+
+def _attention_layers(vllm_config: Any) -> Iterator[tuple[str, Any]]:
     for name, layer in vllm_config.compilation_config.static_forward_context.items():
-        if not hasattr(layer, "attn_backend"):
-            continue
+        if hasattr(layer, "attn_backend"):
+            yield name, layer
+
+
+def require_c8_layers(vllm_config: Any) -> None:
+    """Refuse a built model that C8 cannot serve, before its weights load. The vendor's would ignore most causes."""
+    takes_blocks = vllm_config.cache_config.block_size in _BLOCK_SIZES or vllm_config.model_config.is_hybrid
+    layers = dict(_attention_layers(vllm_config))
+    for name, layer in layers.items():
         causes = {
             "a 310P": current_backend().rules.name.endswith("310P"),
             f"a {type(layer).__name__}": type(layer).__name__ != "Attention" or layer.attn_type != "decoder",
@@ -58,15 +71,28 @@ def _checked_attention_layers(vllm_config: Any) -> Iterator[tuple[str, Any]]:
             "attention sinks": layer.has_sink,
             "ALiBi": getattr(layer.impl, "alibi_slopes", None) is not None,
             "a cache that layers share": layer.kv_sharing_target_layer_name,
-            f"heads or blocks that {_TILE} does not divide": layer.head_size % _TILE or block_size % _TILE,
         }
+        if _is_on_ascend():  # a simulation has no such limits, so its rounding can be judged on small models
+            causes |= {
+                f"heads of {layer.head_size}, since CANN takes only {_HEAD_SIZE}": layer.head_size != _HEAD_SIZE,
+                "a --block-size other than 128 or 512": not takes_blocks,
+                "a --dtype other than bfloat16": layer.dtype != _DTYPE,
+            }
         if cause := next((cause for cause, holds in causes.items() if holds), None):
             raise refusal(f"on Ascend with {cause} ({name})")
-        yield name, layer
+    if layers and _is_on_ascend():
+        from .ascend import require_c8_operator  # imports the vendor's packages
+
+        require_c8_operator(next(iter(layers.values())), vllm_config.device_config.device)
 
 
-def _use_c8(layer: Any) -> None:
+def _use_c8(layer: Any, vllm_config: Any) -> int:
+    """Give a layer the vendor's int8 attention. Returns the bytes that a step may take for it."""
+    from .ascend import BoundedC8Attention, gathered_bytes
+
     compat.ascend_c8_method()({}, layer.layer_name).create_weights(layer)
+    patches.C8_PROMPTS.apply_to(layer.impl, lambda _: BoundedC8Attention)
+    return gathered_bytes(vllm_config, layer)
 
 
 def _hold_scales(layer: Any, device: torch.device) -> None:

@@ -1,8 +1,7 @@
 """vLLM's linear, embedding and head methods for int8 rows.
 
 A layer loads `weight` and `weight_scale`, which vLLM fuses and shards. Its kernel then repacks them as `qweight`.
-What is left as `weight` has the float weight's dtype, device and width, which vLLM reads in many places, but no rows,
-so that code which wants the values fails.
+What is left as `weight` is emptied (emptied.py).
 """
 
 from collections.abc import Sequence
@@ -17,17 +16,15 @@ from ...kernels.base import Gated, Layer, LayerConfig, Quantized, set_tensors
 from ...kernels.selection import choose_kernel
 from ...numerics.rotation import BLOCK
 from ...numerics.rows import Rows
+from .emptied import empty_weight
 from .loaded_rows import has_whole_rows, marking_absent_rows
+from .offloading import keeping_offloaded
 from .settings import MethodSettings
 
 
 def parameters_of(rows: Rows) -> dict[str, torch.Tensor]:
     # Scales widen to float32: bfloat16 would move them by up to 0.4%.
     return {"weight": rows.q, "weight_scale": rows.scale.float()[:, None]}
-
-
-def leave_empty_weight(layer: Layer, columns: int, dtype: torch.dtype, device: torch.device) -> None:
-    set_tensors(layer, weight=torch.empty(0, columns, dtype=dtype, device=device))
 
 
 class NanoLinearMethod(LinearMethodBase):
@@ -84,15 +81,17 @@ class NanoLinearMethod(LinearMethodBase):
     def process_weights_after_loading(self, layer: Layer) -> None:
         if self.is_repacked(layer):
             return
+        name = getattr(layer, "prefix", "") or type(layer).__name__
         if not has_whole_rows(layer.weight_scale, self.settings.has_random_weights, self._int8_rows()):
-            name = getattr(layer, "prefix", "") or type(layer).__name__
             raise CheckpointError(
                 f"{name}: some of its int8 rows did not arrive. An update must hold every part of a fused layer. "
                 "On a first load, keep this module float with `exclude`."
             )
-        self._take_int8_rows(layer)
-        leave_empty_weight(layer, self.kernel.config.columns, self.kernel.config.dtype, layer.qweight.device)
-        self.kernel.prepare(layer)
+        shape = layer.weight.shape
+        with keeping_offloaded(layer):
+            self._take_int8_rows(layer)
+            empty_weight(layer, name, shape, self.kernel.config.dtype, layer.qweight.device)
+            self.kernel.prepare(layer)
 
     def _int8_rows(self) -> Any:
         return ...

@@ -19,7 +19,9 @@ from ..cpu.norms import use_native_norms
 from ..cpu.replay.replayer import Replayer
 from ..cpu.replay.rule import why_no_replay
 from ..fusion import fuse_layers
+from ..kv_cache.calibrated import require_c8_layers
 from ..kv_cache.refusals import has_calibrated_cache, has_int8_cache, refusal
+from ..layers.offloading import require_mapped_offloading
 from ..quantization.config import NanoConfig
 from ..quantization.placement import Placement
 from ..quantization.plan import Plan
@@ -54,6 +56,8 @@ def finish_model(model: Any, vllm_config: Any, model_config: Any) -> None:
         replace_embedding(model, placement)
     placement.is_open = False
     placement.drop_unused_matches(model)
+    if has_calibrated_cache(vllm_config):
+        require_c8_layers(vllm_config)
 
     # A reranker's loader takes two rows of the head, or of the embedding that it is tied to, as floats.
     is_reranker = is_pooling and _reads_rows_of_head(model_config.hf_config)
@@ -97,6 +101,7 @@ def _reads_rows_of_head(hf_config: Any) -> bool:
 
 
 def _check_settings(vllm_config: Any, plan: Plan, is_pooling: bool) -> None:
+    require_mapped_offloading(vllm_config.device_config.device_type)
     if not is_pooling:
         plan.served.architecture.require_lm_head(plan.model_name, "generating text, unlike --runner pooling,")
     rounds_cache = has_int8_cache(vllm_config) or has_calibrated_cache(vllm_config)

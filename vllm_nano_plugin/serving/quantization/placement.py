@@ -127,7 +127,7 @@ class Placement:
         """Tables are built in float, so that vLLM ties them its own way, and are converted later (tables.py)."""
         if self.is_open and hasattr(layer, "moe_config"):
             return self._experts_method(layer, prefix.removeprefix(self._prefix), vendor_arguments)
-        if not (self.is_open and isinstance(layer, LinearBase)):
+        if not (self.is_open and isinstance(layer, LinearBase)) or prefix.endswith(self.backend.rules.float_linears):
             return float_method(layer)
         served = self.plan.served
         parts = self._modules_of(layer.input_size, prefix.removeprefix(self._prefix), mappers, packed)

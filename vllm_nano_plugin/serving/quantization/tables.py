@@ -7,7 +7,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 
 from ...checkpoint.model.architecture import Architecture, Matrix
 from ...checkpoint.read.reader import head_gains_by_rotation
-from ..layers.linear import NanoEmbeddingMethod, NanoLinearMethod, TiedTableMethod, leave_empty_weight
+from ...kernels.base import Layer
+from ..layers.emptied import empty_weight
+from ..layers.linear import NanoEmbeddingMethod, NanoLinearMethod, TiedTableMethod
 from ..layers.settings import MethodSettings
 from .placement import LayerMatch, Placement
 
@@ -68,10 +70,22 @@ def _convert(model: nn.Module, table: Any, method: NanoLinearMethod) -> bool:
     if not all(isinstance(holder, VocabParallelEmbedding) for holder in holders):
         return False
     rows, columns = weight.shape
+    paths = {module: path for path, module in model.named_modules()}
     for holder in holders:
-        holder.use_fused_embedding = False  # CUDA's lookup for several ranks, which reads `weight`
+        holder.prefix = paths[holder]  # for errors
         holder.quant_method = method if holder is table else TiedTableMethod(table)
-        leave_empty_weight(holder, columns, weight.dtype, weight.device)
+        empty_weight(holder, paths[holder], (rows, columns), weight.dtype, weight.device)
     total_rows = table.num_embeddings_padded
     method.create_weights(table, columns, [rows], columns, total_rows, weight.dtype, weight_loader=table.weight_loader)
+    _turn_off_fused_lookups(model, holders)
     return True
+
+
+def _turn_off_fused_lookups(model: nn.Module, tables: list[nn.Module]) -> None:
+    """These CUDA kernels index `weight`. vLLM has chosen them while the tables were float."""
+    module: Layer
+    for module in model.modules():
+        if module in tables:
+            module.use_fused_embedding = False
+        if hasattr(module, "replicated_embed") and any(child in tables for child in module.children()):
+            module.replicated_embed = False

@@ -70,10 +70,15 @@ def _check_roles(vllm_config: Any) -> None:
 
 def _set_defaults(vllm_config: Any) -> None:
     from vllm.config import CompilationMode
+    from vllm.platforms import current_platform
 
     # On a CPU, compiling takes minutes and replay none, so a model that can be replayed is compiled only on request.
     if vllm_config.optimization_level <= _DEFAULT_OPTIMIZATION_LEVEL and not why_no_replay(vllm_config):
         vllm_config.compilation_config.mode = CompilationMode.NONE
+    if current_platform.device_type == "npu" and roles.is_nano(vllm_config.model_config):
+        from .ascend_options import drop_unusable_speedups  # imports the layers
+
+        drop_unusable_speedups(vllm_config)
     if vllm_config.lora_config:
         apply_whole_adapters(vllm_config)
     # The asynchronous scheduler fixes the length of a draft before it is made.

@@ -73,7 +73,10 @@ class NanoWorker(PlatformWorker):
         with self._step_overrides:
             if placement and placement.backend.compiles_kernels:
                 compile_kernels(placement, self.scheduler_config.max_num_batched_tokens)
-            return super().determine_available_memory()
+            available = super().determine_available_memory()
+        if self._calibrated_cache and not self.cache_config.kv_cache_memory_bytes:
+            available -= self._calibrated_cache.unprofiled_bytes
+        return available
 
     def compile_or_warm_up_model(self) -> Any:
         with self._step_overrides:

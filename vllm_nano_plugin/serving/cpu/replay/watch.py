@@ -17,7 +17,7 @@ class ModelWatch:
         tables = [table for module in modules for table in (module._modules, module._parameters, module._buffers)]
         self._live_views = [table.values() for table in tables if table]
         self._members = list(chain.from_iterable(self._live_views))  # kept, so that no new one can reuse an id
-        self._tensors = [member for member in self._members if isinstance(member, torch.Tensor)]
+        self._tensors = [member for member in self._members if isinstance(member, torch.Tensor) and member.numel()]
         self._attributes = [vars(module) for module in inner]
         self._attentions = [attributes for attributes in self._attributes if "kv_cache" in attributes]
         self._state = self._current_state()
