@@ -9,6 +9,7 @@ services:
       args:
         TAG: ${TAG:-v0.35.0rc1}
     command: [vllm, serve, /model, --quantization, nano_int8, --served-model-name, "${NAME:-nano}"]
+    environment: [HF_TOKEN, VLLM_API_KEY]
     ports:
       - ${LISTEN:-127.0.0.1:8000}:8000
     shm_size: 1g

@@ -55,13 +55,15 @@ usual_second_lane() {
     cuda_suite "$newest"
 }
 
-slow_environments() { echo vllm-0.32 vllm-0.23 "$(on_x86 ascend-0.35 ascend-0.30 ascend-0.23)"; }
+slow_environments() { echo vllm-0.32 vllm-0.23 "$(on_x86 ascend-0.35 ascend-0.30 ascend-0.23 image-0.36)"; }
 slow_first_lane() {
     suite "$newest" tests -m slow
     is_x86 || return 0
     suite ascend-0.35 tests/ascend -m slow
     cuda_suite ascend-0.23 # these have vLLM's CUDA wheel
     cuda_suite ascend-0.30
+    cuda_suite image-0.36
+    suite image-0.36 tests/test_{kernels,quantize,reader,fixtures,export}.py
 }
 slow_second_lane() {
     suite vllm-0.32 tests/engine -m slow

@@ -60,3 +60,4 @@ def test_a_compose_file_builds_our_image_and_listens_on_loopback(file):
     default_tag = re.fullmatch(r"\$\{TAG:-(.*)\}", service["build"]["args"]["TAG"])[1]
     assert f"ARG TAG={default_tag}\n" in (DOCKER.parent / service["build"]["dockerfile"]).read_text()
     assert service["ports"] == ["${LISTEN:-127.0.0.1:8000}:8000"]
+    assert {"HF_TOKEN", "VLLM_API_KEY"} <= set(service["environment"])

@@ -1,14 +1,17 @@
 """`eval --server` against servers that misbehave. tests/engine/test_server.py has the real one."""
 
+import json
+import math
 import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
 import pytest
+import torch
 
 from vllm_nano_plugin.errors import OptionError, ServerError
-from vllm_nano_plugin.evaluate.server import Server
+from vllm_nano_plugin.evaluate.server import Server, ServerScorer
 
 KEY = "sk-very-secret"
 
@@ -26,6 +29,10 @@ def answering(reply):
             with suppress(ConnectionError):
                 for piece in pieces:
                     self.wfile.write(piece.encode())
+
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.do_GET()
 
         def log_message(self, *_):
             pass
@@ -77,3 +84,19 @@ def test_a_url_may_not_hold_a_key(url):
     with pytest.raises(OptionError, match="VLLM_API_KEY") as caught:
         Server(url)
     assert KEY not in str(caught.value)
+
+
+@pytest.mark.parametrize("shift", [0, 20, -100])
+def test_logits_are_not_taken_for_log_probabilities(shift):
+    top = {"token_id:1": math.log(0.6) + shift, "token_id:2": math.log(0.3) + shift}
+    replies = {
+        "/v1/models": {"data": [{"id": "a"}]},
+        "/v1/completions": {"choices": [{"logprobs": {"top_logprobs": [None, top]}}]},
+    }
+    with answering(lambda request: (200, [json.dumps(replies[request.path])])) as url:
+        scorer = ServerScorer(Server(url), tokenizer=None, vocabulary_size=50)
+        if shift:
+            with pytest.raises(ServerError, match="--logprobs-mode"):
+                scorer.predictions(torch.tensor([1, 2]))
+        else:
+            assert scorer.predictions(torch.tensor([1, 2]))[0, 1:3].exp().tolist() == pytest.approx([0.6, 0.3])

@@ -1,5 +1,6 @@
 """Loading, a prompt and decoding on vllm-ascend's real worker and model runner, against transformers."""
 
+import copy
 import json
 import os
 import subprocess
@@ -14,6 +15,7 @@ from vllm_nano_plugin.checkpoint.read.counts import AnswerCounts
 
 from ..support.drafts import drafting, looking_up, one_layer_model, oracle_head
 from ..support.experts import saved_mixture
+from ..support.lora import LINEARS_AND_TABLES, merge_new_adapter
 from ..support.models import IDS, ROTATABLE, Folder, encode, logprobs, mean_kl, tiny_model
 from ..support.server import reserved_port
 
@@ -74,11 +76,26 @@ def test_drafting(drafter, tmp_path):
         answered = torch.cat([IDS, greedy_token_trace(model, IDS, 12)], dim=1).numpy()
         AnswerCounts.of([(text, IDS.shape[1]) for text in answered] * 8, model.config.vocab_size).write(tmp_path)
         settings = looking_up(2) | {"nano": {"lookup_counts": str(tmp_path)}}
+    # Only the likeliest token passes a min_p of 1, and the bias rules out some that would be drafted.
+    banned = greedy_token_trace(model, IDS, 12)[:, 6].tolist()
+    settings["sampling"] = {"temperature": 1, "min_p": 1, "logit_bias": [(token, -100) for token in banned]}
     (result,) = run_worker(target, tmp_path, **settings)
-    steps = reference_steps(model, result)
+    steps = reference_steps(model, result).index_fill(-1, torch.tensor(banned), -torch.inf)
     shortfall = steps.amax(-1) - steps.gather(-1, result["tokens"][..., None])[..., 0]
     assert shortfall.max() < 0.2  # each token is the likeliest, or nearly tied with it
     assert result["acceptance"][0] > 0.3
+
+
+def test_each_request_has_its_own_adapter_or_none(tmp_path):
+    model = tiny_model(**ROTATABLE, tie_word_embeddings=False)
+    folder, adapted = encode(model).save(tmp_path / "nano"), copy.deepcopy(model)
+    adapter = merge_new_adapter(adapted, tmp_path / "adapter", LINEARS_AND_TABLES)
+    # At this rank the vendor uses vLLM's operators in plain torch.
+    settings = {"enable_lora": True, "max_lora_rank": 128, "adapter": adapter.lora_path}
+    (result,) = run_worker(folder, tmp_path, sampling={"prompt_logprobs": -1}, **settings)
+    for row, reference in enumerate([model, adapted]):
+        assert mean_kl(reference_steps(reference, result)[row, None], result["logprobs"][row, None]) < MAX_KL
+        assert mean_kl(logprobs(reference)[row, None], result["prompt_logprobs"][row, None]) < MAX_KL
 
 
 def test_two_ranks_one_of_whose_shards_cannot_be_rotated(tmp_path):

@@ -82,7 +82,7 @@ class OnTheHost(torch.overrides.TorchFunctionMode):
         def on_cpu(value):
             return torch.device("cpu") if isinstance(value, str | torch.device) and "npu" in str(value) else value
 
-        if function in (torch.Tensor.is_pinned, torch.Tensor.record_stream):
+        if function is torch.Tensor.is_pinned:
             return False
         if function is torch.Tensor.pin_memory:
             return args[0]
@@ -105,6 +105,7 @@ def interpret_vllms_kernels():
 def replace_the_device():
     for name in ("Stream", "Event", "current_stream", "default_stream", "set_device", "synchronize", "empty_cache"):
         setattr(torch.npu, name, MagicMock())
+    torch.Tensor.record_stream = lambda tensor, stream: None
     torch.npu.stream = lambda stream: nullcontext()
     torch.npu.reset_peak_memory_stats = torch.npu.max_memory_allocated = lambda *_: 0
     for name in ("synchronize", "empty_cache", "set_stream", "current_stream"):
@@ -144,15 +145,22 @@ def main(folder, out, settings):
     stack.start(settings.pop("ours_first", True))
     inspect_models_in_process()
     replace_the_device()
+    from vllm.lora.request import LoRARequest
+
     settings |= {"dtype": "bfloat16", "async_scheduling": False, "additional_config": {"enable_cpu_binding": False}}
     new_weights = settings.pop("reload", None)
+    sampling, adapter = settings.pop("sampling", {}), settings.pop("adapter", None)
     is_drafting = "speculative_config" in settings
     with OnTheHost(), engine(folder, **settings) as llm:
         runner = llm.llm_engine.model_executor.driver_worker.worker.model_runner
         if new_weights:
             generate(llm, IDS, max_tokens=2)
             llm.collective_rpc("reload_weights", kwargs={"weights_path": new_weights})
-        outputs = generate(llm, IDS, max_tokens=12, ignore_eos=True, logprobs=None if is_drafting else -1)
+        adapters = adapter and [None, LoRARequest("adapter", 1, adapter)]
+        sampling |= {"max_tokens": 12, "ignore_eos": True, "logprobs": None if is_drafting else -1}
+        if "logit_bias" in sampling:
+            sampling["logit_bias"] = dict(sampling["logit_bias"])  # pairs, since JSON's keys are text
+        outputs = generate(llm, IDS, adapters, **sampling)
         answers = [output.outputs[0] for output in outputs]
         result = {"runner": type(runner).__name__, "calls": sorted(set(operators.CALLS))}
         result["tokens"] = torch.tensor([answer.token_ids for answer in answers])
@@ -160,6 +168,9 @@ def main(folder, out, settings):
             result["acceptance"] = acceptance(llm)
         else:
             result["logprobs"] = torch.tensor([[as_row(step) for step in answer.logprobs] for answer in answers])
+        if "prompt_logprobs" in sampling:
+            prompts = [[as_row(entry) for entry in output.prompt_logprobs[1:]] for output in outputs]
+            result["prompt_logprobs"] = torch.tensor(prompts)
         torch.save(result, f"{out}.{os.environ.get('RANK', 0)}")
 
 

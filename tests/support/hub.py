@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -60,3 +61,14 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _oid(data):
     return hashlib.sha1(data).hexdigest()
+
+
+def in_modelscopes_cache(folders, cache, monkeypatch):
+    """Has every hub name mean ModelScope, whose client then finds these models in its cache, offline."""
+    from huggingface_hub import constants
+
+    for name, folder in folders.items():
+        shutil.copytree(folder, cache / "models" / name.replace("/", "--") / "snapshots" / "master")
+    monkeypatch.setenv("MODELSCOPE_CACHE", str(cache))
+    monkeypatch.setenv("VLLM_USE_MODELSCOPE", "True")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

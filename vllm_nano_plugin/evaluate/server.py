@@ -7,7 +7,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -24,6 +24,7 @@ from .settings import PROBE_TEXT
 KEY_VARIABLE = "VLLM_API_KEY"  # not OpenAI's, which would be sent to whichever server is named
 MAX_REPLY_BYTES = 256 << 20
 _MOST_LOGPROBS = 20  # vLLM's default limit, and OpenAI's
+_ROUNDING = 0.05  # of a log-probability that a server has computed in 16 bits
 _BUSY, _RETRIES = (429, 503), 4
 _PROBE_CHAT = [
     {"role": "user", "content": "Hello."},
@@ -154,9 +155,18 @@ class ServerScorer:
     def _as_rows(self, steps: Sequence[Mapping[str, float]]) -> torch.Tensor:
         rows = torch.full((len(steps), self._vocabulary_size), math.nan)
         for row, step in zip(rows, steps, strict=True):
+            self._require_log_probabilities(step.values())
             told = {token: value for text, value in step.items() if (token := self._id_of(text)) is not None}
             row[list(told)] = torch.tensor(list(told.values()))
         return rows
+
+    def _require_log_probabilities(self, likeliest: Collection[float]) -> None:
+        """They add up to 1 at most, and the best is at least that of an even spread. Logits keep to neither."""
+        scores = torch.tensor(list(likeliest), dtype=torch.float64)
+        is_too_much = scores.logsumexp(0) > _ROUNDING
+        is_too_little = len(scores) > 1 and scores.max() < -math.log(self._vocabulary_size) - _ROUNDING
+        if is_too_much or is_too_little:
+            raise self._server.error("it answers with logits, not log-probabilities. Start it without --logprobs-mode")
 
     def predictions(self, row: torch.Tensor) -> torch.Tensor:
         request = {"prompt": row.tolist(), "echo": True, "max_tokens": 1}

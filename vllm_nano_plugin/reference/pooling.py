@@ -12,11 +12,24 @@ from ..checkpoint.read.reader import Checkpoint
 from ..errors import CheckpointError
 
 Step = Callable[[torch.Tensor], torch.Tensor]
-_MODES: dict[str, Step] = {
-    "cls": lambda states: states[0],
-    "mean": lambda states: states.mean(0),
-    "lasttoken": lambda states: states[-1],
+
+
+def _weighted_mean(states: torch.Tensor) -> torch.Tensor:
+    weights = torch.arange(1, len(states) + 1, dtype=states.dtype, device=states.device)
+    return weights @ states / weights.sum()
+
+
+# Each mode under its name and under its older flag, in the order in which flagged modes are joined.
+_MODES: dict[tuple[str, str], Step] = {
+    ("cls", "cls_token"): lambda states: states[0],
+    ("max", "max_tokens"): lambda states: states.amax(0),
+    ("mean", "mean_tokens"): lambda states: states.mean(0),
+    ("mean_sqrt_len_tokens", "mean_sqrt_len_tokens"): lambda states: states.sum(0) / len(states) ** 0.5,
+    ("weightedmean", "weightedmean_tokens"): _weighted_mean,
+    ("lasttoken", "lasttoken"): lambda states: states[-1],
 }
+_STEPS = {name: step for (name, _), step in _MODES.items()}
+_VLLMS_MODES = ("cls", "mean", "lasttoken")
 _ACTIVATIONS: dict[str, Step] = {"Tanh": torch.tanh, "Identity": torch.clone}
 
 
@@ -25,7 +38,7 @@ class Pooling:
         """Their folders' numbers give the modules' order. Normalizing changes no cosine, so it is left out."""
         is_listed = (model.folder / "modules.json").is_file()
         poolings, layers = (sorted(model.folder.glob(f"[0-9]_{kind}")) * is_listed for kind in ("Pooling", "Dense"))
-        self._modes = [_pooling(poolings[0])] if poolings else list(_MODES.values())
+        self._modes = [_pooling(poolings[0])] if poolings else [_STEPS[name] for name in _VLLMS_MODES]
         self._layers = list(map(_dense, layers))
         if not poolings and model.manifest.architecture.kind == "decoder":
             self._modes.reverse()
@@ -48,18 +61,30 @@ class Pooling:
 
 
 def _pooling(folder: Path) -> Step:
+    """Several modes give their vectors end to end."""
     config = files.read_json(folder / files.CONFIG)
-    chosen = [key for key, value in config.items() if value is True] + [f"pooling_mode_{config.get('pooling_mode')}"]
-    for mode, step in _MODES.items():
-        if {f"pooling_mode_{mode}{ending}" for ending in ("", "_token", "_tokens")}.intersection(chosen):
-            return step
-    raise CheckpointError(f"{folder / files.CONFIG}: pooling_mode: only {', '.join(_MODES)} can be judged.")
+    flagged = [name for name, flag in _MODES if config.get(f"pooling_mode_{flag}")]
+    chosen = config.get("pooling_mode") or flagged or "mean"
+    names = chosen if isinstance(chosen, list) else [chosen]
+    if not all(isinstance(name, str) and name in _STEPS for name in names):
+        raise CheckpointError(f"{folder / files.CONFIG}: pooling_mode: only {', '.join(_STEPS)} can be judged.")
+    return lambda states: torch.cat([_STEPS[name](states) for name in names])
 
 
 def _dense(folder: Path) -> Step:
-    name = str(files.read_json(folder / files.CONFIG).get("activation_function", "Identity")).rpartition(".")[2]
+    config = files.read_json(folder / files.CONFIG)
+    name = str(config.get("activation_function", "Tanh")).rpartition(".")[2]
     if name not in _ACTIVATIONS:
         raise CheckpointError(f"{folder / files.CONFIG}: activation_function: only Tanh and Identity can be judged.")
     tensors = TensorFiles(weight_files(folder))
-    parts = {key.removeprefix("linear."): tensors.read(key).float() for key in tensors.headers}
-    return lambda x: _ACTIVATIONS[name](torch.nn.functional.linear(x, parts["weight"], parts.get("bias")))
+    parts = {key: tensors.read(key).float() for key in tensors.headers}
+
+    def project(x: torch.Tensor) -> torch.Tensor:
+        projected = torch.nn.functional.linear(x, parts["linear.weight"], parts.get("linear.bias"))
+        activated = _ACTIVATIONS[name](projected)
+        if not config.get("use_residual"):
+            return activated
+        residual = x @ parts["residual.weight"].T if "residual.weight" in parts else x
+        return activated + residual
+
+    return project

@@ -34,10 +34,8 @@ MAX_JSON_BYTES = 64 << 20
 _NOT_CONTENT = (".git*", "*.md", "licen[cs]e*", "notice*", "*.png", "*.jpg", "*.svg")
 
 # What is downloaded to read a model. Writing a copy of it fetches the rest (write/side_files.py).
-MODEL_FILES = (
-    "*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "model*.safetensors", MODELSLIM_FILES, OVERLAY_WEIGHTS,
-    "[0-9]_Dense/*",
-)  # fmt: skip
+_SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt")
+MODEL_FILES = (*_SMALL_FILES, "model*.safetensors", MODELSLIM_FILES, OVERLAY_WEIGHTS, "[0-9]_Dense/*")
 PICKLED_FILES = ("pytorch_model*.bin",)  # downloaded only for a model that has no safetensors
 # Loaders read these, beside the config and the weights.
 SETTINGS_FILES = (
@@ -95,7 +93,18 @@ def locate(model: PathLike, revision: str | None = None, patterns: Sequence[str]
         return path
     if os.fspath(model).startswith((".", "/", "~")):
         raise CheckpointError(f"{model}: there is no such folder. Check the path.")
-    return hub.download(os.fspath(model), revision, patterns)
+    try:
+        return hub.download(os.fspath(model), revision, patterns)
+    except hub.PartlyCached:
+        return hub.download(os.fspath(model), revision, _only_needed(patterns))
+
+
+def _only_needed(patterns: Sequence[str]) -> list[str]:
+    """Narrow patterns to the files that loaders read. A cache that serving has filled lacks the rest."""
+    named = [pattern for pattern in patterns if pattern not in _SMALL_FILES]
+    if len(named) == len(patterns):
+        return named
+    return [*named, CONFIG, INDEX, *SETTINGS_FILES, "[0-9]*_*/config.json"]
 
 
 def read_json(path: Path) -> dict[str, Any]:

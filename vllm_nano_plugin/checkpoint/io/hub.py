@@ -1,8 +1,12 @@
-"""The Hugging Face hub. Its client is slow to import, and a folder on the disk does not need it."""
+"""The model hub: Hugging Face's or, as in vLLM, ModelScope under `VLLM_USE_MODELSCOPE`.
+
+Their clients are slow to import, and a folder on the disk needs neither.
+"""
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,22 +20,40 @@ class HubModel(NamedTuple):
     commit: str
 
 
+class PartlyCached(CheckpointError):
+    """The hub cannot be reached, and the cache lacks some of the files that were asked for."""
+
+
+def uses_modelscope() -> bool:
+    return os.environ.get("VLLM_USE_MODELSCOPE", "").strip().lower() in ("1", "true")
+
+
 def download(name: str, revision: str | None, patterns: Sequence[str], cache: Path | None = None) -> Path:
-    from huggingface_hub import snapshot_download
+    """Fetch the files of a model that match `patterns`, and return the folder of the cache that has them."""
+    from huggingface_hub import constants, snapshot_download
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), cache_dir=cache))
-    except Exception as error:  # the client raises its own errors and its HTTP library's
+        fetch: Callable[..., str] = snapshot_download
+        if uses_modelscope():
+            from modelscope.hub.snapshot_download import snapshot_download as modelscope_download
+
+            fetch = partial(modelscope_download, local_files_only=constants.HF_HUB_OFFLINE)
+        return Path(fetch(name, revision=revision, allow_patterns=list(patterns), cache_dir=cache))
+    except Exception as error:  # a client raises its own errors and its HTTP library's
         cause = str(error).strip().partition("\n")[0]
+        source = "ModelScope" if uses_modelscope() else "the Hugging Face hub"
         wanted = f"its revision {revision}" if revision else "it"
-        raise CheckpointError(
-            f"{name}: there is no such folder, and the Hugging Face hub did not supply {wanted} ({cause}). "
+        kind = PartlyCached if hasattr(error, "snapshot_path") else CheckpointError
+        raise kind(
+            f"{name}: there is no such folder, and {source} did not supply {wanted} ({cause}). "
             "Check the spelling, the network and, for a gated model, your login."
         ) from error
 
 
 def tensor_headers(name: str, revision: str | None) -> dict[str, tuple[str, list[int]]]:
     """Each tensor's dtype and shape, from the first bytes of its file. Empty for a model without safetensors."""
+    if uses_modelscope():  # its client reads no part of a file
+        return {}
     from huggingface_hub import HfApi
     from huggingface_hub.errors import NotASafetensorsRepoError
 
@@ -52,9 +74,19 @@ def list_files(name: str, revision: str | None) -> list[str]:
     from huggingface_hub import HfApi
 
     try:
+        if uses_modelscope():
+            return _list_modelscope_files(name, revision)
         return HfApi().list_repo_files(name, revision=revision)
     except Exception:  # as in `download`
         return []
+
+
+def _list_modelscope_files(name: str, revision: str | None) -> list[str]:
+    from huggingface_hub import constants
+    from modelscope.hub.api import HubApi
+
+    entries = [] if constants.HF_HUB_OFFLINE else HubApi().get_model_files(name, revision=revision, recursive=True)
+    return [entry["Path"] for entry in entries if entry.get("Type") != "tree"]
 
 
 def is_cached(name: str, revision: str | None, file: str) -> bool:

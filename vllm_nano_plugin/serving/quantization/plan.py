@@ -1,6 +1,5 @@
 """What a model's files hold, and which of its modules the engine is to hold as int8."""
 
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -30,7 +29,7 @@ class Plan:
 
 def weights_folder(model: str, revision: str | None, download_dir: str | None) -> Path:
     """A hub model is downloaded to where vLLM's loader will look for it a moment later."""
-    if Path(model).exists() or os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true"):
+    if Path(model).exists():
         return Path(model)
     try:
         return hub.download(model, revision, _HUB_FILES, Path(download_dir) if download_dir else None)

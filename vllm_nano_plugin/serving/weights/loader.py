@@ -38,7 +38,7 @@ class WeightLoader:
     """Takes the place of a model's `load_weights`. It accepts a module as int8 rows or in float."""
 
     def __init__(self, model: Any, placement: Placement, vllm_config: Any, reads_lm_head: bool) -> None:
-        """`reads_head` is whether this rank wants a head beside the embedding."""
+        """`reads_lm_head` is whether this rank wants a head beside the embedding."""
         self.plan, self.vllm_config = placement.plan, vllm_config
         self.is_loaded = vllm_config.load_config.load_format == "dummy"  # random weights do not come through here
         self.source = None if self.is_loaded else WeightSource(self.plan.stored, self.plan.model_name)
