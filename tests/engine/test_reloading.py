@@ -32,6 +32,10 @@ def reload(llm, **arguments):
     llm.collective_rpc("reload_weights", kwargs=arguments)
 
 
+def filled_parameters(llm):
+    return [parameter for parameter in model_of(llm).parameters() if parameter.numel()]
+
+
 def transfer(llm, calls):
     """As vLLM's weight transfer engines do it, whose transports need GPUs."""
     model = model_of(llm)
@@ -51,10 +55,10 @@ def test_another_folder(old, new, tied, tmp_path):
     second = FORMS[new](tiny_model("qwen2", seed=1, tie_word_embeddings=tied)).save(tmp_path / "second", shards=3)
     fresh = served_logprobs(second, **PLAINLY)
     with engine(first, **PLAINLY) as llm:
-        before, addresses = score(llm), [parameter.data_ptr() for parameter in model_of(llm).parameters()]
+        before, addresses = score(llm), [parameter.data_ptr() for parameter in filled_parameters(llm)]
         reload(llm, weights_path=str(second))
         assert torch.equal(score(llm), fresh) and not torch.equal(before, fresh)
-        assert sorted(parameter.data_ptr() for parameter in model_of(llm).parameters()) == sorted(addresses)
+        assert sorted(parameter.data_ptr() for parameter in filled_parameters(llm)) == sorted(addresses)
         reload(llm, weights_path=str(first))
         assert torch.equal(score(llm), before)
 
@@ -105,7 +109,7 @@ def test_waking_from_a_level_2_sleep(tmp_path):
     quantize_checkpoint(saved_type("gpt2", tmp_path / "float")[1], tmp_path / "nano")
     with engine(tmp_path / "nano") as llm:
         before = score(llm)
-        for parameter in model_of(llm).parameters():
+        for parameter in filled_parameters(llm):
             parameter.data.zero_()
         reload(llm)
         assert torch.equal(score(llm), before)

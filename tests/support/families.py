@@ -5,6 +5,8 @@ import math
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from vllm_nano_plugin.serving.layers.emptied import EmptiedWeight
+
 from .engine import model_of
 from .models import randomize
 
@@ -88,6 +90,8 @@ def float_share(llm):
                 and (len(shape) == 2 or part in ("w13_weight", "w2_weight"))
                 and min(shape) > 1
             )
+            if isinstance(parameter, EmptiedWeight):
+                continue
             if not ("pos" in name.rpartition(".")[2] or name.endswith("wpe")):
                 # Counted at the two bytes of a 16-bit model, though the tiny one runs in float32.
                 sizes[id(parameter)] = is_float, math.prod(shape) * min(2, parameter.element_size())

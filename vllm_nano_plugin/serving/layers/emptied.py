@@ -48,6 +48,8 @@ class EmptiedWeight(torch.Tensor):
             return args[0] is args[1]
         if operation == "copy_" and all(isinstance(tensor, cls) for tensor in tensors):  # as a reload ends
             return weight
+        if operation == "uniform_":  # `--load-format dummy` draws every parameter
+            return weight
         if operation in _AMOUNTS:
             return 0
         is_own_method = len(tensors) == 1 and hasattr(torch.Tensor, operation.removesuffix("="))
