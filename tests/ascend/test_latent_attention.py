@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from vllm_nano_plugin import quantize_checkpoint
-from vllm_nano_plugin.serving.backends.rules import AscendRules, DeviceRules
+from vllm_nano_plugin.devices import AscendRules, DeviceRules
 from vllm_nano_plugin.serving.compat import vllm_is
 
 from ..support.tiny import saved_type

@@ -243,3 +243,22 @@ def with_large_column(model):
         layer.mlp.gate_proj.weight[:, 5] /= 64
         layer.mlp.up_proj.weight[:, 5] /= 64
     return model
+
+
+def is_sink(ids):
+    return ids % 16 == IDS[0, 4] % 16
+
+
+def model_with_sinks(size=5.0):
+    """Some tokens, wherever they stand, get one huge input in the first `down_proj`, and keep it in their stream."""
+    model = tiny_model(**ROTATABLE, num_hidden_layers=3, tie_word_embeddings=False)
+    layer, table = model.model.layers[0], model.model.embed_tokens.weight
+    table[:, 0] = 32 * is_sink(torch.arange(len(table)))
+    layer.self_attn.o_proj.weight[0] = 0
+    layer.post_attention_layernorm.weight[0] = 1
+    for reader in (layer.mlp.gate_proj, layer.mlp.up_proj):
+        reader.weight[7] = 0
+        reader.weight[7, 0] = size
+    layer.mlp.down_proj.weight[:, 7] = 0
+    layer.mlp.down_proj.weight[1, 7] = 2
+    return model

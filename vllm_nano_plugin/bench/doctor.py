@@ -7,6 +7,7 @@ from itertools import product
 
 import torch
 
+from ..devices import ModelTraits
 from ..errors import NanoError, OptionError
 from ..kernels.base import Gated, Kernel, LayerConfig, set_tensors
 from ..kernels.experts import ExpertsConfig, ExpertsKernel, PortableExperts
@@ -14,7 +15,6 @@ from ..kernels.portable import PortableKernel
 from ..kernels.selection import choose_kernel
 from ..numerics.rows import Rows, quantize_rows
 from ..serving.backends import Backend
-from ..serving.backends.rules import ModelTraits
 from ..serving.patch import Patch
 from ..serving.patches import PATCHES
 from .layer_timing import ModeTiming, layer_configs, loaded_layer, time_fusion

@@ -30,12 +30,19 @@ def quantize(
     widths: Annotated[
         str | None, typer.Option(metavar="LIST", help="The bits that a row may have: 4,8 for CUDA and Ascend.")
     ] = None,
-    activations: Annotated[
-        Literal["static", "dynamic", "rotated"] | None,
+    rows: Annotated[
+        Literal["folded", "rotated", "plain"] | None,
         typer.Option(
             case_sensitive=False,
-            help="Prepare for W8A8: rotate the rows, or smooth them; static also stores activation scales.",
+            help="How rows are stored. The original Nano loader reads only plain. [default: folded, or else rotated]",
         ),
+    ] = None,
+    smooth: Annotated[bool, typer.Option("--smooth", help="Store plain rows, smoothed for W8A8.")] = False,
+    static_scales: Annotated[
+        bool, typer.Option("--static-scales", help="Smooth, and store a scale for each norm's output.")
+    ] = False,
+    activations: Annotated[
+        Literal["static", "dynamic", "rotated"] | None, typer.Option(case_sensitive=False, hidden=True)
     ] = None,
     calibration: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Plain text, or records in JSON, CSV or Parquet.")
@@ -67,6 +74,9 @@ def quantize(
         bits=bits,
         size=None if size is None else parse_size(size, "--size"),
         widths=None if widths is None else _parse_widths(widths),
+        rows=rows,
+        smooth=smooth,
+        static_scales=static_scales,
         activations=activations,
         calibration=calibration,
         text_field=text_field,
@@ -88,8 +98,6 @@ def quantize(
     print_held_out(result.output)
     runner = "" if result.output.has_head else " --runner pooling"
     print(f"Serve it with: vllm serve {shlex.quote(str(out))} --quantization nano_int8{runner}")
-    if activations == "dynamic":
-        print("""For W8A8 in every linear, add: --hf-overrides '{"nano": {"activations": "dynamic"}}'""")
 
 
 def _parse_widths(text: str) -> list[int]:

@@ -41,7 +41,7 @@ def export_checkpoint(
     losses = list(layout.losses())
     for loss in losses:
         reporter.warn(loss)
-    config = float_config(source.config, source.manifest.tie_setting) | layout.config()
+    config = float_config(source.config, layout.manifest.tie_setting) | layout.config()
     if source.manifest.info.smoothed:
         config[SMOOTHED_KEY] = True
     with publishing(out, overwrite, source, copy) as output:
@@ -59,5 +59,5 @@ def export_checkpoint(
 def _tensors(source: Checkpoint, layout: Layout, progress: Progress) -> Iterator[tuple[str, torch.Tensor]]:
     modules = source.manifest.modules
     count = len(modules) + sum(source.manifest.architecture.module_of(name) not in modules for name in source.names)
-    for name, value in progress.track(source.entries(), "Exporting", count):
+    for name, value in progress.track(layout.entries(), "Exporting", count):
         yield from layout.module(name, value).items() if isinstance(value, StoredModule) else [(name, value)]

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,15 +10,18 @@ from typing import Any
 import torch
 
 from ..checkpoint.format.schema import ExpertsLayout, TrueQuantSpec
-from ..checkpoint.format.stored import StoredModule
+from ..checkpoint.format.stored import Entry, StoredModule
 from ..checkpoint.io.files import MODELSLIM_DESCRIPTION, MODELSLIM_STEM
 from ..checkpoint.model.architecture import fused_name
 from ..checkpoint.model.experts import DOWN, split_module
+from ..checkpoint.model.folding import NotFoldable
 from ..checkpoint.read.config import NOT_FOR_TRANSFORMERS
 from ..checkpoint.read.reader import Checkpoint
 from ..checkpoint.write.writer import write_json
 from ..numerics.activations import StaticScale
+from ..numerics.basis import Basis
 from ..numerics.rows import Rows, row_blocks
+from .folded import RotatedModel
 
 # vLLM reorders every tensor of these by head as it loads them, and fails on a single scale.
 _REORDERED = "query_key_value"
@@ -34,6 +37,7 @@ class Layout:
 
     def __init__(self, source: Checkpoint) -> None:
         self.source, self.manifest, self.name_map = source, source.manifest, source.name_map
+        self.entries: Callable[[], Iterator[Entry]] = source.entries
         self.int8: set[str] = set()  # the modules that stay int8
         self.float_dtype = torch.float32
 
@@ -45,7 +49,7 @@ class Layout:
 
     def module(self, name: str, stored: StoredModule) -> dict[str, torch.Tensor]:
         if name in self.int8:
-            parts = self.int8_parts(stored.rows_for(rotated=False), self.static_scale(name))
+            parts = self.int8_parts(stored.rows_in(Basis()), self.static_scale(name))
         else:
             parts = {"weight": self._widened(stored)}
         if self.manifest.architecture.matrices[name].transposed:
@@ -58,6 +62,8 @@ class Layout:
         return None if module.endswith(_REORDERED) else self.manifest.modules[module].static
 
     def _widened(self, stored: StoredModule) -> torch.Tensor:
+        if stored.basis.output_rotation:  # no row can be had without the others
+            return stored.weight().to(self.float_dtype)
         weight = torch.empty(stored.spec.shape, dtype=self.float_dtype)
         for block in row_blocks(*weight.shape):
             weight[block] = stored.weight(block)
@@ -85,6 +91,7 @@ class _W8A8Layout(Layout):
 
     def __init__(self, source: Checkpoint) -> None:
         super().__init__(source)
+        self._losses_of_folding = self._keep_folding() if self.manifest.is_folded else []
         architecture, modules = self.manifest.architecture, self.manifest.modules
         architecture.require_decoder(source.folder, "a W8A8 export", "Use --format float.")
         self.float_dtype = source.float_dtype
@@ -101,6 +108,15 @@ class _W8A8Layout(Layout):
                 layouts[name] = _int8_layout(self.manifest.expert_layouts[name])
         self.name_map = source.name_map.with_layouts(layouts)
 
+    def _keep_folding(self) -> list[str]:
+        """Export the rotated model in place of the source, if that can be done. Returns what is lost."""
+        try:
+            rotated = RotatedModel(self.source)
+        except NotFoldable as cause:
+            return [f"its rows cannot stay folded, since {cause}."]
+        self.manifest, self.entries = rotated.manifest, rotated.entries
+        return list(rotated.losses())
+
     def _can_be_int8(self, module: str) -> bool:
         """Outside the layers, vLLM builds many families' heads and projections in float, whatever the files say."""
         architecture = self.manifest.architecture
@@ -114,6 +130,7 @@ class _W8A8Layout(Layout):
 
     def losses(self) -> Iterator[str]:
         yield from super().losses()
+        yield from self._losses_of_folding
         modules, lm_head = self.manifest.modules, self.manifest.architecture.lm_head
         dtype = str(self.float_dtype).removeprefix("torch.")
         if self.tables & modules.keys():

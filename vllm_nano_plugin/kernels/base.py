@@ -27,6 +27,11 @@ class LayerConfig:
     static: StaticScale | None = None  # given exactly when `activations` is static
     may_narrow: bool = True  # whether rows whose values fit in fewer bits may be kept in fewer
     rotated: bool = False  # the rows are, so the kernel rotates its input before it rounds it
+    output_dtype: torch.dtype | None = None  # for a linear that writes to a folded stream
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        return self.output_dtype or self.dtype
 
     @property
     def mode(self) -> str:
@@ -50,14 +55,6 @@ class Gated(NamedTuple):
         return False
 
 
-class Norm(NamedTuple):
-    """An RMSNorm and its input, from which its float output can be had again."""
-
-    total: torch.Tensor
-    weight: torch.Tensor
-    epsilon: float
-
-
 class Quantized(NamedTuple):
     """A layer's input, already rounded by that layer's own kernel.
 
@@ -66,7 +63,6 @@ class Quantized(NamedTuple):
 
     codes: torch.Tensor
     scales: torch.Tensor | None = None
-    norm: Norm | None = None  # that made them, for a kernel that gives some tokens a second term
 
     @property
     def ndim(self) -> int:

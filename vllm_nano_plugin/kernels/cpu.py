@@ -72,10 +72,14 @@ class NativeKernel(Kernel):
         return MAX_COLUMNS if self.config.activations in ("weight_only", "outliers") else 0
 
     def linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        return native.cpu_linear(x, layer.qweight, bias, self.config.rows, False)
+        return self._linear(layer, x, bias, is_gated=False)
 
     def gated_linear(self, layer: Layer, x: Gated, bias: torch.Tensor | None) -> torch.Tensor:
-        return native.cpu_linear(x.gate_up, layer.qweight, bias, self.config.rows, True)
+        return self._linear(layer, x.gate_up, bias, is_gated=True)
+
+    def _linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None, is_gated: bool) -> torch.Tensor:
+        dtype = self.config.output_dtype or x.dtype
+        return native.cpu_linear(x, layer.qweight, _as(dtype, bias), self.config.rows, is_gated, dtype)
 
     def norm_quantize(
         self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, norm_weight: torch.Tensor, epsilon: float
@@ -84,10 +88,15 @@ class NativeKernel(Kernel):
         return Quantized(tokens), residual
 
     def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
-        return native.cpu_multiply(x.codes, layer.qweight, bias, self.config.rows, self.config.dtype)
+        dtype = self.config.result_dtype
+        return native.cpu_multiply(x.codes, layer.qweight, _as(dtype, bias), self.config.rows, dtype)
 
     def lookup(self, layer: Layer, ids: torch.Tensor) -> torch.Tensor:
         return native.cpu_lookup(ids, layer.qweight, self.config.columns).to(self.config.dtype)
+
+
+def _as(dtype: torch.dtype, bias: torch.Tensor | None) -> torch.Tensor | None:
+    return None if bias is None else bias.to(dtype)
 
 
 class Avx2Kernel(NativeKernel):
@@ -138,5 +147,5 @@ def give_the_same_bits(first: type[NativeKernel], second: type[NativeKernel]) ->
     for kernel_class in (first, second):
         kernel = kernel_class(LayerConfig(len(q), q.shape[1], x.dtype, "cpu", "outliers"))
         matrix, _ = kernel.pack([Rows(q, x.new_ones(len(q)))], [None])
-        results.append(native.cpu_linear(x, matrix, None, len(q), False))
+        results.append(native.cpu_linear(x, matrix, None, len(q), False, x.dtype))
     return torch.equal(*results)

@@ -10,7 +10,7 @@ from typing import cast
 import torch
 from torch.nn import functional
 
-from ..numerics.activations import rounded_input
+from ..numerics.activations import CLAMPED_GATE, rounded_input
 from ..numerics.rotation import rotate
 from ..numerics.rows import Rows, multiply_rows
 from ..numerics.schemes import Rounding
@@ -26,7 +26,6 @@ GATES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
 RELU_SQUARED = "relu2_no_mul"  # it has no gate
-CLAMPED_GATE = "swigluoai"  # gpt-oss's
 EXPERT_ACTIVATIONS = (*GATES, RELU_SQUARED, CLAMPED_GATE)
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from ..numerics.rotation import can_rotate
+from ..numerics.rotation import BLOCK, can_rotate
 from ..numerics.rows import Rows
 from .ops import opaque
 from .recording import RECORDER
@@ -40,7 +40,8 @@ _SIGNATURES = {
 _CHECKED_SIGNATURES = {
     "nano_pack": "iiiiiiiiddiii",
     "nano_lookup": "iiiiii",
-    "nano_linear": "iiiiiiiiii",
+    "nano_linear": "iiiiiiiiiii",
+    "nano_rotate_stream": "iiiiiiii",
     "nano_norm": "iiiiiiiidiii",
     "nano_norm_encode": "iiiiiiidiiii",
     "nano_multiply": "iiiiiiiii",
@@ -157,16 +158,29 @@ def vector_address(vector: torch.Tensor | None, size: int, dtype: torch.dtype) -
     return _address(vector)
 
 
-@opaque(lambda x, matrix, bias, rows, gated: x.new_empty((x.shape[0], rows)))
+@opaque(lambda x, matrix, bias, rows, gated, dtype: x.new_empty((x.shape[0], rows), dtype=dtype))
 def cpu_linear(
-    x: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, rows: int, gated: bool
+    x: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, rows: int, gated: bool, dtype: torch.dtype
 ) -> torch.Tensor:
+    """`dtype` is that of the result and of the bias."""
     x = x.contiguous()
-    (count, width), dtype = x.shape, x.dtype
-    out = x.new_empty((count, rows))
-    bias_address = vector_address(bias, rows, dtype)
-    tokens = DTYPES[dtype], _address(x), count, width
-    _run("nano_linear", *_packed(matrix), *tokens, gated, bias_address, out.data_ptr(), rows)
+    count, width = x.shape
+    out = x.new_empty((count, rows), dtype=dtype)
+    tokens = DTYPES[x.dtype], _address(x), count, width
+    result = DTYPES[dtype], vector_address(bias, rows, dtype), out.data_ptr(), rows
+    _run("nano_linear", *_packed(matrix), *tokens, gated, *result)
+    return out
+
+
+@opaque(lambda x, mixer, dtype, isa: x.new_empty(x.shape, dtype=dtype))
+def cpu_rotate_stream(x: torch.Tensor, mixer: torch.Tensor, dtype: torch.dtype, isa: int) -> torch.Tensor:
+    """As `rotate_and_mix`. Unlike torch's matmul, it gives a token the same bits in any batch."""
+    x, blocks = x.contiguous(), len(mixer)
+    _require(x.shape[-1] == blocks * BLOCK)
+    out = torch.empty_like(x, dtype=dtype)
+    tokens = DTYPES[x.dtype], _address(x), x.numel() // x.shape[-1], blocks
+    mixer_address = vector_address(mixer, blocks * blocks, torch.float32)
+    _run("nano_rotate_stream", isa, *tokens, mixer_address, DTYPES[dtype], out.data_ptr())
     return out
 
 

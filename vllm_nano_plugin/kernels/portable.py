@@ -45,7 +45,7 @@ class PortableKernel(Kernel):
 
     def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
         out = self._product(layer, x.codes)
-        return (out if bias is None else out + bias).to(self.config.dtype)
+        return (out if bias is None else out + bias).to(self.config.result_dtype)
 
     def _product(self, layer: Layer, x: torch.Tensor) -> torch.Tensor:
         """In float32."""

@@ -6,6 +6,7 @@ import torch
 
 from .schemes import Rounding
 
+CLAMPED_GATE = "swigluoai"  # vLLM's name for the activation function of gpt-oss's experts
 GROUP = 128  # columns of a token that share a scale, under `grouped`
 # A token whose codes are smaller than this on average is a sink: a few huge values have left the rest too few bits.
 # Normal noise has about 27, and the tokens that damage SmolLM2-1.7B have 1 to 4.

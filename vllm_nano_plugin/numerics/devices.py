@@ -1,10 +1,8 @@
-"""Where offline work runs, and what it must know of the devices that serve."""
+"""Where offline work runs."""
 
 import torch
 
 from ..errors import OptionError
-
-ASCEND_SLICE_ROWS = 65536 - 256  # that one matmul takes there, with every slice of a taller head aligned
 
 
 def best_device() -> torch.device:

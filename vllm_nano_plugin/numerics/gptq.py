@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .rotation import rotate
+from .basis import Basis
 from .rows import Rows, as_divisors, code_range, largest_code, narrowest, row_blocks, storable_steps
 
 _BLOCK_COLUMNS = 64
@@ -23,13 +23,16 @@ _SAMPLED_COLUMNS = 192  # enough to estimate a rotated row's error, since its co
 
 
 class Gptq:
-    """For the linears whose input has this mean outer product, which is overwritten. It may rotate their rows."""
+    """For the linears whose input has this mean outer product, which is overwritten.
 
-    def __init__(self, covariance: torch.Tensor, rotates: bool = False) -> None:
-        self._rotates = rotates
-        if rotates:
-            covariance.copy_(rotate(covariance).T)
-            covariance.copy_(rotate(covariance))
+    It puts their weights' columns into `basis`. Rotating their outputs is left to the caller.
+    """
+
+    def __init__(self, covariance: torch.Tensor, basis: Basis | None = None) -> None:
+        self._basis = basis or Basis()
+        if self._basis.rotation:
+            covariance.copy_(self._basis.rotate_inputs(covariance).T)
+            covariance.copy_(self._basis.rotate_inputs(covariance))
         energy = covariance.diagonal()
         self._energy = energy + _DAMPING * energy.mean().clamp_min(1e-20)
         # Columns that matter most go first, while there are many left to absorb their errors.
@@ -45,8 +48,9 @@ class Gptq:
 
     def errors(self, weight: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
         """[width, row]: about the squared error of the row's output after compensation."""
-        weight = rotate(weight) if self._rotates else weight
-        stride = weight.shape[1] // _SAMPLED_COLUMNS | 1 if self._rotates else 1  # odd, to meet every place in a block
+        weight = self._basis.fold_columns(weight)
+        odd_stride = weight.shape[1] // _SAMPLED_COLUMNS | 1  # which meets every place in a block
+        stride = odd_stride if self._basis.rotation else 1
         sample, energy = weight[:, ::stride].contiguous(), self._energy[::stride]
         energy = energy * (self._energy_left / energy.sum())
         peaks = weight.abs().amax(dim=1)
@@ -54,7 +58,7 @@ class Gptq:
 
     def round(self, weight: torch.Tensor, bits: torch.Tensor) -> Rows:
         """`bits` holds each row's width."""
-        weight = rotate(weight) if self._rotates else weight
+        weight = self._basis.fold_columns(weight)
         steps, floors, limits = weight.new_empty((3, len(weight)))
         for width in bits.unique().tolist():
             rows = (bits == width).to(weight.device)

@@ -3,7 +3,7 @@
 A linear's input and its weight's rows are rotated alike, which leaves their product unchanged.
 """
 
-from functools import reduce
+from functools import cache, reduce
 
 import torch
 
@@ -17,7 +17,7 @@ def can_rotate(*widths: int) -> bool:
 def hadamard(dtype: torch.dtype = torch.float32, device: torch.device | None = None, size: int = BLOCK) -> torch.Tensor:
     """Sylvester's matrix, orthonormal. It is symmetric, and so its own inverse."""
     pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]], dtype=torch.float32, device="cpu")
-    signs = reduce(torch.kron, [pair] * (size.bit_length() - 1))
+    signs = reduce(torch.kron, [pair] * (size.bit_length() - 1), pair.new_ones(1, 1))
     return (signs / size**0.5).to(device, dtype)
 
 
@@ -28,3 +28,35 @@ def rotate(x: torch.Tensor, matrix: torch.Tensor | None = None) -> torch.Tensor:
     """Along the last dimension, in float32 unless `matrix` is given. Rotating twice gives `x` back."""
     matrix = _HADAMARD.to(x.device) if matrix is None else matrix
     return (x.reshape(-1, BLOCK).to(matrix.dtype) @ matrix).view(x.shape)
+
+
+def block_mixer(width: int) -> torch.Tensor:
+    """The float32 matrix that mixes the blocks of `width` columns. It too is orthonormal and symmetric.
+
+    It is Sylvester's for the factors of two in their number, and Hartley's for the odd factor that is left.
+    """
+    blocks = width // BLOCK
+    twos = blocks & -blocks
+    odd = blocks // twos
+    index = torch.arange(odd, dtype=torch.float64, device="cpu")
+    angles = torch.outer(index, index) * (2 * torch.pi / odd)
+    hartley = (angles.cos() + angles.sin()) / odd**0.5
+    return torch.kron(hadamard(size=twos), hartley.float())
+
+
+_cached_mixer = cache(block_mixer)
+
+
+def rotate_and_mix(x: torch.Tensor, matrix: torch.Tensor, mixer: torch.Tensor) -> torch.Tensor:
+    """Rotate each block, and then mix the blocks, so that a large value is spread over all their columns."""
+    blocks = rotate(x, matrix).view(-1, len(mixer), BLOCK)
+    return (mixer @ blocks).view(x.shape)
+
+
+def rotate_groups(x: torch.Tensor, width: int | None) -> torch.Tensor:
+    """Rotate each `width` columns together, in float32. None leaves `x` as it is. Rotating twice gives `x` back."""
+    if width is None:
+        return x
+    if width == BLOCK:
+        return rotate(x)
+    return rotate_and_mix(x, _HADAMARD.to(x.device), _cached_mixer(width).to(x.device))

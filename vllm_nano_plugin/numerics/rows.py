@@ -60,10 +60,10 @@ def storable_steps(steps: torch.Tensor) -> torch.Tensor:
     return torch.where(fits_half, _half_steps(steps), steps)
 
 
-def _bfloat16_steps(steps: torch.Tensor) -> torch.Tensor:
-    """Rounded up to bfloat16, in which an accelerator's weight-only matmul takes its scales."""
+def rotated_steps(steps: torch.Tensor) -> torch.Tensor:
+    """As rotated rows store them: rounded up to bfloat16, in which a vendor's weight-only matmul takes its scales."""
     nearest = steps.bfloat16().float()
-    return torch.where(nearest < steps, (nearest * (1 + 2.0**-7)).bfloat16().float(), nearest)
+    return storable_steps(torch.where(nearest < steps, (nearest * (1 + 2.0**-7)).bfloat16().float(), nearest))
 
 
 def narrowest(values: torch.Tensor) -> torch.Tensor:
@@ -100,7 +100,7 @@ def quantize_rows(
         if rotates:
             values = rotate(values)
         steps = row_steps(values, bits)
-        steps = storable_steps(_bfloat16_steps(steps) if rotates else steps)  # plain rows follow the original format
+        steps = rotated_steps(steps) if rotates else storable_steps(steps)  # plain rows follow the original format
         if heavy and not rotates:  # rotation spreads those columns over others
             steps = heavy.best(values, storable_steps(heavy.candidates(steps)))
         scale[block] = steps

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 Rounding = Literal["weight_only", "outliers", "grouped", "sinks", "dynamic", "static"]
 Preset = Literal[
     "auto",
+    "folded",
     "weight_only",
     "outliers",
     "grouped",
@@ -26,19 +27,20 @@ Preset = Literal[
 
 class InputRule(NamedTuple):
     rounding: Rounding
-    rotated: bool = False  # rows that are stored rotated stay so under any rule
+    rotated: bool = False  # rows that are stored rotated stay so under any rule, unless the scheme `unrotates`
 
 
 class Scheme(NamedTuple):
-    """A rule for each kind of layer, and the two cases in which a layer's own weights overrule it."""
+    """A rule for each kind of layer, and the cases in which a model's own weights overrule it."""
 
     after_norm: InputRule  # qkv_proj and gate_up_proj
     other: InputRule  # the other linears
     lm_head: InputRule
-    qkv: InputRule | None = None  # if not as `after_norm`
     experts: InputRule | None = None  # if not as `other`
     uses_stored_scales: bool = False  # a layer that has a calibrated scale is static
     keeps_int4: bool = False  # a layer that has rows of four bits or fewer is weight-only, as int4 matmuls are
+    folds: bool = False  # a model that can be is folded, and its layers' linears then have one scale a token
+    unrotates: bool = False  # 8-bit rows that are stored rotated are turned back, unless the stream is folded
 
     @property
     def roundings(self) -> set[Rounding]:
@@ -52,6 +54,7 @@ _GROUPED, _ROTATED_TABLE = InputRule("grouped", rotated=True), InputRule("weight
 
 # The LM head stays unrounded where it can, since its errors reach the logits undiluted.
 PRESETS: dict[str, Scheme] = {
+    "folded": Scheme(UNROUNDED, UNROUNDED, _ROTATED_TABLE, folds=True),
     "weight_only": Scheme(UNROUNDED, UNROUNDED, UNROUNDED),
     "outliers": Scheme(_OUTLIERS, _OUTLIERS, _OUTLIERS),
     "grouped": Scheme(_GROUPED, _GROUPED, _ROTATED_TABLE),

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from rich.filesize import decimal
@@ -15,6 +15,7 @@ from ..checkpoint.format.origin import Step, digest, used_options
 from ..checkpoint.format.policy import Selection, plan
 from ..checkpoint.format.stored import Entry
 from ..checkpoint.io.files import PathLike, user_path
+from ..checkpoint.model.folding import NotFoldable
 from ..checkpoint.read.adapter import Adapter
 from ..checkpoint.read.reader import Checkpoint, head_gains_by_rotation
 from ..checkpoint.read.summary import CheckpointSummary, inspect_checkpoint
@@ -35,7 +36,16 @@ from .quality import DEFAULT_MAX_KL, QualityCheck
 from .resource_estimate import calibration_memory, output_bytes, require_disk
 from .rounding import names_to_write, round_entries
 
+RowForm = Literal["folded", "rotated", "plain"]
+
 _ENOUGH_TOKENS = 2048
+# `activations` is a second spelling of these options.
+_ACTIVATIONS: dict[str | None, dict[str, Any]] = {
+    None: {},
+    "rotated": {"rows": "rotated"},
+    "dynamic": {"smooth": True},
+    "static": {"static_scales": True},
+}
 
 
 @dataclass(frozen=True)
@@ -53,7 +63,9 @@ class Recipe:
     policy: str = "all"
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
-    activations: Literal["static", "dynamic", "rotated"] | None = None
+    rows: RowForm | None = None
+    smooth: bool = False
+    static_scales: bool = False
     calibration: PathLike | None = None
     text_field: str | None = None
     calibration_tokens: int = 16384
@@ -63,8 +75,12 @@ class Recipe:
     kv_cache_scales: bool = False
 
     def __post_init__(self) -> None:
-        if self.activations not in (None, "static", "dynamic", "rotated"):
-            raise OptionError(f"--activations: {self.activations!r} is unknown. Use static, dynamic or rotated.")
+        if self.rows not in (None, *get_args(RowForm)):
+            raise OptionError(f"--rows: {self.rows!r} is unknown. Use folded, rotated or plain.")
+        if self.smoothing and self.rows not in (None, "plain"):
+            raise OptionError(f"--rows {self.rows} does the job of smoothing. Leave out one of the two.")
+        if self.fits_a_size and self.rows == "folded":
+            raise OptionError("--rows folded is for 8 bits. Leave it out, and a fitted model's rows are rotated.")
         if self.bits is not None and self.size is not None:
             raise OptionError("--bits and --size say the same thing. Give one of them.")
         if self.widths is not None and not self.fits_a_size:
@@ -82,7 +98,8 @@ class Recipe:
 
     @property
     def smoothing(self) -> str | None:
-        return None if self.activations == "rotated" else self.activations
+        """The kind of activation scales to smooth for, if any."""
+        return "static" if self.static_scales else "dynamic" if self.smooth else None
 
     @property
     def text(self) -> TextFile | None:
@@ -112,10 +129,13 @@ def quantize_checkpoint(
     overwrite: bool = False,
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
     progress: bool = False,
+    activations: str | None = None,
     **options: Any,
 ) -> QuantizeResult:
     """Write the float `model`, a folder or a hub name, to `out` as a Nano checkpoint. `options` are a `Recipe`'s."""
-    recipe, reporter = Recipe(**options), Progress(progress)
+    if activations not in _ACTIVATIONS:
+        raise OptionError(f"--activations: {activations!r} is unknown. Use --rows, --smooth or --static-scales.")
+    recipe, reporter = Recipe(**options | _ACTIVATIONS[activations]), Progress(progress)
     if max_kl is not None and not max_kl > 0:
         raise OptionError(f"--max-kl: {max_kl} cannot be met. Give a number above 0, such as {DEFAULT_MAX_KL}.")
     check_target(out, overwrite)  # these come before a long download
@@ -125,7 +145,7 @@ def quantize_checkpoint(
     source = open_float_model(model, revision, adapter)
     if adapter:
         _require_same_tokenizer(source.folder, adapter.path.parent)
-    target = _plan(source, recipe)
+    target = _plan(source, recipe, reporter)
     if source.manifest.info.headless:
         reporter.warn(f"{model} has no output head, so it can embed or classify text, but not generate it.")
     if target.architecture.kind == "decoder" and target.modules.keys() & target.architecture.tower_matrices.keys():
@@ -170,22 +190,38 @@ def _require_same_tokenizer(base: Path, adapter: Path) -> None:
             )
 
 
-def _plan(source: Checkpoint, recipe: Recipe) -> Manifest:
+def _plan(source: Checkpoint, recipe: Recipe, progress: Progress) -> Manifest:
     target = plan(source.manifest, Selection(recipe.policy, recipe.include, recipe.exclude))
     if recipe.is_calibrated or recipe.kv_cache_scales:
         remedy = "Leave out the options that need text."
         target.architecture.require_decoder(source.folder, "calibration", remedy)
     if recipe.fits_a_size:
         target.architecture.require_lm_head(source.folder, "fitting a size")
-    if recipe.activations == "rotated" or (recipe.fits_a_size and not recipe.smoothing):
-        target = target.rotated(with_head=recipe.fits_a_size or head_gains_by_rotation(source))
-    elif target.architecture.kind != "decoder":  # plain rows would move some of an encoder's results too far
-        target = target.rotated()
-    if recipe.activations == "rotated" and not target.has_rotated_rows:
-        raise OptionError(f"--activations rotated: {BLOCK} divides the width of no linear here. Leave it out.")
+    if recipe.rows != "plain" and not recipe.smoothing:
+        rotates_head = recipe.rows == "rotated" or target.architecture.kind == "decoder"
+        target = target.rotated(with_head=recipe.fits_a_size or (rotates_head and head_gains_by_rotation(source)))
+        if recipe.rows == "rotated" and not target.has_rotated_rows:
+            raise OptionError(f"--rows rotated: {BLOCK} divides the width of no linear here. Leave it out.")
+        if recipe.rows != "rotated" and not recipe.fits_a_size:
+            target = _folded_if_possible(source, target, recipe, progress)
     is_smoothed = bool(recipe.smoothing) or target.info.smoothed
     facts = {"smoothed": is_smoothed, "carried_tensors": source.count_carried(target)}
     return replace(target, info=target.info.model_copy(update=facts))
+
+
+def _folded_if_possible(source: Checkpoint, target: Manifest, recipe: Recipe, progress: Progress) -> Manifest:
+    try:
+        folding = source.folding()
+        folding.require_int8(target.modules)
+    except NotFoldable as cause:
+        if recipe.rows == "folded":
+            raise OptionError(
+                f"--rows folded: {source.folder} cannot be folded, since {cause}. Leave it out."
+            ) from cause
+        progress.say(f"Its rows are not folded, since {cause}.")
+        return target
+    # Calibrated cache scales are for the model's own values.
+    return target.folded(folding.with_plain_values() if recipe.kv_cache_scales else folding)
 
 
 def _calibrate(

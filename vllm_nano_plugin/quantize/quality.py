@@ -84,7 +84,7 @@ class QualityCheck:
         if output.manifest.has_row_groups:
             remedy = "Ask for a larger size"
         elif output.manifest.info.smoothed:
-            remedy = "Use `--activations rotated` in place of smoothing"
+            remedy = "Leave out the smoothing"
         elif not is_calibrated:
             remedy = "Add `--calibration FILE`, with a few pages of text, which about halves the KL"
         else:

@@ -1,13 +1,17 @@
 """Rounding of a checkpoint, tensor by tensor."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import cast
 
 import torch
 
 from ..checkpoint.format.manifest import Manifest
-from ..checkpoint.format.schema import int8_spec
+from ..checkpoint.format.schema import EmbeddingSpec, Int8LinearSpec
 from ..checkpoint.format.stored import Entry, StoredModule
 from ..checkpoint.read.reader import Checkpoint, read_final_norm
+from ..numerics.basis import Basis
+from ..numerics.folded_rows import quantize_in
 from ..numerics.heavy_columns import HeavyColumns
 from ..numerics.rows import Rows, narrowest, quantize_rows
 
@@ -27,9 +31,14 @@ def round_entries(source: Checkpoint, target: Manifest, names: Iterable[str]) ->
         elif module is None or module not in target.modules:
             yield name, source.read_float(name)
         elif name.endswith(".weight"):
-            norm = read_final_norm(source.manifest, source.tensors) if module == target.lm_head_table else {}
-            heavy = HeavyColumns.after_norm(norm.values())
-            yield module, _round_module(source, module, bool(target.modules[module].rotation), heavy)
+            yield module, _round_module(source, target, module)
+
+
+def basis_of(source: Checkpoint, target: Manifest, module: str) -> Basis:
+    """That in which `target` wants this module of a float `source`."""
+    spec = target.modules[module]
+    has_gain = isinstance(spec, Int8LinearSpec) and spec.has_input_gain
+    return replace(spec.rotations, gain=source.read_float(source.folding().readers[module]) if has_gain else None)
 
 
 def _without_spare_bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -37,11 +46,22 @@ def _without_spare_bits(tensor: torch.Tensor) -> torch.Tensor:
     return narrowest(tensor) if tensor.dtype == torch.float32 and tensor.ndim > 1 else tensor
 
 
-def _round_module(source: Checkpoint, module: str, rotates: bool, heavy: HeavyColumns | None) -> StoredModule:
+def _round_module(source: Checkpoint, target: Manifest, module: str) -> StoredModule:
+    spec, basis = cast(EmbeddingSpec | Int8LinearSpec, target.modules[module]), basis_of(source, target, module)
+    if basis.is_folded:
+        rows = quantize_in(basis, source.tensors.read(f"{module}.weight"))
+    else:
+        norm = read_final_norm(source.manifest, source.tensors) if module == target.lm_head_table else {}
+        rows = _round_by_blocks(source, module, bool(basis.rotation), HeavyColumns.after_norm(norm.values()))
+    bias = source.tensors.read(f"{module}.bias") if spec.has_bias else None
+    return StoredModule.from_rows(module, spec, rows, bias, basis.gain)
+
+
+def _round_by_blocks(source: Checkpoint, module: str, rotates: bool, heavy: HeavyColumns | None) -> Rows:
+    """A table may be too large to read at once."""
     matrix = source.manifest.architecture.matrices[module]
     q = torch.empty(matrix.rows, matrix.columns, dtype=torch.int8)
     scale = torch.empty(matrix.rows, dtype=torch.float32)
     for block, weight in source.weight_blocks(module):
         q[block], scale[block] = quantize_rows(weight, rotates=rotates, heavy=heavy)
-    bias = source.tensors.read(f"{module}.bias") if matrix.has_bias else None
-    return StoredModule.from_rows(module, int8_spec(matrix, rotates), Rows(q, narrowest(scale)), bias)
+    return Rows(q, narrowest(scale))

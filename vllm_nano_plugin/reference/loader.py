@@ -6,15 +6,13 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import GenerationConfig, PreTrainedModel
 
 from ..checkpoint.format.manifest import SMOOTHED_KEY, Manifest, float_config
 from ..checkpoint.format.name_map import stacked_layout
 from ..checkpoint.format.stored import StoredModule
 from ..checkpoint.io.files import CONFIG, PathLike
-from ..checkpoint.model.model_class import blaming_config, model_class_and_config
+from ..checkpoint.model.model_class import blaming_config, empty_network, model_class_and_config
 from ..checkpoint.read.reader import Checkpoint
 from .swap import keep_guard, saved_settings, swap_modules
 
@@ -97,11 +95,5 @@ def _no_progress_bar() -> Iterator[None]:
 
 
 def empty_model(checkpoint: Checkpoint) -> Any:
-    """In float32, with its parameters on the meta device. Its buffers, which are computed, are real."""
-    model_class, config = _class_and_config(checkpoint)
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
-
-    with register_module_parameter_registration_hook(to_meta), blaming_config(checkpoint.folder / CONFIG):
-        return model_class._from_config(config, dtype=torch.float32).eval()
+    fields = float_config(checkpoint.config, checkpoint.manifest.tie_setting)
+    return empty_network(fields, str(checkpoint.folder / CONFIG))

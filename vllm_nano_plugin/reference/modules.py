@@ -10,7 +10,6 @@ from torch import nn
 from ..checkpoint.format.schema import TrueQuantSpec, is_embedding
 from ..checkpoint.format.stored import StoredModule
 from ..errors import CheckpointError
-from ..numerics.rotation import rotate
 from ..numerics.rows import Rows, multiply_rows
 
 
@@ -103,8 +102,9 @@ class NanoTiedLMHead(nn.Module):
 
 
 def _multiply(x: torch.Tensor, stored: StoredModule, bias: torch.Tensor | None) -> torch.Tensor:
-    inputs = rotate(x) if stored.spec.rotation else x
-    return multiply_rows(inputs, *stored.rows(), bias).to(x.dtype)
+    basis = stored.basis
+    out = basis.rotate_outputs(multiply_rows(basis.rotate_inputs(x), *stored.rows()))
+    return (out if bias is None else out + bias.float()).to(x.dtype)
 
 
 def embedding_multiplier(table: Any) -> float:

@@ -10,9 +10,9 @@ from ..checkpoint.model.model_class import text_writer
 from ..checkpoint.read.reader import Checkpoint
 from ..errors import CheckpointError
 from ..numerics.activations import quantize_static
+from ..numerics.basis import Basis
 from ..numerics.devices import best_device
 from ..numerics.products import linear
-from ..numerics.rotation import rotate
 from ..numerics.rows import Rows, row_blocks
 from .experts import split_experts
 from .loader import empty_model
@@ -37,11 +37,10 @@ class _StreamedMatrix(nn.Module):
     @property
     def weight(self) -> torch.Tensor:
         """For model code that reads it directly."""
-        return self._as_the_rows_are(self._rows().dequantize().to(best_device()))
+        return self._basis().unfold(self._rows().dequantize().to(best_device()))
 
-    def _as_the_rows_are(self, values: torch.Tensor) -> torch.Tensor:
-        """Rotated if they are, which also turns the rows themselves back."""
-        return rotate(values) if self._spec and self._spec.rotation else values
+    def _basis(self) -> Basis:
+        return self._checkpoint.entry(self._name).basis if self._spec else Basis()
 
 
 class StreamedEmbedding(_StreamedMatrix):
@@ -51,7 +50,7 @@ class StreamedEmbedding(_StreamedMatrix):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         values, scale = self._rows()
-        rows = self._as_the_rows_are(values[ids.cpu()].float() * scale[ids.cpu(), None])
+        rows = self._basis().unfold(values[ids.cpu()].float() * scale[ids.cpu(), None])
         return (rows * self._multiplier).to(ids.device)
 
 
@@ -69,8 +68,10 @@ class StreamedLinear(_StreamedMatrix):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if rule := self._spec and self._spec.static:
             x = (quantize_static(x, rule).float() - rule.offset) * rule.scale
-        x = self._as_the_rows_are(x)
-        out = torch.cat([linear(x, weight.to(x.device)) for weight in self._blocks()], dim=-1)
+        basis = self._basis()
+        x = basis.rotate_inputs(x)
+        products = [linear(x, weight.to(x.device)) for weight in self._blocks()]
+        out = basis.rotate_outputs(torch.cat(products, dim=-1))
         return out if self.bias is None else out.add_(self.bias)
 
     def _blocks(self) -> Iterator[torch.Tensor]:

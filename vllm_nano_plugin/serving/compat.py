@@ -1,8 +1,10 @@
 """Every difference between releases of vLLM and vllm-ascend, each with its reason. patches.py has the patches."""
 
+import hashlib
 import inspect
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -154,6 +156,16 @@ def is_reloading(model: Any) -> bool:
     return get_layerwise_info(model).can_load()
 
 
+@contextmanager
+def reloading(model: Any, model_config: Any) -> Iterator[None]:
+    """Within it, the model's layers take weights again. Those that get none keep their own."""
+    from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+    initialize_layerwise_reload(model)
+    yield
+    finalize_layerwise_reload(model, model_config)
+
+
 def abandon_reload(model: Any, model_config: Any) -> None:
     """Layers that got nothing have their tensors put back."""
     from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
@@ -227,9 +239,11 @@ def splits_residual(vllm_config: Any) -> bool:
     return vllm_is("<0.32") and bool(vllm_config.compilation_config.pass_config.enable_sp)
 
 
-def add_to_compile_key(vllm_config: Any, digest: str) -> None:
+def add_to_compile_key(vllm_config: Any, factors: str) -> None:
     """Keep a graph that was compiled for other options, kernels or modules from being reused."""
     hf_config = vllm_config.model_config.hf_config
+    earlier = getattr(hf_config, "nano_digest", None) or ""
+    digest = hashlib.sha256((earlier + factors).encode()).hexdigest()
     hf_config.nano_digest = None
     compile_key = vllm_config.compile_factors if vllm_is(">=0.34") else vllm_config.compute_hash
     before = compile_key()

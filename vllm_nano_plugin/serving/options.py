@@ -18,6 +18,7 @@ class Options(Strict):
     fuse_norms: bool = True
     replay: bool = True
     kernel: str = "auto"
+    spared_layers: tuple[int, ...] | None = None  # under `folded`, in place of those that a trial run finds
     as_device: Literal["ascend", "cuda"] | None = None  # whose arithmetic is simulated, for `vllm-nano eval`
     # For drafting.
     gate_drafts: bool = True

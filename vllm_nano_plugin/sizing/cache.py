@@ -7,27 +7,20 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..checkpoint.format.manifest import float_config
 from ..checkpoint.model.architecture import Architecture, AttentionSizes
 from ..checkpoint.model.inventory import attention_sizes
 from ..checkpoint.model.model_class import model_class_and_config
-from ..kernels.cache_layout import int8_head_bytes, takes_heads_of
+from ..devices import CacheUse, DeviceRules
+from ..kernels.cache_layout import int8_head_bytes
 from .weights import FLOAT_BYTES, Outline
 
 STEP_TOKENS = 2048  # as --max-num-batched-tokens
 _STATE_BYTES = 4  # a recurrent state is kept in float32
 _STATE_COPIES = 3  # the running state, and two for prefix caching. Older releases keep only one of those
 _WITHOUT_ATTENTION = ("linear_attention", "mamba", "conv", "recurrent", "mlp", "moe")
-
-
-class Device(NamedTuple):
-    block_tokens: int
-    steps_in_flight: int  # an accelerator's scheduler works one step ahead
-
-
-DEVICES = {"cpu": Device(128, 1), "cuda": Device(16, 2), "ascend": Device(128, 2)}
 
 
 @dataclass(frozen=True)
@@ -64,22 +57,21 @@ class CacheShape:
         window, chunk, heard = (getattr(config, name, None) or 0 for name in lengths)
         return cls(layers, attention, latent_width, window, chunk, heard, max(states, default=0))
 
-    def why_no_int8(self, device: str) -> str | None:
-        causes = {
-            "the model has no attention cache": not self.layers.keys() & {"full", "sliding"},
-            "its kind of attention has none": self.latent_width or self.layers["cross"] or self.layers["chunked"],
-            "Ascend's needs a checkpoint from `quantize --kv-cache-scales`": device == "ascend",
-            "a CPU's has no kernel for heads of its size": device == "cpu"
-            and not all(takes_heads_of(sizes.head_dim) for sizes in self.attention.values()),
-        }
-        return next((cause for cause, holds in causes.items() if holds), None)
+    def why_no_int8(self, device: DeviceRules) -> str | None:
+        if not self.layers.keys() & {"full", "sliding"}:
+            return "the model has no attention cache"
+        if self.layers["cross"] or self.layers["chunked"]:
+            return "its kind of attention has none"
+        head_sizes = [sizes.head_dim for sizes in self.attention.values()]
+        cause = device.why_no_int8_cache(CacheUse(head_sizes, bool(self.latent_width), lacks_scales=True))
+        return cause and f"it cannot be used {cause}"
 
     def _token_bytes(self, sizes: AttentionSizes, is_int8: bool) -> int:
         if self.latent_width:
             return FLOAT_BYTES * self.latent_width
         return sizes.kv_heads * (int8_head_bytes(sizes.head_dim) if is_int8 else 2 * sizes.head_dim * FLOAT_BYTES)
 
-    def _page(self, device: Device, is_int8: bool) -> tuple[int, dict[str, int]]:
+    def _page(self, device: DeviceRules, is_int8: bool) -> tuple[int, dict[str, int]]:
         """The bytes of one layer's block, which are the same for all, and the tokens that it holds for each kind."""
         token_bytes = {kind: self._token_bytes(sizes, is_int8) for kind, sizes in self.attention.items()}
         if not token_bytes:
@@ -90,7 +82,7 @@ class CacheShape:
         held = {kind: tokens if widest % own else tokens * widest // own for kind, own in token_bytes.items()}
         return tokens * widest, held
 
-    def pool_bytes(self, context: int, streams: int, device: Device, is_int8: bool) -> int:
+    def pool_bytes(self, context: int, streams: int, device: DeviceRules, is_int8: bool) -> int:
         """For `streams` requests that all reach `context` tokens, and the one block that vLLM keeps empty."""
         if not self.layers:
             return 0

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from ..checkpoint.format.schema import QUANT_METHOD
 from ..checkpoint.model.model_class import PRETRAINING_CLASSES
+from ..devices import DEVICES
 from ..errors import OptionError
 from ..kernels.cache_layout import INT8_CACHE
-from .cache import DEVICES, STEP_TOKENS, CacheShape
+from .cache import STEP_TOKENS, CacheShape
 from .weights import Outline
 
 USUAL_CONTEXT = 8192
@@ -70,7 +71,7 @@ def plan_fit(
             fitting = max(0, room // each) if each else streams * (room >= 0)
         return Setup(weights, cache, own, pool(streams, cache), fitting)
 
-    why_no_int8 = shape.why_no_int8(device)
+    why_no_int8 = shape.why_no_int8(DEVICES[device])
     ours = [set_up("int8", cache) for cache in (["float"] if why_no_int8 else ["float", "int8"])]
     served = [streams if setup.streams_that_fit is None else min(streams, setup.streams_that_fit) for setup in ours]
     count, cache = max(served), ours[served.index(max(served))].cache  # the float cache, unless int8 serves more

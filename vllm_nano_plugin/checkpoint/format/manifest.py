@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from ...errors import CheckpointError
 from ...numerics.rotation import can_rotate
 from ..model.architecture import Architecture, expert_matrices
 from ..model.experts import Experts, split_module
+from ..model.folding import Folding
 from .fp8 import Fp8Format
 from .schema import (
     FORMAT_VERSION,
@@ -20,8 +21,10 @@ from .schema import (
     FormatInfo,
     Int8LinearSpec,
     ModuleSpec,
+    Rotation,
     TrueQuantSpec,
     int8_spec,
+    is_folded,
 )
 
 SMOOTHED_KEY = "nano_smoothed"  # lets an exported checkpoint remember
@@ -71,6 +74,10 @@ class Manifest:
         return any(spec.rotation for spec in self.modules.values())
 
     @cached_property
+    def is_folded(self) -> bool:
+        return any(map(is_folded, self.modules.values()))
+
+    @cached_property
     def has_row_groups(self) -> bool:
         return any(isinstance(spec, TrueQuantSpec) for spec in self.modules.values())
 
@@ -97,6 +104,17 @@ class Manifest:
             is_wanted = matrix.role in ("linear", "expert") or (with_head and name == self.lm_head_table)
             if is_wanted and can_rotate(*widths):
                 modules[name] = int8_spec(matrix, rotated=True)
+        return replace(self, modules=modules)
+
+    def folded(self, folding: Folding) -> "Manifest":
+        """This plan of int8 modules with those of the decoder layers folded."""
+        modules = dict(self.modules)
+        for name in folding.modules:
+            matrix = self.architecture.matrices[name]
+            basis = folding.rotations(name, rotates_blocks=can_rotate(matrix.columns))
+            fields = {"rotation": basis.rotation, "output_rotation": basis.output_rotation}
+            fields |= {"has_input_gain": True} if name in folding.readers else {}
+            modules[name] = int8_spec(matrix).model_copy(update=fields)
         return replace(self, modules=modules)
 
     def headless(self) -> "Manifest":
@@ -165,6 +183,6 @@ def _experts_entry(experts: Experts, modules: Mapping[str, ModuleSpec], layout: 
         hidden_size=experts.hidden_size,
         intermediate_size=experts.intermediate_size,
         source=layout,
-        rotation=rotation,
+        rotation=cast(Rotation, rotation),
         exceptions=exceptions,
     )

@@ -7,13 +7,14 @@ import torch
 from pydantic import Field, model_validator
 
 from ...numerics.activations import StaticScale
+from ...numerics.basis import Basis
 from ...numerics.packing import packed_width
 from ...numerics.rotation import BLOCK
 from ..io.validation import Strict
 from ..model.architecture import MAX_DIMENSION, Matrix, Size
 
 QUANT_METHOD = "nano_int8"
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 LEGACY_ARCHITECTURE, LEGACY_ALIAS = "NanoQwenForCausalLM", "Qwen2ForCausalLM"
 PACKED_BITS = {2: 1, 4: 1, 6: 2, 3: 5, 5: 5, 7: 5}  # each width, and the first version that packs it
 
@@ -29,6 +30,8 @@ class TensorType(NamedTuple):
 WideDtype = Literal["float32"] | None
 # How many columns of the rows were rotated together (numerics/rotation.py). From version 5.
 Rotation = Literal[64] | None
+# The same, for a folded linear, which may also mix whole blocks. From version 8.
+WideRotation = Annotated[int, Field(strict=True, ge=BLOCK, le=1 << 16, multiple_of=BLOCK)] | None
 
 
 def _float_dtype(wide: WideDtype) -> torch.dtype:
@@ -48,6 +51,10 @@ class EmbeddingSpec(Strict):
     embedding_dim: Size
     scale_dtype: WideDtype = None
     rotation: Rotation = None
+
+    @property
+    def rotations(self) -> Basis:
+        return Basis(self.rotation)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -73,7 +80,12 @@ class LinearSpec(Strict):
     bias_dtype: WideDtype = None
     input_scale: Annotated[float, Field(strict=True, ge=1e-12, le=1e6)] | None = None
     input_offset: Annotated[int, Field(strict=True, ge=-128, le=127)] | None = None
-    rotation: Rotation = None
+    rotation: WideRotation = None
+
+    @property
+    def rotations(self) -> Basis:
+        """The basis of its rows, but for any gain."""
+        return Basis(self.rotation)
 
     @model_validator(mode="after")
     def _has_both_or_neither(self) -> "LinearSpec":
@@ -95,13 +107,21 @@ class LinearSpec(Strict):
 
 class Int8LinearSpec(LinearSpec):
     kind: Literal["int8_linear"] = "int8_linear"
+    output_rotation: WideRotation = None
+    has_input_gain: Literal[True] | None = None
+
+    @property
+    def rotations(self) -> Basis:
+        return Basis(self.rotation, self.output_rotation)
 
     def tensors(self, packed: bool = False) -> dict[str, TensorType]:
-        return row_tensors(*self.shape, scale_dtype=self.scale_dtype) | self._bias()
+        gain = {"input_gain": TensorType(torch.float32, (self.in_features,))} if self.has_input_gain else {}
+        return row_tensors(*self.shape, scale_dtype=self.scale_dtype) | self._bias() | gain
 
 
 class TrueQuantSpec(LinearSpec):
     kind: Literal["truequant_linear", "truequant_embedding"] = "truequant_linear"
+    rotation: Rotation = None
     prot_rows: Count
     deg_rows: Count
     bits: Literal[2, 3, 4, 5, 6, 7, 8] | None = None
@@ -176,6 +196,10 @@ class FormatInfo(Strict):
 
 def is_embedding(spec: ModuleSpec) -> bool:
     return spec.kind in ("embedding", "truequant_embedding")
+
+
+def is_folded(spec: ModuleSpec) -> bool:
+    return spec.rotations.is_folded or (isinstance(spec, Int8LinearSpec) and bool(spec.has_input_gain))
 
 
 def with_static(spec: Spec, rule: StaticScale | None) -> Spec:

@@ -1,12 +1,13 @@
 """A quantized module in the form that it has on disk."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from ...errors import CheckpointError
+from ...numerics.basis import Basis
+from ...numerics.folded_rows import quantize_in
 from ...numerics.packing import pack, unpack
-from ...numerics.rotation import rotate
 from ...numerics.rows import Rows, quantize_rows, storable_bias
 from .schema import EmbeddingSpec, Int8LinearSpec, ModuleSpec, TrueQuantSpec, is_embedding, with_dtypes
 
@@ -20,9 +21,17 @@ class StoredModule:
 
     @classmethod
     def from_rows(
-        cls, name: str, spec: EmbeddingSpec | Int8LinearSpec, rows: Rows, bias: torch.Tensor | None
+        cls,
+        name: str,
+        spec: EmbeddingSpec | Int8LinearSpec,
+        rows: Rows,
+        bias: torch.Tensor | None,
+        gain: torch.Tensor | None = None,
     ) -> "StoredModule":
+        """`gain` is the one that has been folded into the rows."""
         tensors = rows._asdict()
+        if gain is not None:
+            tensors["input_gain"] = gain.to("cpu", torch.float32, copy=True)
         if bias is not None:
             tensors["bias"] = storable_bias(bias, rows.scale)
         stored = cls(with_dtypes(spec, rows.scale, tensors.get("bias")), tensors)
@@ -51,6 +60,10 @@ class StoredModule:
     def bias(self) -> torch.Tensor | None:
         return self.tensors.get("bias")
 
+    @property
+    def basis(self) -> Basis:
+        return replace(self.spec.rotations, gain=self.tensors.get("input_gain"))
+
     def file_tensors(self) -> dict[str, torch.Tensor]:
         """Readers expect a tensor for an empty group too."""
         lacks_rows = "deg_scale" in self.tensors and "deg_q_packed" not in self.tensors
@@ -76,7 +89,7 @@ class StoredModule:
         return Rows(unpack(self.tensors["deg_q_packed"][places], self.spec.bits, columns), scale)
 
     def rows(self, ids: torch.Tensor | slice = _ALL) -> Rows:
-        """Those of these numbers as int8, rotated if `spec` says so. A row in neither group is zero."""
+        """Those of these numbers as int8, in `basis`. A row in neither group is zero."""
         if not isinstance(self.spec, TrueQuantSpec):
             return Rows(self.tensors["q"][ids], self.tensors["scale"][ids])
         wanted = torch.arange(self.spec.out_features, device=self.tensors["prot_q"].device)[ids]
@@ -90,16 +103,22 @@ class StoredModule:
             q[is_here], scale[is_here] = self.group(group, places[wanted][is_here])
         return Rows(q, scale)
 
-    def rows_for(self, rotated: bool, device: torch.device | None = None) -> Rows:
-        """For a reader whose inputs are rotated, or are not. Rows that are stored the other way are rounded again."""
-        if rotated == bool(self.spec.rotation):
+    def rows_in(self, basis: Basis, device: torch.device | None = None) -> Rows:
+        """Rows that are stored in another basis are rounded again, with `device` doing the arithmetic."""
+        own = self.basis
+        if basis.equals(own):
             return self.rows()
-        return quantize_rows(self.rows(), rotates=True, device=device)
+        if not (basis.is_folded or own.is_folded):  # one is rotated in blocks, and the other is not
+            return quantize_rows(self.rows(), rotates=True, device=device)
+        rows = Rows(*(part.to(device) for part in self.rows()))
+        return quantize_in(basis, own.unfold(rows.dequantize(), is_damped=True))
 
     def weight(self, ids: torch.Tensor | slice = _ALL) -> torch.Tensor:
         """These rows of the float32 matrix that the module stands for."""
-        values = self.rows(ids).dequantize()
-        return rotate(values) if self.spec.rotation else values
+        basis = self.basis
+        if basis.output_rotation:  # each depends on others
+            return basis.unfold(self.rows().dequantize())[ids].contiguous()
+        return basis.unfold(self.rows(ids).dequantize())
 
     def find_fault(self) -> str | None:
         """What is wrong with the values. Names, shapes and dtypes are the tensor checker's job."""

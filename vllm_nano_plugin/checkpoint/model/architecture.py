@@ -133,6 +133,10 @@ class Architecture:
         number = name.removeprefix(f"{self.layer_list}.").partition(".")[0]
         return int(number) if number.isdecimal() else None
 
+    def is_in_a_layer(self, name: str) -> bool:
+        """Of the decoder itself, and not of a tower or a draft head."""
+        return name.startswith(f"{self.layer_list}.") and self.layer_of(name) in range(self.layers)
+
     def fused_groups(self) -> Iterator[list[str]]:
         """Each linear, alone or with those that it is fused with."""
         groups: dict[str, list[str]] = {}

@@ -6,6 +6,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, cast
 
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
 from ...errors import CheckpointError, NanoError
 from .architecture import MAX_DIMENSION, MAX_LAYERS, Kind
 
@@ -54,6 +58,17 @@ def model_class_and_config(fields: Mapping[str, Any], where: str) -> tuple[Any, 
         if getattr(config.get_text_config(), "attn_logit_softcapping", None):
             config._attn_implementation = "eager"  # sdpa would ignore the cap
     return model_class, config
+
+
+def empty_network(fields: Mapping[str, Any], where: str) -> Any:
+    """The model in float32, with its parameters on the meta device. Its buffers, which are computed, are real."""
+    model_class, config = model_class_and_config(fields, where)
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with register_module_parameter_registration_hook(to_meta), blaming_config(where):
+        return model_class._from_config(config, dtype=torch.float32).eval()
 
 
 def _model_class(fields: Mapping[str, Any], config_class: type, where: str) -> Any:

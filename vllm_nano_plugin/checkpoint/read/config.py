@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import CheckpointError
-from ...numerics.rotation import can_rotate
 from ..format.fp8 import is_fp8, read_fp8_format
 from ..format.manifest import REMAKE, SMOOTHED_KEY, Manifest, float_config
 from ..format.schema import (
@@ -20,6 +19,7 @@ from ..format.schema import (
     TrueQuantSpec,
     int8_spec,
     is_embedding,
+    is_folded,
 )
 from ..io import files
 from ..io.validation import parse
@@ -123,9 +123,13 @@ def find_misfit(architecture: Architecture, name: str, spec: ModuleSpec) -> str 
         return f"has_bias is {spec.has_bias}, but the model's module has {'a' if matrix.has_bias else 'no'} bias"
     if matrix.role == "expert" and spec.static:
         return "an expert's input is rounded for each token, so it cannot have an input_scale"
-    if spec.rotation and not can_rotate(matrix.columns):
+    if spec.rotation and matrix.columns % spec.rotation:
         return f"rotation is {spec.rotation}, which does not divide its {matrix.columns} columns"
-    if spec.rotation and spec.static:
+    if (mixed_rows := spec.rotations.output_rotation) and matrix.rows % mixed_rows:
+        return f"output_rotation is {mixed_rows}, which does not divide its {matrix.rows} rows"
+    if is_folded(spec) and (matrix.role != "linear" or not architecture.is_in_a_layer(name)):
+        return "only a linear of a decoder layer can be folded"
+    if (spec.rotation or is_folded(spec)) and spec.static:
         return "a rotated input is rounded for each token, so it cannot have an input_scale"
     if isinstance(spec, TrueQuantSpec):
         if spec.prot_rows + spec.deg_rows > matrix.rows:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from ...numerics.heavy_columns import HeavyColumns
-from ..format.manifest import Manifest
+from ..format.manifest import Manifest, float_config
 from ..format.name_map import NameMap
 from ..format.stored import Entry, StoredModule
 from ..format.stream import assemble, require_finite, weight_headers, with_tied_table
@@ -17,6 +17,7 @@ from ..io import files, hub
 from ..io.snapshot import Snapshot
 from ..io.tensor_files import TensorFiles
 from ..io.weight_files import weight_files
+from ..model.folding import Folding, find_folding
 from ..model.native_head import with_native_head
 from ..model.towers import with_stored_towers
 from .adapter import Adapter
@@ -133,6 +134,10 @@ class Checkpoint:
             if module not in target.modules and (architecture.is_expert(module) or is_from_files):
                 stored_names.add(self.tensors.headers[name].stored_name)
         return len(stored_names)
+
+    def folding(self) -> Folding:
+        """Raises `NotFoldable`."""
+        return find_folding(float_config(self.config))
 
     @property
     def input_files(self) -> list[Path]:

@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from ...devices import DEVICES, DeviceRules
 from ...errors import CheckpointError
-from ...numerics.devices import ASCEND_SLICE_ROWS
 from ...numerics.packing import packed_width
 from ..format.origin import Origin, read_record
 from ..format.schema import TrueQuantSpec
@@ -53,7 +53,7 @@ def inspect_checkpoint(model: PathLike, *, revision: str | None = None) -> Check
     sizes: Counter[str] = Counter()
     float_modules: dict[str, None] = {}
     partly_int8 = {name[:end] for name in manifest.modules for end, letter in enumerate(name) if letter == "."}
-    widening = dict.fromkeys(("cpu", "cuda", "ascend"), 0)
+    widening = dict.fromkeys(DEVICES, 0)
     for name, value in checkpoint.entries():
         if isinstance(value, StoredModule):
             kind: str = "expert_linear" if architecture.is_expert(name) else value.spec.kind
@@ -61,7 +61,7 @@ def inspect_checkpoint(model: PathLike, *, revision: str | None = None) -> Check
             weights[kind] += rows * (columns + value.spec.has_bias)
             sizes[kind] += sum(tensor.nbytes for tensor in value.tensors.values())
             for device in widening:
-                widening[device] += _widening(value, architecture.matrices[name].role, device)
+                widening[device] += _widening(value, architecture.matrices[name].role, DEVICES[device])
         else:
             kind = "float"
             weights[kind] += value.numel()
@@ -95,11 +95,10 @@ def inspect_checkpoint(model: PathLike, *, revision: str | None = None) -> Check
     )
 
 
-def _widening(module: StoredModule, role: str, device: str) -> int:
-    """The bytes that packed rows grow by in memory. On an accelerator they become int4 or int8."""
+def _widening(module: StoredModule, role: str, device: DeviceRules) -> int:
+    """The bytes that packed rows grow by in memory."""
     spec, packed = module.spec, module.tensors.get("deg_q_packed")
-    if device == "cpu" or packed is None or not isinstance(spec, TrueQuantSpec):
+    if packed is None or not isinstance(spec, TrueQuantSpec):
         return 0
-    is_too_tall = device == "ascend" and spec.out_features > ASCEND_SLICE_ROWS
-    stays_int4 = spec.int4_rows and role not in ("expert", "embedding") and not is_too_tall
-    return spec.deg_rows * packed_width(spec.in_features, 4 if stays_int4 else 8) - packed.nbytes
+    bits = device.bits_in_memory(spec.bits or 8, spec.out_features, is_linear=role not in ("expert", "embedding"))
+    return spec.deg_rows * packed_width(spec.in_features, bits) - packed.nbytes

@@ -52,19 +52,19 @@ NANO_API void nano_use_threads(decltype(torch_parallel_for) run, decltype(torch_
 
 NANO_API int64_t nano_token_bytes(int64_t columns) { return Token::bytes(round_up(columns, kGroupColumns)); }
 
-// out = x @ W.T + bias, or silu(a) * b in place of x when `width` is twice the matrix's.
+// out = x @ W.T + bias, or silu(a) * b in place of x when `width` is twice the matrix's. `bias` has `out_dtype`.
 NANO_API int64_t nano_linear(const Matrix* matrix, int64_t bytes, Dtype dtype, const char* x, int64_t count,
-                             int64_t width, int64_t gated, const char* bias, char* out, int64_t rows) try {
+                             int64_t width, int64_t gated, Dtype out_dtype, const char* bias, char* out, int64_t rows) try {
   if (!is_packed(matrix, bytes)) return 0;
   if (rows != matrix->rows || width != matrix->columns * (gated ? 2 : 1)) return 0;
   static thread_local std::vector<char> tokens;
   const size_t needed = std::min(count, kBlockTokens) * Token::bytes(matrix->padded_columns());
   if (tokens.size() < needed) tokens.resize(needed);
   for (int64_t first = 0; first < count; first += kBlockTokens) {
-    const int64_t size = std::min(kBlockTokens, count - first), element = size_of(dtype);
-    const char* block = x + first * width * element;
+    const int64_t size = std::min(kBlockTokens, count - first);
+    const char* block = x + first * width * size_of(dtype);
     encode_all({matrix, dtype, block, gated ? kSiluGate : kNone, nullptr, 0, nullptr, nullptr, tokens.data()}, size);
-    multiply({matrix, dtype, tokens.data(), bias, out + first * rows * element}, size);
+    multiply({matrix, out_dtype, tokens.data(), bias, out + first * rows * size_of(out_dtype)}, size);
   }
   return 1;
 } catch (const std::bad_alloc&) {
@@ -102,6 +102,17 @@ NANO_API int64_t nano_norm(IsaId isa, Dtype dtype, const char* x, int64_t count,
   const NormJob job = {dtype, x, token_stride, heads, columns, gamma, static_cast<float>(epsilon), residual, new_residual, out};
   parallel_for(count * heads, 1 + kGrainValues / columns,
                [&](int64_t begin, int64_t end) { routines(isa).normalize(job, {begin, end}); });
+  return 1;
+} catch (const std::bad_alloc&) {
+  return kOutOfMemory;
+}
+
+NANO_API int64_t nano_rotate_stream(IsaId isa, Dtype dtype, const char* x, int64_t count, int64_t blocks,
+                                    const float* mixer, Dtype out_dtype, char* out) try {
+  if (blocks < 1) return 0;
+  const StreamJob job = {dtype, x, blocks, mixer, out_dtype, out};
+  parallel_for(count, 1 + kGrainValues / (blocks * kRotationBlock),
+               [&](int64_t begin, int64_t end) { routines(isa).rotate_stream(job, {begin, end}); });
   return 1;
 } catch (const std::bad_alloc&) {
   return kOutOfMemory;

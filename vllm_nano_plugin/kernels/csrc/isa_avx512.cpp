@@ -30,7 +30,7 @@ struct Isa {
 
 }  // namespace
 
-const Routines kAvx512Routines = {encode, multiply, mix, normalize, store_in_cache, attend, merge_partials};
+const Routines kAvx512Routines = {encode, multiply, mix, normalize, rotate_stream, store_in_cache, attend, merge_partials};
 
 }  // namespace nano
 NANO_TARGET_END

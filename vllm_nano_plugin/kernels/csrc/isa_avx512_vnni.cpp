@@ -57,8 +57,8 @@ constexpr auto multiply_with_tiles = nullptr;
 
 }  // namespace
 
-const Routines kAvx512VnniRoutines = {encode, multiply, mix, normalize, store_in_cache, attend, merge_partials};
-const Routines kAmxRoutines = {encode, multiply_with_tiles, mix, normalize, store_in_cache, attend, merge_partials};
+const Routines kAvx512VnniRoutines = {encode, multiply, mix, normalize, rotate_stream, store_in_cache, attend, merge_partials};
+const Routines kAmxRoutines = {encode, multiply_with_tiles, mix, normalize, rotate_stream, store_in_cache, attend, merge_partials};
 
 }  // namespace nano
 NANO_TARGET_END

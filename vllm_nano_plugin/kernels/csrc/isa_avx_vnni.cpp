@@ -29,7 +29,7 @@ struct Isa {
 
 }  // namespace
 
-const Routines kAvxVnniRoutines = {encode, multiply, mix, normalize, store_in_cache, attend, merge_partials};
+const Routines kAvxVnniRoutines = {encode, multiply, mix, normalize, rotate_stream, store_in_cache, attend, merge_partials};
 
 }  // namespace nano
 NANO_TARGET_END

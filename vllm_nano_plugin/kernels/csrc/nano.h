@@ -176,6 +176,16 @@ struct NormJob {
   char* out;
 };
 
+// Each block of a row is rotated, and the blocks are then multiplied by `mixer`, which is [blocks][blocks].
+struct StreamJob {
+  Dtype dtype;
+  const char* x;
+  int64_t blocks;
+  const float* mixer;
+  Dtype out_dtype;
+  char* out;
+};
+
 struct Range {
   int64_t begin, end;
 };
@@ -191,6 +201,7 @@ struct Routines {
   void (*multiply)(const MultiplyJob&, Range tokens, Range strips);
   void (*mix)(const MixJob&, Range tokens);
   void (*normalize)(const NormJob&, Range rows);
+  void (*rotate_stream)(const StreamJob&, Range tokens);
   void (*store_in_cache)(const StoreJob&, Range rows);
   void (*attend)(const AttentionJob&, const AttentionTask&, Partial* partials);
   void (*merge_partials)(const AttentionJob&, const AttentionTask&, const Partial* partials);

@@ -2,6 +2,7 @@
 #include "floats.h"
 #include "norm.h"
 #include "encode.h"
+#include "stream.h"
 #include "multiply.h"
 #include "mix.h"
 #include "attend.h"

@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 
 from ...checkpoint.format.manifest import Manifest
-from ...checkpoint.format.schema import int8_spec, with_static
+from ...checkpoint.format.schema import EmbeddingSpec, Int8LinearSpec, with_static
 from ...checkpoint.format.stored import Entry, StoredModule
 from ...checkpoint.io.tensor_files import READ_BLOCK_VALUES
 from ...checkpoint.read.reader import Checkpoint
 from ...numerics.activations import StaticScale
+from ...numerics.basis import Basis
+from ...numerics.folded_rows import quantize_in
 from ...numerics.gptq import Gptq
-from ...numerics.rows import Rows, quantize_rows, row_blocks
+from ...numerics.rows import Rows, row_blocks
 from ...progress import Progress
-from ..rounding import names_to_write, round_entries
+from ..rounding import basis_of, names_to_write, round_entries
 from .folds import FoldFinder, Group, NormFold
 from .layerwise import LayerwiseModel
 from .observe import MIN_EXPERT_TOKENS, ObservedLayer, observe_layer, observe_lm_head
@@ -67,9 +70,7 @@ class Calibration:
             smooth_group(layer, group, is_static, self.source.float_dtype)
         for group, seen in layer.inputs.items():
             names = [name for name in group if layer.prefix + name in self.target.modules]
-            gptq = (
-                Gptq(seen.take_hessian(), self._rotates(layer.prefix + names[0])) if self.uses_gptq and names else None
-            )
+            gptq = Gptq(seen.take_hessian(), self._basis(layer.prefix + names[0])) if self.uses_gptq and names else None
             # Inputs that no norm makes vary too much from token to token for one scale.
             follows_norm = group in smoothed and isinstance(layer.folds[group], NormFold)
             rule = static_scale(seen) if is_static and follows_norm else None
@@ -97,9 +98,9 @@ class Calibration:
     def _round_linear(self, layer: ObservedLayer, name: str, gptq: Gptq | None, rule: StaticScale | None) -> Entry:
         module = layer.prefix + name
         weight, bias = layer.tensors.pop(f"{name}.weight"), layer.tensors.pop(f"{name}.bias", None)
-        if gptq is None:
-            return module, self._stored(module, quantize_rows(weight.cpu(), rotates=self._rotates(module)), bias, rule)
-        return module, self._stored(module, gptq.round(weight, self._bits(module)), bias, rule)
+        basis = self._basis(module)
+        rows = gptq.round(basis.fold_rows(weight), self._bits(module)) if gptq else quantize_in(basis, weight.cpu())
+        return module, self._stored(module, rows, bias, rule)
 
     def _as_stored(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         matrix = self.target.architecture.matrices.get(name.removesuffix(".weight"))
@@ -107,21 +108,23 @@ class Calibration:
         return tensor.to("cpu", self.source.tensors.headers[name].dtype)
 
     def _round_lm_head(self, module: str, model: LayerwiseModel, progress: Progress) -> StoredModule:
-        gptq, bits = Gptq(observe_lm_head(model).take_hessian(), self._rotates(module)), self._bits(module)
+        gptq, bits = Gptq(observe_lm_head(model).take_hessian(), self._basis(module)), self._bits(module)
         table = self.target.architecture.matrices[module]
         count = len(list(row_blocks(table.rows, table.columns, READ_BLOCK_VALUES)))
         blocks = progress.track(self.source.weight_blocks(module), "Rounding the head", count)
         parts = [gptq.round(weight.to(model.device, torch.float32), bits[block]) for block, weight in blocks]
         return self._stored(module, Rows(*map(torch.cat, zip(*parts, strict=True))), None, None)
 
-    def _rotates(self, module: str) -> bool:
-        return bool(self.target.modules[module].rotation)
+    def _basis(self, module: str) -> Basis:
+        return basis_of(self.source, self.target, module)
 
     def _bits(self, module: str) -> torch.Tensor:
         rows = self.target.architecture.matrices[module].rows
         return self.widths[module] if module in self.widths else torch.full((rows,), 8)
 
     def _stored(self, module: str, rows: Rows, bias: torch.Tensor | None, rule: StaticScale | None) -> StoredModule:
-        spec = with_static(int8_spec(self.target.architecture.matrices[module], self._rotates(module)), rule)
-        stored = StoredModule.from_rows(module, spec, rows, None if bias is None else bias.cpu())
+        spec = with_static(cast(EmbeddingSpec | Int8LinearSpec, self.target.modules[module]), rule)
+        stored = StoredModule.from_rows(
+            module, spec, rows, None if bias is None else bias.cpu(), self._basis(module).gain
+        )
         return stored.narrowed(self._bits(module))

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from ...checkpoint.format.manifest import Manifest
 from ...checkpoint.io.files import writing_to_temporary_folder
 from ...checkpoint.read.reader import Checkpoint
+from ...numerics.basis import Basis
 from ...numerics.gptq import Gptq
 from ...progress import Progress
 from .budget import WIDTHS, Costs
@@ -40,7 +41,7 @@ def measure_costs(source: Checkpoint, target: Manifest, text: list[torch.Tensor]
             costs |= _layer_errors(model, number, target)
         gradients, head_information = _output_gradients(model)
         if lm_head and lm_head in target.modules:
-            gptq = Gptq(observe_lm_head(model).take_hessian(), rotates=bool(target.modules[lm_head].rotation))
+            gptq = Gptq(observe_lm_head(model).take_hessian(), target.modules[lm_head].rotations)
             blocks = (weight.to(model.device, torch.float32) for _, weight in source.weight_blocks(lm_head))
             costs[lm_head] = (
                 torch.cat([gptq.errors(weight, WIDTHS) for weight in blocks], dim=1).mul_(head_information).cpu()
@@ -61,7 +62,7 @@ def _layer_errors(model: LayerwiseModel, number: int, target: Manifest) -> Costs
     layer, errors = observe_layer(model, number, with_hessians=True), {}
     for group, seen in layer.inputs.items():
         specs = [target.modules.get(layer.prefix + name) for name in group]
-        gptq = Gptq(seen.take_hessian(), rotates=any(spec and spec.rotation for spec in specs))
+        gptq = Gptq(seen.take_hessian(), Basis.in_blocks(any(spec and spec.rotation for spec in specs)))
         for name in group:
             errors[layer.prefix + name] = gptq.errors(layer.tensors[f"{name}.weight"], WIDTHS).cpu()
     return errors

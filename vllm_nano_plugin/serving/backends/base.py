@@ -1,16 +1,26 @@
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from vllm.config import VllmConfig
+from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.platforms import current_platform
 
+from ...devices import CpuRules, DeviceRules
+from ...kernels import native
 from ...kernels.base import Kernel, LayerConfig
+from ...kernels.cpu import NativeKernel
 from ...kernels.experts import ExpertsConfig, ExpertsKernel
-from ...kernels.selection import CPU_KERNELS, choose_experts_kernel
+from ...kernels.selection import CPU_KERNELS, choose_experts_kernel, choose_kernel
+from ...numerics.rotation import rotate_and_mix
 from ...numerics.schemes import Rounding
 from ..layers.experts import NanoExpertsMethod, activation_of
 from ..layers.settings import MethodSettings
-from .rules import CpuRules, DeviceRules
+
+# Takes a tensor, the two matrices of `rotate_and_mix`, and the dtype of the result.
+StreamRotation = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.dtype], torch.Tensor]
 
 
 class Backend:
@@ -28,6 +38,13 @@ class Backend:
     ) -> torch.Tensor:
         """As stock vLLM computes it on this device, for `doctor` to time. It may overwrite `x` and `residual`."""
         return torch.nn.functional.rms_norm(x + residual, norm_weight.shape, norm_weight, epsilon)
+
+    def stream_rotation(self) -> StreamRotation:
+        return lambda x, matrix, mixer, dtype: rotate_and_mix(x, matrix, mixer).to(dtype)
+
+    def outside_a_step(self, vllm_config: VllmConfig, tokens: int) -> AbstractContextManager[None]:
+        """What the model's layers need in order to run, uncompiled, with no request."""
+        return set_forward_context(None, vllm_config, num_tokens=tokens, skip_compiled=True)
 
     def float_linear_method(self) -> Any:
         return UnquantizedLinearMethod()
@@ -66,6 +83,13 @@ class Backend:
 class CpuBackend(Backend):
     kernels = CPU_KERNELS
     rules = CpuRules()
+
+    def stream_rotation(self) -> StreamRotation:
+        kernel = choose_kernel(LayerConfig(256, 256, torch.float32, "cpu", "weight_only"), self.kernels).kernel
+        if not isinstance(kernel, NativeKernel):
+            return super().stream_rotation()
+        isa = kernel.isa
+        return lambda x, matrix, mixer, dtype: native.cpu_rotate_stream(x, mixer, dtype, isa)
 
     def describe(self) -> str:
         return f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')}, {torch.get_num_threads()} threads"

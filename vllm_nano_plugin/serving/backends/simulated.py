@@ -1,21 +1,21 @@
 """Another device's arithmetic on this machine, for judging a model: its scheme, and the precision of its scales."""
 
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
 import torch
+from vllm.config import VllmConfig
 
+from ...devices import DEVICES, AscendRules
 from ...errors import OptionError
-from ...kernels.base import Kernel, Layer, LayerConfig, rows_with_scales_in, set_tensors
+from ...kernels.base import Kernel, Layer, LayerConfig, Quantized, rows_with_scales_in, set_tensors
 from ...kernels.experts import ExpertsConfig, ExpertsKernel, PortableExperts
 from ...kernels.portable import PortableKernel
 from ...kernels.selection import CPU_KERNELS, choose_kernel
 from ...numerics.rotation import rotate
 from ..layers.settings import MethodSettings
-from .base import Backend
-from .rules import AscendRules, CudaRules, DeviceRules
-
-_RULES: dict[str, DeviceRules] = {"ascend": AscendRules(), "cuda": CudaRules()}
+from .base import Backend, StreamRotation
 
 
 class SimulatedKernel(PortableKernel):
@@ -26,7 +26,8 @@ class SimulatedKernel(PortableKernel):
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__(config)
-        exact = replace(config, dtype=torch.float32, activations="weight_only", static=None, rotated=False)
+        exact = replace(config, dtype=torch.float32, output_dtype=None)
+        exact = replace(exact, activations="weight_only", static=None, rotated=False)
         self._exact: Kernel = choose_kernel(exact, CPU_KERNELS).kernel
 
     def prepare(self, layer: Layer) -> None:
@@ -35,8 +36,16 @@ class SimulatedKernel(PortableKernel):
             set_tensors(layer, qweight=q, weight_scale=scale.float()[:, None])
         self._exact.prepare(layer)
 
+    def _quantize(self, x: torch.Tensor) -> Quantized:
+        rounded = super()._quantize(x)
+        return Quantized(self._in_16_bits(rounded.codes))
+
     def _product(self, layer: Layer, x: torch.Tensor) -> torch.Tensor:
-        return self._exact.linear(layer, x, None)
+        return self._in_16_bits(self._exact.linear(layer, x, None))
+
+    def _in_16_bits(self, values: torch.Tensor) -> torch.Tensor:
+        """A vendor's weight-only matmul takes and gives the model's dtype."""
+        return values.to(self.config.dtype).float() if self.config.activations == "weight_only" else values
 
     def lookup(self, layer: Layer, ids: torch.Tensor) -> torch.Tensor:
         rows = self._exact.lookup(layer, ids)
@@ -55,7 +64,13 @@ class SimulatedBackend(Backend):
 
     def __init__(self, device: str, host: Backend) -> None:
         super().__init__()
-        self.rules, self._host = _RULES[device], host
+        self.rules, self._host = DEVICES[device], host
+
+    def stream_rotation(self) -> StreamRotation:
+        return self._host.stream_rotation()
+
+    def outside_a_step(self, vllm_config: VllmConfig, tokens: int) -> AbstractContextManager[None]:
+        return self._host.outside_a_step(vllm_config, tokens)
 
     def experts_method(self, layer: Any, settings: MethodSettings, **vendor_arguments: Any) -> Any:
         """On an NPU that is vllm-ascend's, whose layers take no other."""

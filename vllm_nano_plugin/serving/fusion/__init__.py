@@ -42,7 +42,7 @@ class AddRMSNormW8A8Quant(nn.Module):
         else:
             rows = x.flatten(0, -2), addend.flatten(0, -2)
             rounded, total = kernel.norm_quantize(self.reader, *rows, self.weight, self.variance_epsilon)
-            rounded = Quantized(rounded.codes.unflatten(0, x.shape[:-1]), rounded.scales, rounded.norm)
+            rounded = Quantized(rounded.codes.unflatten(0, x.shape[:-1]), rounded.scales)
             total = total.view(x.shape)
         return rounded if residual is None else (rounded, total)
 
@@ -69,7 +69,7 @@ def fuse_layer(layer: nn.Module, config: VllmConfig) -> None:
 
 def _fuse_children(module: Any, config: VllmConfig) -> None:
     """Each norm and activation is fused, or not, on its own."""
-    norms = [name for name, child in module.named_children() if _can_be_fused(child)]
+    norms = [name for name, child in module.named_children() if is_stream_norm(child)]
     activations = [name for name, child in module.named_children() if _is_silu_and_mul(child)]
     if not norms and not activations:
         return
@@ -101,8 +101,8 @@ def is_plain_norm(norm: Any) -> bool:
     return _is_exactly(norm, RMSNorm) and _has_only_a_gain(norm)
 
 
-def _can_be_fused(norm: Any) -> bool:
-    """A norm that feeds a whole linear gets a whole input, so that of the Transformers back end is plain too."""
+def is_stream_norm(norm: Any) -> bool:
+    """Whether it is an RMSNorm with only a gain. That of the Transformers back end is, for an input that is whole."""
     kinds = (RMSNorm, *compat.transformers_backend_norms())
     return any(_is_exactly(norm, kind) for kind in kinds) and _has_only_a_gain(norm)
 

@@ -7,10 +7,12 @@ import torch
 from vllm.v1.attention.backend import AttentionImpl, AttentionMetadataBuilder, MultipleOf
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
+from ...devices import CacheUse, CpuRules
+from ...devices.cpu import TILE_WIDTH
 from ...kernels import attention
 from ...kernels.attention import Cache, Requests, Scoring
 from ...kernels.base import LayerConfig
-from ...kernels.cache_layout import INT8_CACHE, LARGEST_HEAD, TILE_WIDTH, int8_head_bytes, takes_heads_of
+from ...kernels.cache_layout import INT8_CACHE, int8_head_bytes
 from ...kernels.cpu import NativeKernel
 from ...kernels.selection import CPU_KERNELS, choose_kernel
 from .balance import BalancedKeys
@@ -66,8 +68,8 @@ class Int8Attention(BalancedKeys, AttentionImpl):
         kv_sharing_target_layer_name: str | None = None,
         sinks: torch.Tensor | None = None,
     ) -> None:
-        if not takes_heads_of(head_size):
-            raise refusal(f"on a CPU with heads of {head_size}, but only multiples of {TILE_WIDTH} to {LARGEST_HEAD}")
+        if cause := CpuRules().why_no_int8_cache(CacheUse(head_sizes=[head_size])):
+            raise refusal(cause)
         self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, scale
         self.kv_cache_dtype, self.kv_sharing_target_layer_name = kv_cache_dtype, kv_sharing_target_layer_name
         slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...devices import DEVICES, CacheUse, DeviceRules
 from ...errors import OptionError
 from ...kernels.cache_layout import INT8_CACHE
 from ..options import read_options
@@ -32,21 +33,16 @@ def check_int8_cache(vllm_config: Any) -> None:
     from vllm.platforms import current_platform
 
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
-    causes = {
-        "on this device: it needs a CPU, CUDA or Ascend": current_platform.device_type not in ("cpu", "cuda", "npu"),
-        "with latent attention": model.use_mla,
-        "with a KV connector, since another engine would round its keys otherwise": vllm_config.kv_transfer_config,
-    }
-    if needs_calibrated_cache(vllm_config):
-        context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
-        causes |= {
-            "on Ascend with drafting, since C8 decodes one token of a request": vllm_config.speculative_config,
-            "on Ascend with pooling": model.runner_type == "pooling",
-            "on Ascend with a soft cap": getattr(model.hf_text_config, "attn_logit_softcapping", None),
-            "on Ascend with context parallelism": context_ranks > 1,
-            "on Ascend with float layers beside it": vllm_config.cache_config.kv_cache_dtype_skip_layers,
-        }
-    else:
-        causes["with a mixture on several data-parallel ranks"] = model.is_moe and parallel.data_parallel_size > 1
-    if cause := next((cause for cause, holds in causes.items() if holds), None):
+    device = "ascend" if needs_calibrated_cache(vllm_config) else current_platform.device_type
+    use = CacheUse(
+        has_latent_attention=model.use_mla,
+        has_soft_cap=bool(getattr(model.hf_text_config, "attn_logit_softcapping", None)),
+        has_connector=vllm_config.kv_transfer_config is not None,
+        has_float_layers=bool(vllm_config.cache_config.kv_cache_dtype_skip_layers),
+        drafts=vllm_config.speculative_config is not None,
+        pools=model.runner_type == "pooling",
+        splits_context=parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
+        has_data_parallel_experts=model.is_moe and parallel.data_parallel_size > 1,
+    )
+    if cause := DEVICES.get(device, DeviceRules()).why_no_int8_cache(use):
         raise refusal(cause)

@@ -9,7 +9,8 @@ from vllm.model_executor.utils import set_weight_attrs
 from ...checkpoint.model.experts import DOWN, GATE, UP, Experts
 from ...errors import CheckpointError
 from ...kernels.base import Layer, set_tensors
-from ...kernels.experts import CLAMPED_GATE, EXPERT_ACTIVATIONS, RELU_SQUARED, ExpertsConfig, ExpertsKernel
+from ...kernels.experts import EXPERT_ACTIVATIONS, RELU_SQUARED, ExpertsConfig, ExpertsKernel
+from ...numerics.activations import CLAMPED_GATE
 from ...numerics.rows import Rows
 from .. import compat
 from .linear import parameters_of

@@ -62,10 +62,16 @@ class NanoLinearMethod(LinearMethodBase):
             static=settings.static,
             may_narrow=settings.may_narrow,
             rotated=settings.rotated,
+            output_dtype=settings.output_dtype,
         )
         self.kernel, self.why = choose_kernel(config, backend.kernels, settings.kernel)
         if settings.rotated != self.settings.rotated:
             self.why += f"; not rotated, since {BLOCK} does not divide their {columns} columns"
+
+    def choose_again(self, settings: MethodSettings) -> None:
+        """Take the kernel for other settings, while the rows are not yet in the layout of one."""
+        self.settings, config = settings, self.kernel.config
+        self._choose_kernel(config.rows, config.columns, config.dtype)
 
     def _register(self, layer: Layer, weight: torch.Tensor, attributes: dict[str, Any]) -> None:
         """With these attributes vLLM fuses and shards: a split of the columns leaves the scales whole."""
@@ -108,7 +114,7 @@ class NanoLinearMethod(LinearMethodBase):
         if isinstance(x, Gated):
             out = self.kernel.gated_linear(layer, x if is_flat else Gated(rows), bias)
         elif isinstance(x, Quantized):
-            out = self.kernel.multiply(layer, x if is_flat else Quantized(rows, x.scales, x.norm), bias)
+            out = self.kernel.multiply(layer, x if is_flat else Quantized(rows, x.scales), bias)
         else:
             out = self.kernel.linear(layer, rows, bias)
         return out if is_flat else out.reshape(*values.shape[:-1], out.shape[-1])

@@ -1,6 +1,8 @@
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import torch
+
 from ...kernels.base import Kernel
 from ...kernels.experts import ExpertsConfig, ExpertsKernel
 from ...numerics.activations import StaticScale
@@ -31,6 +33,7 @@ class MethodSettings:
     may_narrow: bool = False
     has_random_weights: bool = False  # so nothing arrives at first
     rotated: bool = False
+    output_dtype: torch.dtype | None = None
 
     def for_widths(self, *widths: int) -> "MethodSettings":
         """Given the numbers of columns on this rank. A rule that rotates is accurate only if it can."""

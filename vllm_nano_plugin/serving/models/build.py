@@ -1,6 +1,5 @@
 """What is done before and after vLLM builds a Nano model."""
 
-import hashlib
 from typing import Any
 
 from torch import nn
@@ -11,6 +10,7 @@ from vllm.model_executor.model_loader.reload import record_metadata_for_reloadin
 from ... import __version__
 from ...checkpoint.format.policy import is_within
 from ...checkpoint.model.architecture import Architecture
+from ...checkpoint.model.folding import NotFoldable
 from ...errors import CheckpointError, OptionError
 from .. import compat
 from ..backends import current_backend
@@ -18,6 +18,7 @@ from ..backends.base import CpuBackend
 from ..cpu.norms import use_native_norms
 from ..cpu.replay.replayer import Replayer
 from ..cpu.replay.rule import why_no_replay
+from ..folded.model import FoldedModel, fold_model, spare
 from ..fusion import fuse_layers
 from ..kv_cache.calibrated import require_c8_layers
 from ..kv_cache.refusals import has_calibrated_cache, has_int8_cache, refusal
@@ -28,7 +29,6 @@ from ..quantization.plan import Plan
 from ..quantization.tables import convert_tables, find_own_lm_head
 from ..quantization.torch_modules import replace_embedding, replace_tower_linears
 from ..weights.loader import WeightLoader
-from .description import log_choices
 
 
 def is_being_built(vllm_config: Any) -> bool:
@@ -45,8 +45,8 @@ def begin_model(vllm_config: Any, model_config: Any, prefix: str) -> Placement:
     return placement
 
 
-def finish_model(model: Any, vllm_config: Any, model_config: Any) -> None:
-    """Before its weights come. It then has int8 tables and fused norms, and loads our checkpoints."""
+def finish_model(model: Any, vllm_config: Any, model_config: Any) -> FoldedModel | None:
+    """Before its weights come. It then has int8 tables and fused norms, may be folded, and loads our checkpoints."""
     nano: NanoConfig = vllm_config.quant_config
     placement: Placement = vllm_config.quant_config.placement
     plan, is_pooling = placement.plan, model_config.runner_type == "pooling"
@@ -70,13 +70,35 @@ def finish_model(model: Any, vllm_config: Any, model_config: Any) -> None:
         )
     with set_current_vllm_config(vllm_config):
         convert_tables(model, placement, own_lm_head, keep_embedding_float=reads_embedding)
+        folded = _fold_if_wanted(model, placement, vllm_config)
         fuse_layers(model, vllm_config)
     if isinstance(placement.backend, CpuBackend):
         _shorten_cpu_steps(model, placement, vllm_config, model_config)
+    if folded:
+        folded.wrap(model)
     reads_lm_head = own_lm_head is not None or (is_reranker and not plan.served.tied)
-    model.load_weights = WeightLoader(model, placement, vllm_config, reads_lm_head)
+    model.load_weights = WeightLoader(model, placement, vllm_config, reads_lm_head, folded)
     record_metadata_for_reloading(model)  # vLLM has recorded the float tables
-    log_choices(model, placement)
+    return folded
+
+
+def _fold_if_wanted(model: Any, placement: Placement, vllm_config: Any) -> FoldedModel | None:
+    """Rows that are stored folded are served so under any scheme, since unfolding would round them again."""
+    plan = placement.plan
+    if not (placement.scheme.folds or plan.stored.is_folded):
+        return None
+    try:
+        folded = fold_model(model, placement, vllm_config)
+    except NotFoldable as cause:
+        placement.why_scheme += f". But the model is not folded, since {cause}"
+        if placement.scheme.folds:
+            placement.scheme_name = "weight_only"
+            placement.why_scheme += ", so they are weight_only"
+        return None
+    numbers = plan.options.spared_layers
+    if placement.scheme.folds and numbers is not None:
+        spare(folded, {name for name in folded.linears if plan.served.architecture.layer_of(name) in numbers})
+    return folded
 
 
 def _shorten_cpu_steps(model: Any, placement: Placement, vllm_config: Any, model_config: Any) -> None:
@@ -110,7 +132,7 @@ def _check_settings(vllm_config: Any, plan: Plan, is_pooling: bool) -> None:
     if plan.served.info.smoothed and vllm_config.lora_config:
         raise OptionError(
             f"{plan.model_name} is smoothed, so adapters trained on its source model would be silently wrong. "
-            "Merge the adapter before quantizing, or quantize without --activations."
+            "Merge the adapter before quantizing, or quantize without smoothing."
         )
 
 
@@ -126,4 +148,4 @@ def _prepare_configs(vllm_config: Any, model_config: Any, plan: Plan) -> None:
     # Everything that shapes the graph and that vLLM cannot see.
     kernels = current_backend().usable_kernels(model_config.dtype)
     factors = repr((__version__, plan.options, plan.served.modules, kernels))
-    compat.add_to_compile_key(vllm_config, hashlib.sha256(factors.encode()).hexdigest())
+    compat.add_to_compile_key(vllm_config, factors)

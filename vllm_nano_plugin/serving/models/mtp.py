@@ -21,6 +21,7 @@ from ...checkpoint.format.stored import StoredModule
 from ...checkpoint.model.architecture import FUSED_PARTS
 from ...checkpoint.read.draft_head import DRAFT_HEAD, DraftManifest, llama_block_config
 from ...errors import OptionError
+from ...numerics.basis import Basis
 from ...numerics.hyper_connections import HyperConnections
 from .. import compat
 from ..backends import current_backend
@@ -220,7 +221,7 @@ class NanoMTP(nn.Module):
     def _parts(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, str, torch.Tensor]]:
         for name, value in self._draft.entries(weights, self._target):
             if isinstance(value, StoredModule):
-                parts = parameters_of(value.rows_for(self._rotates(name))) | (
+                parts = parameters_of(value.rows_in(Basis.in_blocks(self._rotates(name)))) | (
                     {} if value.bias is None else {"bias": value.bias}
                 )
                 yield from ((name, part, tensor) for part, tensor in parts.items())

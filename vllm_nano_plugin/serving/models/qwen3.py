@@ -7,6 +7,7 @@ from vllm.model_executor.models.qwen3 import Qwen3DecoderLayer, Qwen3ForCausalLM
 
 from ..fusion import fuse_layer, fuse_layers
 from .build import begin_model, finish_model, is_being_built
+from .description import log_choices
 
 
 class CustomQwen3DecoderLayer(Qwen3DecoderLayer):
@@ -33,6 +34,7 @@ class CustomQwen3ForCausalLM(Qwen3ForCausalLM):
         _adopt_inner_model(self.model)
         if is_on_its_own:
             finish_model(self, vllm_config, vllm_config.model_config)
+            log_choices(self, vllm_config.quant_config.placement)
 
 
 def adopt_model(model: Any) -> None:

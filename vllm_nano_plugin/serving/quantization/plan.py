@@ -1,6 +1,6 @@
 """What a model's files hold, and which of its modules the engine is to hold as int8."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ class Plan:
     name_map: NameMap
     checkpoint: Checkpoint | None = None  # None if the weights are random, or not safetensors in a folder
     fp8_modules: frozenset[str] = frozenset()
+    config: dict[str, Any] = field(default_factory=dict)  # the fields of config.json
 
 
 def weights_folder(model: str, revision: str | None, download_dir: str | None) -> Path:
@@ -51,7 +52,7 @@ def make_plan(model_name: str, hf_config: Any, folder: Path | None, revision: st
     options, checkpoint = read_options(hf_config), None
     if folder and (folder / files.CONFIG).is_file() and any(folder.glob("model*.safetensors")):
         checkpoint = Checkpoint(folder)
-        stored, name_map = checkpoint.manifest, checkpoint.name_map
+        config, stored, name_map = checkpoint.config, checkpoint.manifest, checkpoint.name_map
     else:
         config = hf_config.to_dict()
         if _is_from_params_json(hf_config):
@@ -69,9 +70,9 @@ def make_plan(model_name: str, hf_config: Any, folder: Path | None, revision: st
         )
     if stored.modules:
         _refuse_load_time_options(options, model_name)
-        return Plan(model_name, options, stored, stored, name_map, checkpoint)
+        return Plan(model_name, options, stored, stored, name_map, checkpoint, config=config)
     served, fp8_modules = _quantized_on_load(stored, options)
-    return Plan(model_name, options, stored, served, name_map, checkpoint, fp8_modules)
+    return Plan(model_name, options, stored, served, name_map, checkpoint, fp8_modules, config)
 
 
 def _is_from_params_json(hf_config: Any) -> bool:

@@ -3,9 +3,9 @@
 import os
 from typing import TYPE_CHECKING
 
+from ...devices import AscendRules
 from ...numerics.schemes import PRESETS
 from .. import compat
-from ..backends.rules import AscendRules
 from ..options import read_options
 
 if TYPE_CHECKING:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
+from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
@@ -14,14 +15,16 @@ from ...checkpoint.format.name_map import NameMap, Tensors
 from ...checkpoint.format.schema import TrueQuantSpec
 from ...checkpoint.format.stored import Entry, StoredModule
 from ...checkpoint.format.stream import Assembler, assemble, canonical_tensors, with_tied_table, without_tied_lm_head
-from ...checkpoint.read.reader import read_final_norm
+from ...checkpoint.read.reader import Checkpoint, read_final_norm
 from ...errors import CheckpointError, OptionError
 from .. import compat, roles
 from ..compat import logger
 from ..cpu.replay.replayer import Replayer
+from ..folded.model import FoldedModel
 from ..layers.experts import Int8Experts
 from ..layers.linear import NanoLinearMethod
 from ..quantization.placement import Placement
+from .gains import GainTracker
 from .parameters import Parameters
 
 _OWN_TABLES = (".embed_tokens", ".shared_head.head")  # the copies that some MTP heads are stored with
@@ -37,7 +40,9 @@ class WeightSource(NamedTuple):
 class WeightLoader:
     """Takes the place of a model's `load_weights`. It accepts a module as int8 rows or in float."""
 
-    def __init__(self, model: Any, placement: Placement, vllm_config: Any, reads_lm_head: bool) -> None:
+    def __init__(
+        self, model: Any, placement: Placement, vllm_config: Any, reads_lm_head: bool, folded: FoldedModel | None
+    ) -> None:
         """`reads_lm_head` is whether this rank wants a head beside the embedding."""
         self.plan, self.vllm_config = placement.plan, vllm_config
         self.is_loaded = vllm_config.load_config.load_format == "dummy"  # random weights do not come through here
@@ -45,7 +50,9 @@ class WeightLoader:
         # A float LM head is rounded for it. A folder's is read ahead, since its table comes first.
         checkpoint = None if self.plan.stored.modules else self.plan.checkpoint
         self.final_norm = read_final_norm(checkpoint.manifest, checkpoint.tensors) if checkpoint else {}
-        self.rotates_on_load = not self.plan.stored.modules and placement.scheme.other.rotated
+        self.folded = folded
+        self._gains = GainTracker(folded, self.plan.checkpoint) if folded else None
+        self.rotates_on_load = not self.plan.stored.modules and (placement.scheme.other.rotated or bool(folded))
         self.has_changed = False  # since the engine last asked
         self.row_widths: dict[str, bytes] = {}  # of each module with narrow rows, which a reload must match
         self._model, self._load = model, model.load_weights
@@ -56,6 +63,21 @@ class WeightLoader:
     def _updates(self) -> "_Updates":
         """Made on first use, since most engines never get one."""
         return _Updates(self.plan.served, f"The update of {self.plan.model_name}")
+
+    def read_ahead(self, checkpoint: Checkpoint) -> None:
+        """Read the norms that other tensors are rounded for, before a reload from this checkpoint."""
+        self.final_norm = read_final_norm(checkpoint.manifest, checkpoint.tensors)
+        if self._gains:
+            self._gains.read_ahead(checkpoint)
+
+    def finish_update(self) -> None:
+        """Before the first step that follows an update. It loads the linears that have not been given their gains."""
+        entries = self._gains.leftovers() if self._gains else []
+        if not entries:
+            return
+        name_map = NameMap(self.plan.served.architecture, self.plan.name_map.layouts)
+        with set_current_vllm_config(self.vllm_config), compat.reloading(self._model, self.vllm_config.model_config):
+            self._load(Parameters(self._placement, self.final_norm, self.folded).of(entries, name_map))
 
     def __call__(self, weights: Tensors) -> set[str] | None:
         is_repacked = any(is_repacked_layer(layer) for layer in self._placement.int8_layers())
@@ -77,6 +99,8 @@ class WeightLoader:
         if not self.is_loaded:
             require_loaded(self._model, loaded, lambda name: _no_tensor(where, name))
         self.is_loaded, self.source = True, None
+        if self._gains:
+            self._gains.expect_update()
         return loaded
 
     def _update(self, weights: Tensors) -> set[str] | None:
@@ -93,7 +117,10 @@ class WeightLoader:
         return self._load(self._as_parameters(entries, name_map, self.plan.stored.tied))
 
     def _as_parameters(self, entries: Iterable[Entry], name_map: NameMap, is_tied: bool) -> Tensors:
-        tensors = Parameters(self._placement, self.final_norm).of(self._own_entries(entries, is_tied), name_map)
+        entries = self._own_entries(entries, is_tied)
+        if self._gains:
+            entries = self._gains.in_order(entries, is_update=self.source is None)
+        tensors = Parameters(self._placement, self.final_norm, self.folded).of(entries, name_map)
         prefix = f"{self.plan.served.architecture.base_prefix}." if self._is_bare_encoder else ""
         return ((name.removeprefix(prefix), tensor) for name, tensor in tensors)
 

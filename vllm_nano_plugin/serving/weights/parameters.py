@@ -11,8 +11,11 @@ from ...checkpoint.format.name_map import NameMap, Tensors
 from ...checkpoint.format.stored import Entry, StoredModule
 from ...checkpoint.model.experts import split_module
 from ...kernels.base import Layer
+from ...numerics.basis import Basis
+from ...numerics.folded_rows import quantize_in
 from ...numerics.heavy_columns import HeavyColumns
 from ...numerics.rows import Rows, quantize_rows
+from ..folded.model import FoldedModel
 from ..layers.experts import is_on_this_rank, load_expert
 from ..layers.linear import parameters_of
 from ..quantization.placement import Placement
@@ -23,9 +26,11 @@ Value = torch.Tensor | StoredModule
 class Parameters:
     """Whole matrices are rounded before vLLM shards them, so the result is the offline checkpoint's."""
 
-    def __init__(self, placement: Placement, final_norm: dict[str, torch.Tensor]) -> None:
+    def __init__(
+        self, placement: Placement, final_norm: dict[str, torch.Tensor], folded: FoldedModel | None = None
+    ) -> None:
         """`final_norm` is kept up to date with the entries."""
-        self._final_norm = final_norm
+        self._final_norm, self._folded = final_norm, folded
         self._placement, self._architecture = placement, placement.plan.served.architecture
         matches = placement.matches
         self._int8 = {module: match.layer for match in matches for module in match.modules}
@@ -61,6 +66,8 @@ class Parameters:
                 yield from self._expert(module, value)
             elif self._architecture.is_expert(owner := name.removesuffix(".bias")):
                 yield from self._expert(owner, None, cast(torch.Tensor, value))
+            elif self._folded and owner.removesuffix(".weight") in self._folded.folding.modules:
+                yield from _folded_parts(self._folded, name, value)
             elif module not in self._architecture.matrices:
                 if name in self._architecture.final_norm:
                     self._final_norm[name] = cast(torch.Tensor, value).to("cpu", copy=True)
@@ -112,10 +119,28 @@ class Parameters:
         return has_no_layer and bool(placement.expert_layers) and get_pp_group().world_size > 1
 
 
+def _folded_parts(folded: FoldedModel, name: str, value: Value) -> Tensors:
+    """For a stored module, a float weight or a bias."""
+    module = name.removesuffix(".weight").removesuffix(".bias")
+    if module not in folded.linears:  # it is another pipeline stage's
+        return []
+    if name.endswith(".bias"):
+        return [(name, folded.output_of(module, cast(torch.Tensor, value)))]
+    basis, device = folded.basis(module), _rounding_device(folded.linears[module])
+    q, scale = value.rows_in(basis, device) if isinstance(value, StoredModule) else quantize_in(basis, value, device)
+    parts = parameters_of(Rows(q, scale.float() * folded.output_scale(module)))
+    if isinstance(value, StoredModule) and value.bias is not None:
+        parts["bias"] = folded.output_of(module, value.bias)
+    return [(f"{module}.{part}", tensor) for part, tensor in parts.items()]
+
+
 def _as_rows(value: Value, rotated: bool, layer: Layer, heavy: HeavyColumns | None = None) -> Rows:
-    """The layer's device does the rounding: a worker may have only one of the host's threads."""
-    device = next(layer.parameters()).device
-    device = None if device.type == "meta" else device  # as it is during a reload
     if isinstance(value, StoredModule):
-        return value.rows_for(rotated, device)
-    return quantize_rows(value, rotates=rotated, device=device, heavy=heavy)
+        return value.rows_in(Basis.in_blocks(rotated), _rounding_device(layer))
+    return quantize_rows(value, rotates=rotated, device=_rounding_device(layer), heavy=heavy)
+
+
+def _rounding_device(layer: Layer) -> torch.device | None:
+    """The layer's own, since a worker may have only one of the host's threads."""
+    device = next(layer.parameters()).device
+    return None if device.type == "meta" else device  # as it is during a reload

@@ -12,7 +12,7 @@ from ...checkpoint.format.manifest import float_config
 from ...checkpoint.format.stored import StoredModule
 from ...checkpoint.io import files
 from ...checkpoint.model.model_class import model_class_and_config
-from ...checkpoint.read.reader import Checkpoint, read_final_norm
+from ...checkpoint.read.reader import Checkpoint
 from ...errors import CheckpointError
 from ..quantization.plan import Plan, weights_folder
 from .load_formats import checkpoint_format, using_format
@@ -31,7 +31,8 @@ def reloading_from(path: str | None, target: Any, draft_head: Any, vllm_config: 
     loader: WeightLoader = target.load_weights
     with set_current_vllm_config(vllm_config):
         new = _fitting_checkpoint(loader, weights_folder(name, revision, load_config.download_dir))
-    source, loader.final_norm = WeightSource(new.manifest, name), read_final_norm(new.manifest, new.tensors)
+    source = WeightSource(new.manifest, name)
+    loader.read_ahead(new)
     # From 0.36, vLLM also reloads an MTP head that is in the same files.
     if draft_head is not None and isinstance(draft_head.load_weights, NativeHeadLoader):
         draft_head.load_weights.source = source
@@ -86,7 +87,7 @@ def _difference(plan: Plan, new: Checkpoint, takes_rotated_rows: bool) -> str | 
     for name in served.architecture.matrices | manifest.architecture.matrices:
         ours, theirs = old_specs.get(name), new_specs.get(name)
         if ours and theirs:
-            has_rotation = ours.rotation == theirs.rotation or takes_rotated_rows
+            has_rotation = ours.rotations.equals(theirs.rotations) or takes_rotated_rows
             is_alike = has_rotation and (ours.kind, ours.static) == (theirs.kind, theirs.static)
         else:
             is_alike = ours is theirs

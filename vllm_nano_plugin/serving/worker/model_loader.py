@@ -12,8 +12,10 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import BaseModelLoader, get_model_loader, register_model_loader
 
 from .. import patches, roles
+from ..folded.model import FoldedModel
+from ..folded.probe import spare_spiky_linears, watch
 from ..models.build import begin_model, finish_model
-from ..models.description import count_int8_weights, log_saving
+from ..models.description import count_int8_weights, log_choices, log_saving
 from ..models.draft_tables import lm_head_of, offer_tables
 from ..patch import Overrides
 from ..quantization.config import BUILDING_DRAFT_HEAD, NATIVE_HEAD, NanoConfig
@@ -55,6 +57,7 @@ class NanoModelLoader(BaseModelLoader):
     """vLLM's `load_model` builds the model, calls `load_weights` and repacks the layers. We prepare the first two."""
 
     _placement: Placement | None = None
+    _probed: FoldedModel | None = None  # if some of its linears get their kernels only after a trial run
 
     def download_model(self, model_config: Any) -> None:
         with self._using_users_format(self.load_config):
@@ -70,6 +73,9 @@ class NanoModelLoader(BaseModelLoader):
                 self._placement = begin_model(vllm_config, model_config, prefix)
                 model = self._load_ours(model_config, prefix)
                 _adopt_public_classes(model)
+                if self._probed:
+                    spare_spiky_linears(model, self._probed, self._placement.backend, vllm_config, model_config)
+                log_choices(model, self._placement)
                 log_saving(self._placement, self._int8_weights, model_config.dtype)
             else:
                 model = self._load_others(model_config, prefix)
@@ -109,7 +115,12 @@ class NanoModelLoader(BaseModelLoader):
             model.load_weights = NativeHeadLoader(model, placement)
         elif placement:
             with torch.device(self.load_config.device or self._vllm_config.device_config.device):
-                finish_model(model, self._vllm_config, model_config)
+                folded = finish_model(model, self._vllm_config, model_config)
+            is_left_open = placement.scheme.folds and placement.plan.options.spared_layers is None
+            # Random weights say nothing of those that a trainer may send, so all their sparable linears stay spared.
+            if folded and is_left_open and load_format != "dummy":
+                self._probed = folded
+                watch(folded)
             self._int8_weights = count_int8_weights(placement)
         if placement and placement.plan.checkpoint:
             load_format = checkpoint_format(load_format)

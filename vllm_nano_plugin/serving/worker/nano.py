@@ -16,6 +16,7 @@ from ..kv_cache.balance import balance_keys
 from ..kv_cache.calibrated import CalibratedCache
 from ..kv_cache.refusals import has_calibrated_cache, has_int8_cache
 from ..kv_cache.selection import require_our_attention
+from ..lora.folded import fold_adapters
 from ..models.description import name_kernels
 from ..patch import require_installed
 from ..weights.reloading import reloading_from
@@ -33,7 +34,7 @@ else:
 class NanoWorker(PlatformWorker):
     _state_recorder: StateRecorder | None = None
     _calibrated_cache: CalibratedCache | None = None
-    _has_stale_balance = False
+    _has_new_weights = False
     _steps = 0
     _compile_rule: Callable[[], AbstractContextManager[None]] = nullcontext  # until the engine is warm
 
@@ -47,6 +48,8 @@ class NanoWorker(PlatformWorker):
         cache_scales = self._read_cache_scales() if has_calibrated_cache(self.vllm_config) else None
         with loading_through_us(self.vllm_config) as self._models, load_overrides(self.vllm_config):
             super().load_model(*args, **kwargs)
+        folded = self._models.target.load_weights.folded if self._models.placement else None
+        self._folded_adapters = fold_adapters(self._models.target, folded) if folded else []
         if cache_scales:
             with set_current_vllm_config(self.vllm_config):
                 cache = self._calibrated_cache = CalibratedCache(self.vllm_config)
@@ -92,15 +95,23 @@ class NanoWorker(PlatformWorker):
         return times
 
     def execute_model(self, scheduler_output: Any) -> Any:
-        if self._has_stale_balance:  # only now is an update sure to be whole
-            balance_keys(self.model_runner)
-            self._has_stale_balance = False
+        if self._has_new_weights and not compat.is_reloading(self._models.target):  # only now is an update whole
+            self._follow_new_weights()
         with self._step_overrides, self._compile_rule():
             output = super().execute_model(scheduler_output)
         self._steps += bool(scheduler_output.total_num_scheduled_tokens)
         if self._state_recorder and scheduler_output.total_num_scheduled_tokens:
             self._state_recorder.record(self.model_runner, scheduler_output)
         return output
+
+    def _follow_new_weights(self) -> None:
+        self._has_new_weights = False
+        self._models.target.load_weights.finish_update()
+        with torch.inference_mode():
+            for adapters in self._folded_adapters:
+                adapters.fold_again()
+        if has_int8_cache(self.vllm_config):
+            balance_keys(self.model_runner)
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         if self._has_our_draft_head:  # both runners draft right after they sample
@@ -127,7 +138,7 @@ class NanoWorker(PlatformWorker):
     def take_weights_changed(self) -> bool:
         loader = self._models.target.load_weights
         has_changed, loader.has_changed = loader.has_changed, False
-        self._has_stale_balance |= has_changed and has_int8_cache(self.vllm_config)
+        self._has_new_weights |= has_changed
         return has_changed
 
     def nano_status(self) -> dict[str, Any]:

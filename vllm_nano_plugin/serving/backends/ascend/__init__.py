@@ -1,5 +1,6 @@
 """Ascend NPUs, through torch_npu's operators. docs/ascend.md lists the rules that each call follows."""
 
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -8,12 +9,12 @@ import torch_npu
 from vllm.config import VllmConfig
 from vllm_ascend import ascend_config, utils
 
+from ....devices.ascend import SLICE_ROWS, AscendRules
 from ....errors import OptionError
 from ....kernels.base import (
     Kernel,
     Layer,
     LayerConfig,
-    Norm,
     Quantized,
     add_rotation,
     rotated_input,
@@ -22,20 +23,16 @@ from ....kernels.base import (
 )
 from ....kernels.experts import ExpertsConfig, ExpertsKernel
 from ....kernels.int4 import RowSplit
-from ....numerics.devices import ASCEND_SLICE_ROWS
 from ....numerics.rotation import hadamard, rotate
 from ....numerics.rows import Rows
 from ....numerics.schemes import Rounding
 from ... import compat
 from ...layers.settings import MethodSettings
 from ..base import Backend
-from ..rules import AscendRules
-from .sinks import matmul_with_sinks
 
 MAX_MATMUL_SIZE = 65535
 _ROTATING_CHIPS, _ROTATE_QUANT_COLUMNS = ("A2", "A3"), range(128, 16001)  # the limits of `npu_rotate_quant`
 _INT4_A_WORD = 8
-_PER_TOKEN = ("dynamic", "sinks")
 _STATIC_NORM_CHIPS = ("A2", "A3", "310P")
 
 
@@ -70,7 +67,7 @@ class AscendKernel(Kernel):
             return f"the operators of the {_chip()} do not take {config.dtype}"
         if config.activations not in AscendRules(_chip()).roundings:
             return f"it has no {config.activations} activations"
-        if config.activations in _PER_TOKEN and _chip() == "310P":
+        if config.activations == "dynamic" and _chip() == "310P":
             return "per-token scales are missing or inaccurate on the 310P"
         if config.columns > MAX_MATMUL_SIZE:
             return f"its operators take at most {MAX_MATMUL_SIZE} columns"
@@ -78,7 +75,7 @@ class AscendKernel(Kernel):
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__(config)
-        is_one_call = config.rows <= ASCEND_SLICE_ROWS and config.columns % _INT4_A_WORD == 0
+        is_one_call = config.rows <= SLICE_ROWS and config.columns % _INT4_A_WORD == 0
         self._split = RowSplit(config, has_int4=AscendRules(_chip()).has_int4 and is_one_call)
 
     def prepare(self, layer: Layer) -> None:
@@ -86,7 +83,7 @@ class AscendKernel(Kernel):
         set_tensors(layer, weight_scale=scale)
         add_rotation(layer, config)
         is_within_limits = _chip() in _ROTATING_CHIPS and config.columns in _ROTATE_QUANT_COLUMNS
-        wants_rotate_quant = config.rotated and config.activations in _PER_TOKEN and is_within_limits
+        wants_rotate_quant = config.rotated and config.activations == "dynamic" and is_within_limits
         self._uses_rotate_quant = wants_rotate_quant and rotate_quant_works(config.dtype, weight.device)
         if config.activations == "weight_only":
             self._prepare_weight_only(layer, Rows(weight, scale))
@@ -142,9 +139,9 @@ class AscendKernel(Kernel):
             return self.multiply(layer, Quantized(codes), bias)
         if self.config.activations == "dynamic":
             return self.multiply(layer, self._per_token(layer, x), bias)
-        if self.config.activations == "sinks":
-            return self._matmul_with_sinks(layer, self._per_token(layer, x), bias, x)
-        x = rotated_input(layer, self.config, x)
+        return self._weight_only(layer, rotated_input(layer, self.config, x), bias).to(self.config.result_dtype)
+
+    def _weight_only(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if 4 not in self._widths:
             return self._weight_only_matmul(layer, x, bias)
         products = [self._weight_only_matmul(layer, x, None)] if 8 in self._widths else []
@@ -159,7 +156,7 @@ class AscendKernel(Kernel):
 
     def _no_tokens(self, x: torch.Tensor) -> torch.Tensor:
         """The operators refuse an empty tensor, which a rank or an expert without work may be given."""
-        return x.new_empty(0, self.config.rows, dtype=self.config.dtype)
+        return x.new_empty(0, self.config.rows, dtype=self.config.result_dtype)
 
     def _weight_only_matmul(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if bias is not None and self.config.dtype == torch.bfloat16:
@@ -192,39 +189,26 @@ class AscendKernel(Kernel):
         codes, _, residual, scales, _ = torch_npu.npu_add_rms_norm_dynamic_quant(
             x, residual, norm_weight, epsilon=epsilon, output_mask=[True, False]
         )
-        norm = Norm(residual, norm_weight, epsilon) if self.config.activations == "sinks" else None
-        return Quantized(codes, scales, norm), residual
+        return Quantized(codes, scales), residual
 
     def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
         if not x.codes.numel():
             return self._no_tokens(x.codes)
-        if x.norm is not None:
-            return self._matmul_with_sinks(layer, x, bias, *x.norm)
         if self.config.static:  # the operator takes one bias, and the offset needs it
             out = self._int8_matmul(layer, x, layer.offset_bias)
             return out if bias is None else out + bias
         return self._int8_matmul(layer, x, None if bias is None else bias.float())
 
-    def _matmul_with_sinks(
-        self,
-        layer: Layer,
-        x: Quantized,
-        bias: torch.Tensor | None,
-        source: torch.Tensor,
-        norm_weight: torch.Tensor | None = None,
-        epsilon: float = 0.0,
-    ) -> torch.Tensor:
-        assert x.scales is not None
-        rotation = layer.rotation if self.config.rotated else None
-        inputs = x.codes, x.scales, source, norm_weight, epsilon, rotation
-        out = _join([matmul_with_sinks(*inputs, weight, scale) for weight, scale, _ in self._slices(layer, None)])
-        return out if bias is None else out + bias  # in the matmul, a sink would get it twice
-
     def _int8_matmul(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
         return _join(
             [
                 torch_npu.npu_quant_matmul(
-                    x.codes, weight, scale, pertoken_scale=x.scales, bias=part_bias, output_dtype=self.config.dtype
+                    x.codes,
+                    weight,
+                    scale,
+                    pertoken_scale=x.scales,
+                    bias=part_bias,
+                    output_dtype=self.config.result_dtype,
                 )
                 for weight, scale, part_bias in self._slices(layer, bias)
             ]
@@ -234,7 +218,7 @@ class AscendKernel(Kernel):
         """The weight as [K, N], its scale and its bias, in as many parts as the operators' limit asks for."""
         if not self._row_major:
             return [(layer.qweight, layer.matmul_scale, bias)]
-        parts = [slice(start, start + ASCEND_SLICE_ROWS) for start in range(0, len(layer.qweight), ASCEND_SLICE_ROWS)]
+        parts = [slice(start, start + SLICE_ROWS) for start in range(0, len(layer.qweight), SLICE_ROWS)]
         return [(layer.qweight[p].t(), layer.matmul_scale[p], None if bias is None else bias[p]) for p in parts]
 
 
@@ -253,6 +237,11 @@ class AscendBackend(Backend):
         self, x: torch.Tensor, residual: torch.Tensor, norm_weight: torch.Tensor, epsilon: float
     ) -> torch.Tensor:
         return torch_npu.npu_add_rms_norm(x, residual, norm_weight, epsilon)[0]
+
+    def outside_a_step(self, vllm_config: VllmConfig, tokens: int) -> AbstractContextManager[None]:
+        from vllm_ascend.ascend_forward_context import set_ascend_forward_context
+
+        return set_ascend_forward_context(None, vllm_config, tokens, skip_compiled=True)
 
     def float_linear_method(self) -> Any:
         from vllm_ascend.ops.linear import AscendUnquantizedLinearMethod  # applies the user's NZ policy

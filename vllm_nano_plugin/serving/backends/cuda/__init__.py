@@ -3,11 +3,11 @@
 import torch
 from vllm import _custom_ops as ops
 
+from ....devices import CudaRules
 from ....errors import OptionError
 from ....kernels.experts import ExpertsConfig, ExpertsKernel, PortableExperts
 from ... import compat
 from ..base import Backend
-from ..rules import CudaRules
 from .grouped import GroupedExperts, GroupedKernel
 from .vllm_kernels import CutlassKernel, MacheteKernel, MarlinKernel, TritonExperts, TritonKernel
 

@@ -3,9 +3,9 @@
 import torch
 from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
 
-from ....kernels.base import Gated, Layer, LayerConfig, Quantized, add_rotation, set_tensors
+from ....kernels.base import Gated, Layer, LayerConfig, Quantized, set_tensors
 from ....kernels.experts import ExpertsKernel, activate
-from ....numerics.rotation import hadamard
+from ....numerics.rotation import BLOCK, hadamard
 from .group_matmul import Routing, group_matmul, routed_matmul, tile_for
 from .group_quantize import group_quantize
 from .vllm_kernels import CudaKernel
@@ -20,13 +20,15 @@ class GroupedKernel(CudaKernel):
 
     @classmethod
     def why_not(cls, config: LayerConfig) -> str | None:
-        if config.activations != "grouped" or not config.rotated:
+        if config.activations != "grouped":
             return "it is for grouped activations"
         return super().why_not(config)
 
     def prepare(self, layer: Layer) -> None:
         set_tensors(layer, weight_scale=layer.weight_scale.data.flatten())
-        add_rotation(layer, self.config)
+        # Our quantizer always multiplies by a matrix, though a folded stream's inputs arrive rotated.
+        matrix = hadamard() if self.config.rotated else torch.eye(BLOCK)
+        set_tensors(layer, rotation=matrix.to(layer.qweight.device, self.config.dtype))
 
     def linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         codes, scales, _ = group_quantize(x, False, None, None, 0.0, layer.rotation)
@@ -48,7 +50,7 @@ class GroupedKernel(CudaKernel):
 
     def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
         assert x.scales is not None
-        return group_matmul(x.codes, x.scales, layer.qweight, layer.weight_scale, bias, self.config.dtype)
+        return group_matmul(x.codes, x.scales, layer.qweight, layer.weight_scale, bias, self.config.result_dtype)
 
 
 class GroupedExperts(ExpertsKernel):

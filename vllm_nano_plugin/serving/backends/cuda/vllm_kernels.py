@@ -52,7 +52,7 @@ class CudaKernel(Kernel):
 
     def _finish(self, out: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         out = out[:, : self.config.rows]
-        return out.contiguous() if bias is None else out + bias
+        return (out.contiguous() if bias is None else out + bias).to(self.config.result_dtype)
 
 
 class _Part(NamedTuple):
@@ -196,7 +196,7 @@ class CutlassKernel(CudaKernel):
     def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
         operands = self._padded_input(x.codes), layer.qweight.t(), x.scales, layer.weight_scale
         shift = layer.offset_bias if self.config.static else None
-        return self._finish(self._scaled_mm(*operands, self.config.dtype, shift), bias)
+        return self._finish(self._scaled_mm(*operands, self.config.result_dtype, shift), bias)
 
     def lookup(self, layer: Layer, ids: torch.Tensor) -> torch.Tensor:
         return super().lookup(layer, ids)[..., : self.config.columns].contiguous()

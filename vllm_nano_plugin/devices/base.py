@@ -1,0 +1,110 @@
+"""The questions that a device answers, with the answers of one that has only the portable kernel."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import OptionError
+from ..numerics.schemes import PRESETS, InputRule, Rounding, Scheme
+
+
+class ChosenScheme(NamedTuple):
+    name: str  # of the preset that it starts from
+    scheme: Scheme
+    why: str  # for the log
+
+
+class ModelTraits(NamedTuple):
+    """What `auto` depends on, besides the device."""
+
+    has_static_scales: bool = False
+    has_rotated_rows: bool = False
+    is_folded: bool = False
+    is_float: bool = True
+    is_decoder: bool = True
+    linear_weights: float = 0  # in one rank's share of a layer's linear, on average
+
+
+class CacheUse(NamedTuple):
+    """What decides whether an engine can have an int8 KV cache."""
+
+    head_sizes: Collection[int] = ()
+    has_latent_attention: bool = False
+    has_soft_cap: bool = False
+    lacks_scales: bool = False  # those of `quantize --kv-cache-scales`
+    has_connector: bool = False
+    has_float_layers: bool = False
+    drafts: bool = False
+    pools: bool = False
+    splits_context: bool = False
+    has_data_parallel_experts: bool = False
+
+
+def automatic(preset: str, reason: str, **changes: Any) -> ChosenScheme:
+    return ChosenScheme(preset, PRESETS[preset]._replace(**changes), f"activations are {preset}, since {reason}")
+
+
+def unrounded(model: ModelTraits, reason: str) -> ChosenScheme:
+    rule = InputRule("weight_only", rotated=model.is_float and not model.is_decoder)  # as `quantize` stores it
+    return automatic("weight_only", reason, after_norm=rule, other=rule)
+
+
+class DeviceRules:
+    name = "this device"
+    roundings: frozenset[Rounding] = frozenset({"weight_only", "dynamic", "static"})
+    accurate_rounding: Rounding = "weight_only"  # for a layer that cannot be rotated
+    stream_dtype = torch.float16  # of a folded stream in a 16-bit model. Fused norms take no wider one
+    # vLLM's names for the linears whose weights the vendor's code copies. A sparse indexer joins its `wk` to another.
+    float_linears: tuple[str, ...] = (".indexer.wk",)
+    block_tokens = 16  # in a block of the KV cache
+    steps_in_flight = 2  # an accelerator's scheduler works one step ahead
+
+    def scheme(self, activations: str, model: ModelTraits) -> ChosenScheme:
+        if activations == "auto":
+            return self.default_scheme(model)
+        if activations == "static" and not model.has_static_scales:
+            raise OptionError(
+                "nano: activations: static needs calibrated scales, which this model lacks. "
+                "Make them with `vllm-nano quantize --static-scales`, or use dynamic."
+            )
+        presets = self.presets()
+        if activations not in presets:
+            raise OptionError(f"nano: activations: {self.name} cannot run {activations}. Use {', '.join(presets)}.")
+        return ChosenScheme(activations, presets[activations], f"activations are {activations}, as asked")
+
+    def presets(self) -> dict[str, Scheme]:
+        return {name: scheme for name, scheme in PRESETS.items() if scheme.roundings <= self.roundings}
+
+    def default_scheme(self, model: ModelTraits) -> ChosenScheme:
+        """It never uses stored scales: one scale cannot suit both a sink and the other tokens."""
+        return unrounded(model, "no other mode has been timed on this kind of device")
+
+    def for_experts(self, rule: InputRule) -> InputRule:
+        """The rule for a layer's experts, given that of a dense layer in their place."""
+        return rule
+
+    def why_no_int8_experts(self, rounding: Rounding, function: str, has_bias: bool, dtype: torch.dtype) -> str | None:
+        """What this device adds to the limits in serving/layers/experts.py."""
+        return None
+
+    def bits_in_memory(self, bits: int, rows: int, is_linear: bool) -> int:
+        """What a stored weight of these `bits` takes in a module of that many `rows`."""
+        return 8
+
+    def why_no_int8_cache(self, use: CacheUse) -> str | None:
+        """Words that complete "it cannot be used"."""
+        causes = {
+            "with latent attention": use.has_latent_attention,
+            "with a KV connector, since another engine would round its keys otherwise": use.has_connector,
+            **self.int8_cache_limits(use),
+        }
+        return next((cause for cause, holds in causes.items() if holds), None)
+
+    def int8_cache_limits(self, use: CacheUse) -> Mapping[str, bool]:
+        return {"on this device: it needs a CPU, CUDA or Ascend": True}
+
+
+def balanced_cache_limits(use: CacheUse) -> dict[str, bool]:
+    """Of the cache whose keys are balanced by a run that each rank makes alone."""
+    return {"with a mixture on several data-parallel ranks": use.has_data_parallel_experts}

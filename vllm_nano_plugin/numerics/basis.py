@@ -1,0 +1,73 @@
+"""The coordinates in which a linear's weight is rounded. Any basis gives the same product, until it is rounded."""
+
+from dataclasses import dataclass
+
+import torch
+
+from .rotation import BLOCK, rotate_groups
+
+_NOISE = 0.01  # of 8-bit rounding, relative to a typical weight
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """A weight `W` is held as `P @ W @ diag(gain) @ Q`, where `Q` rotates its inputs and `P` its outputs.
+
+    A rotation is given as the number of columns that it mixes, or None.
+    """
+
+    rotation: int | None = None
+    output_rotation: int | None = None
+    gain: torch.Tensor | None = None  # that of the norm which makes the input
+
+    @classmethod
+    def in_blocks(cls, is_rotated: bool) -> "Basis":
+        return cls(BLOCK if is_rotated else None)
+
+    @property
+    def is_folded(self) -> bool:
+        return self.gain is not None or self.output_rotation is not None or self.rotation not in (None, BLOCK)
+
+    def equals(self, other: "Basis") -> bool:
+        if (self.rotation, self.output_rotation) != (other.rotation, other.output_rotation):
+            return False
+        if self.gain is None or other.gain is None:
+            return self.gain is other.gain
+        return torch.equal(self.gain.cpu().float(), other.gain.cpu().float())
+
+    def fold(self, weight: torch.Tensor) -> torch.Tensor:
+        """The float32 weight in this basis."""
+        return self.fold_rows(self.fold_columns(weight))
+
+    def fold_columns(self, weight: torch.Tensor) -> torch.Tensor:
+        weight = weight.float()
+        gained = weight if self.gain is None else weight * self.gain.to(weight)
+        return rotate_groups(gained, self.rotation)
+
+    def fold_rows(self, weight: torch.Tensor) -> torch.Tensor:
+        """This is its own inverse."""
+        return self.rotate_outputs(weight.T).T
+
+    def unfold(self, folded: torch.Tensor, is_damped: bool = False) -> torch.Tensor:
+        """The weight that a folded one stands for.
+
+        Dividing by a faint gain magnifies a column's rounding errors. That is harmless, as its input is faint too,
+        unless the row is rounded again. `is_damped` is for that case, and keeps such a column small.
+        """
+        gained = rotate_groups(self.fold_rows(folded), self.rotation)
+        return gained if self.gain is None else gained * self._inverse_gain(_NOISE * is_damped).to(gained)
+
+    def rotate_inputs(self, x: torch.Tensor) -> torch.Tensor:
+        """What the folded weight is multiplied by, where the model's own is multiplied by `x`."""
+        bare = x if self.gain is None else x * self._inverse_gain().to(x.device)
+        return rotate_groups(bare, self.rotation)
+
+    def rotate_outputs(self, y: torch.Tensor) -> torch.Tensor:
+        """Into this basis, or out of it."""
+        return rotate_groups(y, self.output_rotation)
+
+    def _inverse_gain(self, noise: float = 0.0) -> torch.Tensor:
+        assert self.gain is not None
+        gain = self.gain.float()
+        energy = gain.square() + noise**2 * gain.square().mean()
+        return torch.where(energy > 0, gain / energy, 0)

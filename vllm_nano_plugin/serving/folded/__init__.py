@@ -1,0 +1,1 @@
+"""Serves a model with its residual stream rotated. checkpoint/model/folding.py says what that means."""

@@ -1,0 +1,166 @@
+"""Finds the linears in which a sink gets its huge values, by running the loaded model once on the built-in text."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.distributed import get_pp_group, get_tp_group
+from vllm.model_executor.layers.attention import Attention
+from vllm.sequence import IntermediateTensors
+from vllm.tokenizers import cached_tokenizer_from_config
+
+from ...corpus.built_in import calibration_lines
+from ...errors import OptionError
+from ...kernels.base import Kernel, Layer, Quantized, set_tensors
+from ...kernels.portable import PortableKernel
+from ...numerics.rotation import rotate
+from .. import compat
+from ..backends.base import Backend
+from ..layers.offloading import keeping_offloaded
+from .model import FoldedModel, spare
+
+_WINDOWS, _WINDOW_TOKENS = 8, 32  # sinks come early in a text, but not always first
+_SPIKE = 30  # a linear is spared if some token's largest input is this many times a usual token's
+_HEADROOM = 8  # that the stream's dtype must have above the largest value that is seen here
+
+
+class _Watcher(PortableKernel):
+    """Stands in for a sparable linear's kernel. It leaves the rows as they were loaded, and rounds no input."""
+
+    spike: torch.Tensor
+    largest_output: torch.Tensor
+
+    def prepare(self, layer: Layer) -> None:
+        set_tensors(layer, weight_scale=layer.weight_scale.flatten())
+
+    def _quantize(self, x: torch.Tensor) -> Quantized:
+        peaks = x.abs().amax(dim=-1).float()
+        self.spike = peaks.max() / peaks.median()
+        return Quantized(rotate(x) if self.config.rotated else x)
+
+    def _product(self, layer: Layer, x: torch.Tensor) -> torch.Tensor:
+        product = super()._product(layer, x)
+        self.largest_output = product.abs().max()
+        return product
+
+
+def watch(folded: FoldedModel) -> None:
+    """Before the weights are repacked."""
+    for layer in folded.sparable_linears().values():
+        layer.quant_method.kernel = _Watcher(layer.quant_method.kernel.config)
+
+
+def spare_spiky_linears(model: Any, folded: FoldedModel, backend: Backend, vllm_config: Any, model_config: Any) -> None:
+    """After `watch` and the loading. Each watched linear then has its own kernel."""
+    linears = folded.sparable_linears()
+    watchers: list[Any] = [layer.quant_method.kernel for layer in linears.values()]
+    try:
+        _run(model, backend, vllm_config, model_config)
+        seen = torch.stack([torch.stack([watcher.spike, watcher.largest_output]) for watcher in watchers])
+    except Exception as error:  # whatever a vendor's layer raises outside a step. Sparing all is slower, but right
+        compat.logger.warning("nano_int8: every down_proj is weight-only, since a trial run failed: %r", error)
+        seen = torch.tensor([[torch.inf, 0.0]] * len(linears), dtype=torch.float32)
+    spikes, outputs = _largest_of_all_ranks(seen).unbind(dim=1)
+    _require_headroom(folded, dict(zip(linears, outputs.tolist(), strict=True)))
+    spared = {module for module, spike in zip(linears, spikes.tolist(), strict=True) if not spike <= _SPIKE}
+    spare(folded, spared)
+    with set_current_vllm_config(vllm_config):
+        for layer in linears.values():
+            _repack(layer, layer.quant_method.kernel)
+    compat.add_to_compile_key(vllm_config, repr(sorted(spared)))
+    if spared:
+        compat.logger.info(
+            "nano_int8: sinks have huge inputs in %s, so those are weight-only", ", ".join(sorted(spared))
+        )
+
+
+def _repack(layer: Layer, kernel: Kernel) -> None:
+    with keeping_offloaded(layer):
+        set_tensors(layer, weight_scale=layer.weight_scale.data[:, None])
+        kernel.prepare(layer)
+
+
+def _largest_of_all_ranks(values: torch.Tensor) -> torch.Tensor:
+    values, group = values.cpu(), get_tp_group()
+    if group.world_size > 1:
+        torch.distributed.all_reduce(values, torch.distributed.ReduceOp.MAX, group.cpu_group)
+    return values
+
+
+def _require_headroom(folded: FoldedModel, largest_outputs: dict[str, float]) -> None:
+    """A model that is itself served in float16 has no less room than it would have unfolded."""
+    stream = folded.stream
+    module = max(largest_outputs, key=largest_outputs.__getitem__)
+    if stream.dtype != stream.model_dtype and largest_outputs[module] * _HEADROOM > torch.finfo(stream.dtype).max:
+        raise OptionError(
+            f"{module}: its outputs reach {largest_outputs[module] / stream.scale:.3g}, which is too much for a folded "
+            """stream. Serve the float model with --hf-overrides '{"nano": {"activations": "weight_only"}}'."""
+        )
+
+
+@torch.inference_mode()
+def _run(model: Any, backend: Backend, vllm_config: Any, model_config: Any) -> None:
+    """One pass, from each pipeline stage to the next."""
+    stages, device = get_pp_group(), vllm_config.device_config.device
+    received = None if stages.is_first_rank else IntermediateTensors(stages.recv_tensor_dict())
+    result = None
+    try:
+        windows = _windows(model_config, vllm_config.scheduler_config.max_num_batched_tokens).to(device)
+        count, length = windows.shape
+        positions = torch.arange(length, device=device).repeat(count)
+        if model_config.uses_mrope:
+            positions = positions.repeat(compat.mrope_rows(model_config), 1)
+        with _attending_without_cache(vllm_config, count), backend.outside_a_step(vllm_config, windows.numel()):
+            result = model(input_ids=windows.flatten(), positions=positions, intermediate_tensors=received)
+    finally:  # the next stage waits, even if this one has failed
+        if not stages.is_last_rank:
+            stages.send_tensor_dict(result.tensors if result is not None else {})
+
+
+def _windows(model_config: Any, most_tokens: int) -> torch.Tensor:
+    """[windows, tokens]: the openings of a chat and of other kinds of text, or random tokens without a tokenizer."""
+    length = min(_WINDOW_TOKENS, model_config.max_model_len, most_tokens)
+    count = min(_WINDOWS, most_tokens // length)
+    generator = torch.Generator().manual_seed(0)
+    windows = torch.randint(model_config.get_vocab_size(), (count, length), generator=generator, device="cpu")
+    tokenizer = cached_tokenizer_from_config(model_config)
+    for window, ids in zip(windows, _openings(tokenizer) if tokenizer else (), strict=False):
+        known = [token for token in ids[:length] if token < model_config.get_vocab_size()]
+        window[: len(known)] = torch.tensor(known)
+    return windows
+
+
+def _openings(tokenizer: Any) -> Iterator[list[int]]:
+    lines = [str(line) for line in calibration_lines()]
+    if getattr(tokenizer, "chat_template", None):
+        question = [{"role": "user", "content": lines[0][:40]}]
+        chat = tokenizer.apply_chat_template(question, tokenize=False, add_generation_prompt=True)
+        yield tokenizer.encode(chat, add_special_tokens=False)
+    for start in range(0, len(lines), len(lines) // _WINDOWS):
+        yield tokenizer.encode("\n".join(lines[start : start + 3]))
+
+
+@contextmanager
+def _attending_without_cache(vllm_config: Any, windows: int) -> Iterator[None]:
+    """There is no KV cache yet."""
+    layers = vllm_config.compilation_config.static_forward_context.values()
+    attentions: list[Any] = [layer for layer in layers if isinstance(layer, Attention)]
+    for attention in attentions:
+        attention.forward = partial(_attend, attention, windows)
+    try:
+        yield
+    finally:
+        for attention in attentions:
+            del attention.forward
+
+
+def _attend(attention: Any, windows: int, *inputs: torch.Tensor, **_: object) -> torch.Tensor:
+    tokens = len(inputs[0])
+    query, key, value = (x.reshape(windows, tokens // windows, -1, attention.head_size).transpose(1, 2) for x in inputs)
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    scale = getattr(attention.impl, "scale", None)
+    attended = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+    return attended.transpose(1, 2).reshape(tokens, -1)

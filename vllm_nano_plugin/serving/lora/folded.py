@@ -1,0 +1,60 @@
+"""Lets adapters that were trained on the float model work in a folded one. Each is folded as it takes a slot."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..folded.model import FoldedModel
+
+# One matrix, or one for each part of a fused layer, which is None if the adapter leaves that part alone.
+Matrices = torch.Tensor | list[torch.Tensor | None]
+
+
+class FoldedAdapters:
+    """Takes the place of `set_lora` and `reset_lora` in one of vLLM's LoRA layers."""
+
+    def __init__(self, layer: Any, modules: list[str], folded: FoldedModel) -> None:
+        self._modules, self._folded = modules, folded
+        self._set, self._reset = layer.set_lora, layer.reset_lora
+        self._given: dict[int, tuple[Matrices, Matrices]] = {}  # by slot. vLLM keeps them on the host in any case
+        layer.set_lora, layer.reset_lora = self.set_lora, self.reset_lora
+
+    def set_lora(self, index: int, lora_a: Matrices, lora_b: Matrices) -> None:
+        if isinstance(lora_a, torch.Tensor) and isinstance(lora_b, torch.Tensor):
+            self._set(index, *self._fold(self._modules[0], lora_a, lora_b))
+        else:
+            modules = self._modules * (len(lora_a) // len(self._modules))  # vLLM splits a stored fused module
+            pairs = [self._fold(*part) for part in zip(modules, lora_a, lora_b, strict=True)]
+            self._set(index, [first for first, _ in pairs], [second for _, second in pairs])
+        self._given[index] = lora_a, lora_b
+
+    def reset_lora(self, index: int) -> None:
+        self._given.pop(index, None)
+        self._reset(index)
+
+    def fold_again(self) -> None:
+        """After the norms' gains have changed."""
+        for index, matrices in list(self._given.items()):
+            self.set_lora(index, *matrices)
+
+    def _fold(self, module: str, first: Any, second: Any) -> tuple[Any, Any]:
+        if first is None or second is None or not second.any():  # vLLM warms up with zeros, of a shard's size
+            return first, second
+        folded = self._folded
+        if folded.folding.has_rotated_input(module):  # a kernel's own rotation is hidden from the adapter
+            first = folded.basis(module).fold_columns(first).to(first.dtype)
+        return first, folded.output_of(module, second.T).T.to(second.dtype)
+
+
+def fold_adapters(model: nn.Module, folded: FoldedModel) -> list[FoldedAdapters]:
+    """Once vLLM has wrapped the model's linears in LoRA layers."""
+    modules_by_linear: dict[nn.Module, list[str]] = {}
+    for module, linear in folded.linears.items():
+        modules_by_linear.setdefault(linear, []).append(module)
+    wrappers = {layer: modules_by_linear.get(getattr(layer, "base_layer", layer)) for layer in model.modules()}
+    return [
+        FoldedAdapters(layer, modules, folded)
+        for layer, modules in wrappers.items()
+        if modules and hasattr(layer, "set_lora")
+    ]
