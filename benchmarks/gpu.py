@@ -17,6 +17,10 @@ from vllm_nano_plugin.progress import Progress
 WORKLOADS = [Decode(1, 64), Decode(16, 64), Decode(128, 32), Prefill(2048)]
 PEERS = {
     "nano_int8, default": (float_model, {"quantization": "nano_int8"}),
+    "nano_int8, grouped": (
+        float_model,
+        {"quantization": "nano_int8", "hf_overrides": {"nano": {"activations": "grouped"}}},
+    ),
     "bf16": (float_model, {}),
     "fp8": (float_model, {"quantization": "fp8"}),
     "compressed-tensors W8A8": (compressed_tensors_model, {}),
@@ -27,7 +31,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=[*GPU_GEOMETRIES, *MODELS])
     parser.add_argument("scratch", type=Path, help="a folder for the models")
-    parser.add_argument("--activations", default="grouped", help="ours, to which each ratio refers")
+    parser.add_argument("--activations", default="folded", help="ours, to which each ratio refers")
     parser.add_argument("--only", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--enforce-eager", action="store_true")

@@ -19,8 +19,8 @@ from ..support.models import (
     encode,
     logprobs,
     mean_kl,
+    model_with_sinks,
     tiny_model,
-    with_large_column,
     with_static_scales,
 )
 from .stack import configured, loaded, score
@@ -31,7 +31,6 @@ FUSED_DYNAMIC, FUSED_STATIC = "npu_add_rms_norm_dynamic_quant", "npu_add_rms_nor
 
 
 FUSED, STATIC = {"activations": "fused"}, {"activations": "static"}
-SECOND_TERM = "npu_dynamic_quant"
 
 
 def operators_of_a_pass(model, calls):
@@ -41,37 +40,45 @@ def operators_of_a_pass(model, calls):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("stored", ["float", "plain", "rotated"])
-def test_the_bare_command_multiplies_all_four_linears_in_int8(stored, dtype, tmp_path, calls):
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_the_bare_command_fuses_both_norms_and_multiplies_all_four_linears_in_int8(is_stored, dtype, tmp_path, calls):
     reference = tiny_model(**ROTATABLE)
-    folder = (encode if stored == "plain" else Folder.of)(reference).save(tmp_path / "source")
-    if stored == "rotated":
-        quantize_checkpoint(folder, folder := tmp_path / "nano", activations="rotated")
+    folder = Folder.of(reference).save(tmp_path / "source")
+    if is_stored:
+        quantize_checkpoint(folder, folder := tmp_path / "nano")
     with loaded(folder, dtype=dtype) as model:
-        assert_close(score(model), logprobs(reference), *LIMITS)
-        linear = ["npu_rotate_quant", SECOND_TERM, "npu_quant_matmul"]
-        qkv = [FUSED_DYNAMIC, *linear[1:]] if stored == "plain" else linear
-        assert operators_of_a_pass(model, calls) == [*(qkv + 3 * linear) * 2, "npu_weight_quant_batchmatmul"]
-
-
-@pytest.mark.parametrize(("dtype", "has_scales"), [("bfloat16", False), ("float16", True)])
-def test_a_smoothed_checkpoint_keeps_both_fused_norms_of_every_layer(dtype, has_scales, tmp_path, calls):
-    reference = tiny_model(**ROTATABLE)
-    folder = with_static_scales(encode(reference)) if has_scales else encode(reference)  # `auto` leaves them unused
-    folder.config["quantization_config"] |= {"smoothed": True, "format_version": 2}
-    with loaded(folder.save(tmp_path / "nano"), dtype=dtype) as model:
         assert type(model.model.layers[0]).__name__ == "CustomQwen3DecoderLayer"
         assert type(model.model.layers[0].self_attn.qkv_proj).__name__ == "AscendQKVParallelLinear"
+        assert isinstance(model.model.layers[0].input_layernorm, AddRMSNormW8A8Quant)
         assert_close(score(model), logprobs(reference), *LIMITS)
-        half_layer = [
-            FUSED_DYNAMIC,
-            SECOND_TERM,
-            "npu_quant_matmul",
-            "npu_rotate_quant",
-            SECOND_TERM,
-            "npu_quant_matmul",
-        ]
-        assert operators_of_a_pass(model, calls) == [*half_layer * 4, "npu_weight_quant_batchmatmul"]
+        quantizers = FUSED_DYNAMIC, "npu_dynamic_quant", FUSED_DYNAMIC, "npu_rotate_quant"
+        layer = [name for quantizer in quantizers for name in (quantizer, "npu_quant_matmul")]
+        assert operators_of_a_pass(model, calls) == [*layer * 2, "npu_weight_quant_batchmatmul"]
+
+
+def test_the_layer_with_huge_inputs_is_found_and_spared_alone(tmp_path, calls):
+    reference = model_with_sinks()
+    with loaded(Folder.of(reference).save(tmp_path / "float")) as model:
+        matmuls = [name for name in operators_of_a_pass(model, calls) if "matmul" in name]
+        assert [place for place, name in enumerate(matmuls) if "weight" in name] == [3, 12]
+        assert mean_kl(logprobs(reference), score(model)) < 0.002
+
+
+def test_every_layer_is_spared_if_the_trial_run_fails(tmp_path, calls, monkeypatch):
+    monkeypatch.setattr("vllm_nano_plugin.serving.folded.probe._attend", None)
+    reference = model_with_sinks()
+    with loaded(Folder.of(reference).save(tmp_path / "float")) as model:
+        assert operators_of_a_pass(model, calls).count("npu_weight_quant_batchmatmul") == 4
+        assert mean_kl(logprobs(reference), score(model)) < 0.002
+
+
+@pytest.mark.parametrize("options", [{"rows": "plain"}, {"rows": "rotated"}])
+def test_rows_that_are_not_stored_folded_are_weight_only(options, tmp_path, calls):
+    reference = tiny_model(**ROTATABLE)
+    quantize_checkpoint(Folder.of(reference).save(tmp_path / "float"), tmp_path / "nano", **options)
+    with loaded(tmp_path / "nano") as model:
+        assert_close(score(model), logprobs(reference), *LIMITS)
+        assert set(operators_of_a_pass(model, calls)) == {"npu_weight_quant_batchmatmul"}
 
 
 @pytest.mark.parametrize(("family", "dtype"), [("qwen3", "bfloat16"), ("qwen2", "float16"), ("llama", "bfloat16")])
@@ -99,15 +106,16 @@ def test_every_kind_of_head_and_module(tied, kinds, activations, tmp_path):
 
 
 @pytest.mark.parametrize("prepare", [lambda folder: folder, with_static_scales], ids=["plain", "static"])
-def test_layers_with_four_bit_rows_keep_them_packed_and_the_rest_multiply_in_int8(prepare, tmp_path, calls):
+def test_layers_with_four_bit_rows_keep_them_packed(prepare, tmp_path, calls):
     reference = tiny_model(**ROTATABLE)
     folder = encode(reference, {"gate_proj": Mixed(protected=0.2), "down_proj": Mixed(protected=0.0)})
-    with loaded(prepare(folder).save(tmp_path / "nano")) as model:
+    is_static = prepare is with_static_scales
+    with loaded(prepare(folder).save(tmp_path / "nano"), nano=STATIC if is_static else None) as model:
         mlp = model.model.layers[0].mlp
         assert (mlp.gate_up_proj.int4_packed.nbytes, mlp.down_proj.int4_packed.nbytes) == (128 * 64, 128 * 96)
         assert not mlp.down_proj.qweight.numel()
         assert_close(score(model), logprobs(reference), *LIMITS)
-        assert operators_of_a_pass(model, calls).count("npu_quant_matmul") == 4
+        assert operators_of_a_pass(model, calls).count("npu_quant_matmul") == 4 * is_static
 
 
 def test_a_fitted_checkpoint_with_a_rotated_table():
@@ -157,11 +165,11 @@ def test_matmul_allreduce_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "static", "fused"),
-    [("310P", False, 0), ("310P", True, 4), ("A5", False, 2), ("A5", True, 0), ("A6", True, 0)],
+    [("310P", False, 0), ("310P", True, 4), ("A5", False, 4), ("A5", True, 0), ("A6", True, 0)],
 )
 def test_other_chips_use_what_they_have(name, static, fused, tmp_path, chip):
     reference = tiny_model("qwen2", **ROTATABLE)
-    folder = with_static_scales(encode(reference)) if static else encode(reference)
+    folder = with_static_scales(encode(reference)) if static else Folder.of(reference)
     chip(name)
     with loaded(folder.save(tmp_path / "nano"), dtype="float16", nano=STATIC if static else None) as model:
         assert describe_fusion(model).startswith(f"{fused} of 4")
@@ -199,9 +207,8 @@ def test_a_norm_bias_is_refused_and_not_ignored(tmp_path):
 
 @pytest.mark.parametrize("static", [False, True])
 def test_a_fused_layer_is_one_graph_for_any_number_of_tokens(static, tmp_path, monkeypatch):
-    folder, graphs = encode(tiny_model(**ROTATABLE)), []
-    folder.config["quantization_config"] |= {"smoothed": True, "format_version": 2}
-    folder = (with_static_scales(folder) if static else folder).save(tmp_path / "nano")
+    reference, graphs = tiny_model(**ROTATABLE), []
+    folder = (with_static_scales(encode(reference)) if static else Folder.of(reference)).save(tmp_path / "model")
     with loaded(folder, dtype="float16", nano=STATIC if static else None) as model:
         layer = model.model.layers[1]
 
@@ -221,25 +228,22 @@ def test_a_fused_layer_is_one_graph_for_any_number_of_tokens(static, tmp_path, m
     assert (FUSED_STATIC if static else FUSED_DYNAMIC) in graph.code and "add_rms_norm_bias" not in graph.code
 
 
-def test_outliers_are_refused_since_only_our_cpu_kernels_have_them(tmp_path):
+@pytest.mark.parametrize("activations", ["outliers", "rotated_sinks", "fused_sinks"])
+def test_second_terms_are_refused_since_only_our_cpu_kernels_have_them(activations, tmp_path):
     folder = encode(tiny_model()).save(tmp_path / "nano")
     with (
-        pytest.raises(ValueError, match="A2 cannot run outliers"),
-        loaded(folder, nano={"activations": "outliers"}),
+        pytest.raises(ValueError, match=f"A2 cannot run {activations}. Use folded"),
+        loaded(folder, nano={"activations": activations}),
     ):
         pass
 
 
-@pytest.mark.parametrize("is_smoothed", [False, True])
-def test_the_simulation_for_eval_gives_what_the_operators_give(is_smoothed, tmp_path):
-    reference = with_large_column(tiny_model(**ROTATABLE))
-    folder = encode(reference)
-    folder.config["quantization_config"] |= {"smoothed": is_smoothed, "format_version": 2}
-    folder.save(tmp_path / "nano")
+def test_the_simulation_for_eval_gives_what_the_operators_give(tmp_path):
+    folder = Folder.of(model_with_sinks()).save(tmp_path / "float")
 
     def scored(**options):
-        with loaded(tmp_path / "nano", dtype="float16", nano=options) as model:
+        with loaded(folder, dtype="float16", nano=options) as model:
             return score(model)
 
-    real, simulated, one_term = scored(), scored(as_device="ascend"), scored(activations="dynamic")
-    assert mean_kl(real, simulated) < mean_kl(real, one_term) / 20
+    real, simulated, unrounded = scored(), scored(as_device="ascend"), scored(activations="weight_only")
+    assert mean_kl(real, simulated) < mean_kl(real, unrounded) / 3

@@ -53,7 +53,7 @@ def reference_steps(model, result):
 @pytest.mark.parametrize(("family", "ours_first"), [("qwen3", True), ("llama", False)])
 def test_a_dense_model_whichever_plugin_is_loaded_first(family, ours_first, tmp_path):
     model = tiny_model(family, **ROTATABLE)
-    (result,) = run_worker(encode(model).save(tmp_path / "nano"), tmp_path, ours_first=ours_first)
+    (result,) = run_worker(Folder.of(model).save(tmp_path / "float"), tmp_path, ours_first=ours_first)
     assert result["runner"] == "NPUModelRunner" and "npu_rotate_quant" in result["calls"]
     assert mean_kl(reference_steps(model, result), result["logprobs"]) < MAX_KL
 
@@ -88,7 +88,7 @@ def test_drafting(drafter, tmp_path):
 
 def test_each_request_has_its_own_adapter_or_none(tmp_path):
     model = tiny_model(**ROTATABLE, tie_word_embeddings=False)
-    folder, adapted = encode(model).save(tmp_path / "nano"), copy.deepcopy(model)
+    folder, adapted = Folder.of(model).save(tmp_path / "float"), copy.deepcopy(model)
     adapter = merge_new_adapter(adapted, tmp_path / "adapter", LINEARS_AND_TABLES)
     # At this rank the vendor uses vLLM's operators in plain torch.
     settings = {"enable_lora": True, "max_lora_rank": 128, "adapter": adapter.lora_path}
@@ -101,5 +101,5 @@ def test_each_request_has_its_own_adapter_or_none(tmp_path):
 def test_two_ranks_one_of_whose_shards_cannot_be_rotated(tmp_path):
     model = tiny_model("qwen2", **ROTATABLE, num_key_value_heads=2)  # o_proj's shards have 64 columns, down_proj's 96
     for result in run_two_ranks(Folder.of(model).save(tmp_path / "float"), tmp_path):
-        assert "npu_rotate_quant" in result["calls"]
+        assert "npu_add_rms_norm_dynamic_quant" in result["calls"] and "npu_rotate_quant" not in result["calls"]
         assert mean_kl(reference_steps(model, result), result["logprobs"]) < MAX_KL

@@ -1,15 +1,19 @@
 """Whole models on the CUDA back end, in an engine: the GPU's, or else the CPU's."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from vllm.platforms import current_platform
 
+from vllm_nano_plugin import quantize_checkpoint
 from vllm_nano_plugin.serving.backends.cuda import CudaBackend, group_matmul
 from vllm_nano_plugin.serving.fusion import DeferredSiluAndMul
 
 from ..support.engine import as_row, engine, generate, inspect_models_in_process, model_of, served_logprobs
 from ..support.experts import saved_mixture
 from ..support.models import IDS, ROTATABLE, Folder, encode, logprobs, mean_kl, tiny_model
+from ..support.operators import Operators
 from .conftest import HAS_GPU
 
 pytestmark = pytest.mark.skipif(not (current_platform.is_cuda() or current_platform.is_cpu()), reason="needs an engine")
@@ -40,15 +44,18 @@ def test_a_checkpoint_with_a_tied_table(family, options, logged, tmp_path, nano_
 
 
 @pytest.mark.parametrize("is_eager", [pytest.param(True, id="eager"), WITH_GRAPHS])
-@pytest.mark.parametrize("activations", ["auto", "grouped"])
-@pytest.mark.parametrize("kind", ["dense", "mixture"])
+@pytest.mark.parametrize("activations", ["auto", "folded", "grouped"])
+@pytest.mark.parametrize("kind", ["dense", "stored", "mixture"])
 def test_a_prompt_and_decoding_match_transformers(kind, activations, is_eager, tmp_path, nano_log):
-    if kind == "dense":
+    if kind == "mixture":
+        model, source = saved_mixture("qwen3_moe", tmp_path / "float")
+    else:
         model = tiny_model(**ROTATABLE)
         source = Folder.of(model).save(tmp_path / "float")
-    else:
-        model, source = saved_mixture("qwen3_moe", tmp_path / "float")
-    settings = {"quantization": "nano_int8", "dtype": "float16", "enforce_eager": is_eager}
+    if kind == "stored":
+        quantize_checkpoint(source, source := tmp_path / "nano")
+    dtype = "bfloat16" if kind == "stored" and activations != "grouped" else "float16"  # Triton's interpreter lacks it
+    settings = {"quantization": "nano_int8", "dtype": dtype, "enforce_eager": is_eager}
     with engine(source, nano={"activations": activations}, **settings) as llm:
         outputs = generate(llm, IDS[:, :8], max_tokens=4, logprobs=-1, ignore_eos=True)
         fuses_silu = any(isinstance(module, DeferredSiluAndMul) for module in model_of(llm).modules())
@@ -56,7 +63,7 @@ def test_a_prompt_and_decoding_match_transformers(kind, activations, is_eager, t
     served = torch.tensor([[as_row(step) for step in output.outputs[0].logprobs] for output in outputs])
     assert mean_kl(logprobs(model, texts)[:, 7:-1], served) < 0.005
     if activations == "grouped":
-        assert ("experts use kernel grouped" in nano_log.text, fuses_silu) == (kind == "mixture", kind == "dense")
+        assert ("experts use kernel grouped" in nano_log.text, fuses_silu) == (kind == "mixture", kind != "mixture")
         assert "layers use kernel grouped" in nano_log.text and "; not rotated" not in nano_log.text
 
 
@@ -113,3 +120,30 @@ def test_a_triton_kernel_cannot_index_an_emptied_table(fused_lookup, tmp_path, m
     folder = encode(tiny_model(**ROTATABLE)).save(tmp_path / "nano")
     with pytest.raises(ValueError, match=r"model\.embed_tokens: .*exclude"), engine(folder, dtype="float16"):
         pass
+
+
+@pytest.mark.parametrize(("activations", "linears", "norms"), [("auto", 4, 0), ("folded", 6, 2)])
+def test_the_operators_of_a_layer(activations, linears, norms, tmp_path):
+    """Ours alone: vLLM's own norms and activation function are torch's until they are compiled."""
+    folder = Folder.of(tiny_model(**ROTATABLE | {"intermediate_size": 256}, num_hidden_layers=3)).save(
+        tmp_path / "float"
+    )
+    with engine(folder, nano={"activations": activations}, quantization="nano_int8", dtype="bfloat16") as llm:
+        layer = model_of(llm).model.layers[1]
+        attention, mlp, device = layer.self_attn, layer.mlp, current_platform.device_type
+        x, inner = (torch.randn(5, width, dtype=torch.bfloat16, device=device) for width in (128, 256))
+        stream = x.half() if norms else x
+
+        def step():
+            normed = (
+                norm(stream, stream)[0] if norms else x
+                for norm in (layer.input_layernorm, layer.post_attention_layernorm)
+            )
+            attention.qkv_proj(next(normed)), attention.o_proj(x), mlp.gate_up_proj(next(normed)), mlp.down_proj(inner)
+
+        with patch("torch.compiler.is_compiling", lambda: True), torch.inference_mode():  # so each of ours is one call
+            seen = Operators([]).record(step)
+    counts = seen.counts(None)
+    assert (counts.total(), counts["rms_norm_dynamic_per_token_quant"], seen.waits) == (linears + norms, norms, 0), (
+        counts
+    )

@@ -5,8 +5,13 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
+from vllm_nano_plugin.bench.model_timing import time_model
+from vllm_nano_plugin.bench.workloads import Decode, Prefill
 from vllm_nano_plugin.cli import app
+from vllm_nano_plugin.cli.doctor import print_model_timings
 from vllm_nano_plugin.kernels.cpu import NativeKernel
+
+from ..support.models import ROTATABLE
 
 
 def test_doctor_checks_this_machine_and_fails_on_a_wrong_kernel(monkeypatch):
@@ -37,7 +42,16 @@ def test_doctor_serves_a_model_and_times_each_mode():
     command = [sys.executable, "-m", "vllm_nano_plugin", "doctor", "--json"]
     report = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     served = [check for check in report["checks"] if check["operation"].startswith("engine")]
-    assert len(served) == 3 and all(0 < check["error"] < 0.01 for check in served)
-    _, with_float_cache, with_int8_cache = served
+    assert len(served) == 4 and all(0 < check["error"] < 0.01 for check in served)
+    _, with_float_cache, with_int8_cache, _ = served
     assert with_int8_cache["error"] != with_float_cache["error"]
     assert {"bfloat16", "weight_only", "dynamic", "dynamic, rotated"} <= {row["mode"] for row in report["timings"]}
+
+
+@pytest.mark.slow
+def test_our_default_is_timed_beside_16_bits_and_the_vendors_w8a8(capsys):
+    sizes = ROTATABLE | {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 256}
+    timings = list(time_model("tiny", sizes, "cpu", [Decode(2, 4), Prefill(32)], enforce_eager=True))
+    assert [list(timing.rates) for timing in timings] == [["nano_int8", "16 bits", "vendor's W8A8"]] * 2
+    print_model_timings(timings)
+    assert "vendor's W8A8" in capsys.readouterr().out

@@ -101,7 +101,7 @@ def test_spared_layers_without_a_trial_run(arguments, spared, tmp_path):
 
 
 def test_values_beyond_float16_are_served_and_absurd_ones_are_refused(tmp_path):
-    model = model_with_sinks(size=32)  # its stream reaches 260,000
+    model = model_with_sinks(size=24)  # its stream reaches 150,000
     assert mean_kl(logprobs(model), served_logprobs(saved(model, tmp_path / "large"), **AS_ASCEND)) < MAX_KL
     absurd = saved(model_with_sinks(size=256), tmp_path / "absurd")
     with pytest.raises(ValueError, match=r"layers\.0\.mlp\.down_proj: its outputs reach .*weight_only"):
@@ -216,3 +216,15 @@ def test_stock_vllm_serves_an_export_with_the_stored_rows(model_type, tmp_path):
     assert int8 and all(torch.equal(exported[f"{name}.weight"], stored[f"{name}.q"]) for name in int8)
     served = served_logprobs(tmp_path / "out", dtype="bfloat16")
     assert mean_kl(logprobs(load_model(tmp_path / "nano")), served) < 10 * MAX_KL  # AVX2's int8 matmul saturates
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_the_calls_of_a_replayed_layer(is_stored, tmp_path):
+    def calls_of_a_step(layers):
+        folder = saved(tiny_model(**ROTATABLE, num_hidden_layers=layers), tmp_path / str(layers), is_stored)
+        with engine(folder, quantization="nano_int8", dtype="bfloat16") as llm:
+            generate(llm, IDS[:1], max_tokens=12, ignore_eos=True)
+            (step,) = model_of(llm).forward.recorded.values()
+            return len(step.recording.calls)
+
+    assert calls_of_a_step(3) - calls_of_a_step(2) <= 11

@@ -13,11 +13,16 @@ from ..kernels.base import Gated, Kernel, LayerConfig, set_tensors
 from ..kernels.experts import ExpertsConfig, ExpertsKernel, PortableExperts
 from ..kernels.portable import PortableKernel
 from ..kernels.selection import choose_kernel
+from ..numerics.basis import Basis
+from ..numerics.folded_rows import quantize_in
+from ..numerics.rotation import BLOCK
 from ..numerics.rows import Rows, quantize_rows
+from ..numerics.schemes import PRESETS
 from ..serving.backends import Backend
 from ..serving.patch import Patch
 from ..serving.patches import PATCHES
 from .layer_timing import ModeTiming, layer_configs, loaded_layer, time_fusion
+from .model_timing import ModelTiming
 
 PACKAGES = ("vllm-nano-plugin", "vllm", "vllm-ascend", "torch", "torch-npu", "transformers")
 # Rounding to int8 and to bfloat16 gives about 0.005; a wrong argument or layout gives about 1.
@@ -65,6 +70,7 @@ class Diagnosis:
     checks: list[Check]
     patches: list[PatchState]
     timings: list[ModeTiming] = field(default_factory=list)
+    model_timings: list[ModelTiming] = field(default_factory=list)
 
 
 def diagnose(backend: Backend, device: torch.device) -> Diagnosis:
@@ -75,7 +81,8 @@ def diagnose(backend: Backend, device: torch.device) -> Diagnosis:
     )
     base = LayerConfig(_HIDDEN, _HIDDEN, torch.float16, backend.device_type, "weight_only")
     scheme = backend.rules.default_scheme(ModelTraits()).scheme
-    rules = {"after a norm": scheme.after_norm, "other": scheme.other, "head": scheme.lm_head}
+    in_layers = PRESETS["fused_rotated"] if scheme.folds else scheme  # the same kernels as a folded layer's
+    rules = {"after a norm": in_layers.after_norm, "other": in_layers.other, "head": scheme.lm_head}
     cases = [(config, square) for config in layer_configs(backend, base)]
     cases.append((replace(base, rows=_WIDE_HEAD[0], columns=_WIDE_HEAD[1], is_table=True), wide))
     checks = [_check_rounding(device)]
@@ -122,8 +129,13 @@ def _check_rounding(device: torch.device) -> Check:
     """A model that is rounded as it loads has that done on the device."""
     identity = "torch", "bfloat16", "rounding weights"
     weight = torch.randn(256, _HIDDEN, generator=torch.Generator().manual_seed(3)).bfloat16()
+    bases = Basis(BLOCK), Basis(_HIDDEN, BLOCK, weight[0]), Basis(BLOCK, len(weight))
+
+    def rounded_on(place: torch.device | None) -> torch.Tensor:
+        return torch.cat([quantize_in(basis, weight, place).dequantize() for basis in bases])
+
     try:
-        here, there = (quantize_rows(weight, rotates=True, device=place).dequantize() for place in (None, device))
+        here, there = rounded_on(None), rounded_on(device)
     except Exception as failure:
         return Check.failed(*identity, failure)
     error = float((there - here).norm() / here.norm())

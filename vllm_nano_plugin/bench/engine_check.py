@@ -25,12 +25,15 @@ _MODES: dict[str, dict[str, Any]] = {
     "engine, with graphs or replay": {},
 }
 _WITH_INT8_CACHE = {"engine, with the int8 cache": {"kv_cache_dtype": INT8_CACHE}}
+_IN_BFLOAT16 = {"engine, folded": {"dtype": "bfloat16", "hf_overrides": {"nano": {"activations": "folded"}}}}
 
 
 def check_engine(backend: Backend) -> Iterator[Check]:
     # Ascend's int8 cache needs a calibrated checkpoint, and a CPU's needs our own kernels.
     has_int8_cache = backend.device_type in ("cpu", "cuda") and backend.usable_kernels(torch.float16)
     modes = _MODES | _WITH_INT8_CACHE if has_int8_cache else _MODES
+    if backend.usable_kernels(torch.bfloat16):  # its stream is then in another dtype than the model
+        modes = modes | _IN_BFLOAT16
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         config = Qwen3Config(**_SIZES, **_HEADS, initializer_range=0.04, tie_word_embeddings=True)
@@ -43,17 +46,18 @@ def check_engine(backend: Backend) -> Iterator[Check]:
 
 def _check_mode(folder: Path, reference: Any, mode: str, arguments: dict[str, Any]) -> Check:
     arguments = arguments | {"tokens": 64, "sequences": len(_PROMPTS), "quantization": QUANT_METHOD, "max_logprobs": -1}
+    dtype = arguments.get("dtype", "float16")
     try:
         with MeasuredEngine(str(folder), **arguments) as process:
             kernels, answers = process.run(kernel_names), process.run(_answer)
     except Exception as failure:  # whatever the vendor's stack raises belongs in the report
-        return Check.failed("", "float16", mode, failure)
+        return Check.failed("", dtype, mode, failure)
     divergences = []
     for prompt, (tokens, served) in zip(_PROMPTS, answers, strict=True):
         exact = reference(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
         divergences.append(token_kl(exact, torch.tensor(served)))
     worst = float(torch.cat(divergences).max())
-    return Check(", ".join(kernels), "float16", mode, worst <= MAX_KL, worst)
+    return Check(", ".join(kernels), dtype, mode, worst <= MAX_KL, worst)
 
 
 def _answer(llm: Any) -> list[tuple[list[int], list[list[float]]]]:

@@ -8,6 +8,7 @@ from .common import AsJson, print_json, print_table
 
 if TYPE_CHECKING:
     from ..bench.doctor import Diagnosis
+    from ..bench.model_timing import ModelTiming
 
 
 def doctor(
@@ -16,7 +17,7 @@ def doctor(
         bool, typer.Option("--quick", help="Check the kernels and patches only: no engine and no timing.")
     ] = False,
 ) -> None:
-    """Check each kernel and a tiny model's answers on the real device, and time each activation mode."""
+    """Check each kernel and a tiny model's answers on the real device, and time our default against its peers."""
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     import torch
 
@@ -29,10 +30,15 @@ def doctor(
     if not quick:
         from ..bench.engine_check import check_engine
         from ..bench.layer_timing import time_modes
+        from ..bench.model_timing import models_for, time_model
 
         can_be_timed = all(check.failure is None for check in diagnosis.checks)
         timings = list(time_modes(backend, device)) if can_be_timed else []
         diagnosis = replace(diagnosis, checks=[*diagnosis.checks, *check_engine(backend)], timings=timings)
+        if can_be_timed and device.type != "cpu":  # a CPU would take many minutes, and has `bench`
+            _, memory = torch.get_device_module(device).mem_get_info()
+            rows = [row for name, sizes in models_for(memory).items() for row in time_model(name, sizes, device.type)]
+            diagnosis = replace(diagnosis, model_timings=rows)
     (print_json if as_json else _print)(diagnosis)
     if not all(check.passed for check in diagnosis.checks) or any(patch.failure for patch in diagnosis.patches):
         raise typer.Exit(1)
@@ -45,6 +51,16 @@ def _print_patches(diagnosis: "Diagnosis") -> None:
         print(f"  {patch.target} ({patch.scope}; vLLM {patch.releases or 'of any release'}): {state}")
         if patch.is_needed:
             print(f"    Why: {patch.reason}\n    To drop it: {patch.exit}")
+
+
+def print_model_timings(timings: "list[ModelTiming]") -> None:
+    rows = []
+    for timing in timings:
+        ours = timing.rates.get("nano_int8")
+        for engine, rate in timing.rates.items():
+            ratio = f"{ours.median / rate.median:.2f}" if ours else ""
+            rows.append([timing.model, timing.workload, engine, str(rate), ratio])
+    print_table(["model", "workload", "engine", "tokens a second", "our speed over it"], rows)
 
 
 def _print(diagnosis: "Diagnosis") -> None:
@@ -76,4 +92,6 @@ def _print(diagnosis: "Diagnosis") -> None:
                 for row in diagnosis.timings
             ),
         )
+    if diagnosis.model_timings:
+        print_model_timings(diagnosis.model_timings)
     print(f"{sum(check.passed for check in diagnosis.checks)} of {len(diagnosis.checks)} checks passed.")

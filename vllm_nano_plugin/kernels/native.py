@@ -41,7 +41,7 @@ _CHECKED_SIGNATURES = {
     "nano_pack": "iiiiiiiiddiii",
     "nano_lookup": "iiiiii",
     "nano_linear": "iiiiiiiiiii",
-    "nano_rotate_stream": "iiiiiiii",
+    "nano_rotate_stream": "iiiiii",
     "nano_norm": "iiiiiiiidiii",
     "nano_norm_encode": "iiiiiiidiiii",
     "nano_multiply": "iiiiiiiii",
@@ -172,15 +172,14 @@ def cpu_linear(
     return out
 
 
-@opaque(lambda x, mixer, dtype, isa: x.new_empty(x.shape, dtype=dtype))
-def cpu_rotate_stream(x: torch.Tensor, mixer: torch.Tensor, dtype: torch.dtype, isa: int) -> torch.Tensor:
-    """As `rotate_and_mix`. Unlike torch's matmul, it gives a token the same bits in any batch."""
+@opaque(lambda x, mixer, isa: x.new_empty(x.shape))
+def cpu_rotate_stream(x: torch.Tensor, mixer: torch.Tensor, isa: int) -> torch.Tensor:
+    """As `rotate_and_mix`, in float32. Unlike torch's matmul, it gives a token the same bits in any batch."""
     x, blocks = x.contiguous(), len(mixer)
-    _require(x.shape[-1] == blocks * BLOCK)
-    out = torch.empty_like(x, dtype=dtype)
-    tokens = DTYPES[x.dtype], _address(x), x.numel() // x.shape[-1], blocks
+    _require(x.dtype is torch.float32 and x.shape[-1] == blocks * BLOCK)
+    out = torch.empty_like(x)
     mixer_address = vector_address(mixer, blocks * blocks, torch.float32)
-    _run("nano_rotate_stream", isa, *tokens, mixer_address, DTYPES[dtype], out.data_ptr())
+    _run("nano_rotate_stream", isa, _address(x), x.numel() // x.shape[-1], blocks, mixer_address, out.data_ptr())
     return out
 
 

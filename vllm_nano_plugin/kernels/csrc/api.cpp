@@ -107,10 +107,10 @@ NANO_API int64_t nano_norm(IsaId isa, Dtype dtype, const char* x, int64_t count,
   return kOutOfMemory;
 }
 
-NANO_API int64_t nano_rotate_stream(IsaId isa, Dtype dtype, const char* x, int64_t count, int64_t blocks,
-                                    const float* mixer, Dtype out_dtype, char* out) try {
+NANO_API int64_t nano_rotate_stream(IsaId isa, const float* x, int64_t count, int64_t blocks, const float* mixer,
+                                    float* out) try {
   if (blocks < 1) return 0;
-  const StreamJob job = {dtype, x, blocks, mixer, out_dtype, out};
+  const StreamJob job = {x, blocks, mixer, out};
   parallel_for(count, 1 + kGrainValues / (blocks * kRotationBlock),
                [&](int64_t begin, int64_t end) { routines(isa).rotate_stream(job, {begin, end}); });
   return 1;

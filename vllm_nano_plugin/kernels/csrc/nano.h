@@ -178,12 +178,10 @@ struct NormJob {
 
 // Each block of a row is rotated, and the blocks are then multiplied by `mixer`, which is [blocks][blocks].
 struct StreamJob {
-  Dtype dtype;
-  const char* x;
+  const float* x;
   int64_t blocks;
   const float* mixer;
-  Dtype out_dtype;
-  char* out;
+  float* out;
 };
 
 struct Range {

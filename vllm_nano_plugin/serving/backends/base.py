@@ -19,8 +19,7 @@ from ...numerics.schemes import Rounding
 from ..layers.experts import NanoExpertsMethod, activation_of
 from ..layers.settings import MethodSettings
 
-# Takes a tensor, the two matrices of `rotate_and_mix`, and the dtype of the result.
-StreamRotation = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.dtype], torch.Tensor]
+StreamRotation = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # as `rotate_and_mix` is
 
 
 class Backend:
@@ -40,7 +39,7 @@ class Backend:
         return torch.nn.functional.rms_norm(x + residual, norm_weight.shape, norm_weight, epsilon)
 
     def stream_rotation(self) -> StreamRotation:
-        return lambda x, matrix, mixer, dtype: rotate_and_mix(x, matrix, mixer).to(dtype)
+        return rotate_and_mix
 
     def outside_a_step(self, vllm_config: VllmConfig, tokens: int) -> AbstractContextManager[None]:
         """What the model's layers need in order to run, uncompiled, with no request."""
@@ -89,7 +88,7 @@ class CpuBackend(Backend):
         if not isinstance(kernel, NativeKernel):
             return super().stream_rotation()
         isa = kernel.isa
-        return lambda x, matrix, mixer, dtype: native.cpu_rotate_stream(x, mixer, dtype, isa)
+        return lambda x, matrix, mixer: native.cpu_rotate_stream(x, mixer, isa)
 
     def describe(self) -> str:
         return f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')}, {torch.get_num_threads()} threads"

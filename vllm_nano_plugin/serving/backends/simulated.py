@@ -15,7 +15,7 @@ from ...kernels.portable import PortableKernel
 from ...kernels.selection import CPU_KERNELS, choose_kernel
 from ...numerics.rotation import rotate
 from ..layers.settings import MethodSettings
-from .base import Backend, StreamRotation
+from .base import Backend
 
 
 class SimulatedKernel(PortableKernel):
@@ -65,9 +65,6 @@ class SimulatedBackend(Backend):
     def __init__(self, device: str, host: Backend) -> None:
         super().__init__()
         self.rules, self._host = DEVICES[device], host
-
-    def stream_rotation(self) -> StreamRotation:
-        return self._host.stream_rotation()
 
     def outside_a_step(self, vllm_config: VllmConfig, tokens: int) -> AbstractContextManager[None]:
         return self._host.outside_a_step(vllm_config, tokens)

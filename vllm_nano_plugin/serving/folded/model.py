@@ -30,7 +30,7 @@ class FoldedModel:
     folding: Folding
     stream: FoldedStream
     layers: dict[int, nn.Module]  # the decoder layers, by their numbers
-    norms: list[nn.Module]
+    norms: list[Layer]
     linears: dict[str, Layer]  # the one that holds each of the checkpoint's modules
     gains: dict[str, torch.Tensor]  # the newest that have been read, by their names
 

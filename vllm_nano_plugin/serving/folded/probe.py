@@ -24,7 +24,7 @@ from .model import FoldedModel, spare
 
 _WINDOWS, _WINDOW_TOKENS = 8, 32  # sinks come early in a text, but not always first
 _SPIKE = 30  # a linear is spared if some token's largest input is this many times a usual token's
-_HEADROOM = 8  # that the stream's dtype must have above the largest value that is seen here
+_HEADROOM = 3  # that the stream's dtype must have above the largest value that is seen here
 
 
 class _Watcher(PortableKernel):
@@ -43,7 +43,7 @@ class _Watcher(PortableKernel):
 
     def _product(self, layer: Layer, x: torch.Tensor) -> torch.Tensor:
         product = super()._product(layer, x)
-        self.largest_output = product.abs().max()
+        self.largest_output = product.norm(dim=-1).max()  # which no column can exceed, rotated or not
         return product
 
 

@@ -23,23 +23,26 @@ _FLOAT16_SCALE = 1 / 16
 
 class FoldedStream(nn.Module):
     matrix: torch.Tensor
-    entry_mixer: torch.Tensor
-    exit_mixer: torch.Tensor
+    mixer: torch.Tensor
 
     def __init__(self, width: int, dtype: torch.dtype, model_dtype: torch.dtype, rotate: StreamRotation) -> None:
         super().__init__()
         self.dtype, self.model_dtype, self._rotate = dtype, model_dtype, rotate
         self.scale = _FLOAT16_SCALE if (dtype, model_dtype) == (torch.float16, torch.bfloat16) else 1.0
-        mixer = block_mixer(width)
-        constants = {"matrix": hadamard(), "entry_mixer": mixer * self.scale, "exit_mixer": mixer / self.scale}
-        for name, constant in constants.items():
-            self.register_buffer(name, constant.to(torch.get_default_device()), persistent=False)
+        for name, constant in {"matrix": hadamard(), "mixer": block_mixer(width)}.items():
+            self.register_buffer(name, constant.to(torch.get_default_device(), dtype), persistent=False)
 
     def enter(self, x: torch.Tensor | None) -> torch.Tensor | None:
-        return None if x is None else self._rotate(x, self.matrix, self.entry_mixer, self.dtype)
+        if x is None:
+            return None
+        scaled = x if self.scale == 1 else x * self.scale
+        return self._rotate(scaled.to(self.dtype), self.matrix, self.mixer)
 
     def leave(self, x: torch.Tensor | None) -> torch.Tensor | None:
-        return None if x is None else self._rotate(x, self.matrix, self.exit_mixer, self.model_dtype)
+        if x is None:
+            return None
+        scaled = self._rotate(x.to(self.dtype), self.matrix, self.mixer).to(self.model_dtype)
+        return scaled if self.scale == 1 else scaled / self.scale
 
     def adopt_norm(self, norm: Layer) -> None:
         """Make a norm read this stream. Its gain is in its readers' rows, so the loader fills its own with ones."""

@@ -168,6 +168,12 @@ class AscendKernel(Kernel):
             ]
         )
 
+    def lookup(self, layer: Layer, ids: torch.Tensor) -> torch.Tensor:
+        """A rotated table's rows are turned back in the model's dtype, which halves the bytes that are moved."""
+        if not (self.config.rotated and self.config.activations == "weight_only"):
+            return super().lookup(layer, ids)
+        return rotate(layer.qweight[ids] * layer.matmul_scale[ids, None], layer.rotation)
+
     def why_not_fused(self) -> str | None:
         if self.config.static and _chip() not in _STATIC_NORM_CHIPS:
             return f"the {_chip()} has no fused static norm"
