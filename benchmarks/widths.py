@@ -25,7 +25,7 @@ def packed_matrices(bits):
 def seconds_for(matrices, x):
     start = time.perf_counter()
     for matrix in matrices:
-        native.cpu_linear(x, matrix, None, ROWS, False)
+        native.cpu_linear(x, matrix, None, ROWS, False, x.dtype)
     return time.perf_counter() - start
 
 

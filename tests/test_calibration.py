@@ -40,7 +40,7 @@ def test_smoothing_keeps_the_function_and_the_shared_tensors(family, activations
         layer.self_attn.v_proj.weight[[1, 40]] *= 8
         layer.mlp.up_proj.weight[7] *= 8
     source = with_tokenizer(Folder.of(model).save(tmp_path / "float"))
-    quantize_checkpoint(source, tmp_path / "plain")
+    quantize_checkpoint(source, tmp_path / "plain", rows="plain")
     quantize_checkpoint(source, tmp_path / "smooth", activations=activations, calibration_tokens=512)
     assert_close(logprobs(load_model(tmp_path / "smooth")), logprobs(model), 0.6, 0.04)
 
@@ -48,8 +48,8 @@ def test_smoothing_keeps_the_function_and_the_shared_tensors(family, activations
     changed = {name for name, tensor in plain.tensors.items() if not torch.equal(tensor, smooth.tensors[name])}
     assert all(".layers." in name for name in changed)
     assert {f"model.layers.0.{name}" for name in ("self_attn.o_proj.q", "input_layernorm.weight")} <= changed
-    assert plain.config["quantization_config"] == {"quant_method": "nano_int8", "format_version": 7}
-    assert smooth.config["quantization_config"] == {"quant_method": "nano_int8", "format_version": 7, "smoothed": True}
+    assert plain.config["quantization_config"] == {"quant_method": "nano_int8", "format_version": 8}
+    assert smooth.config["quantization_config"] == {"quant_method": "nano_int8", "format_version": 8, "smoothed": True}
     with_scales = [name for name, spec in smooth.config["nanollm_modules"].items() if "input_scale" in spec]
     assert len(with_scales) == (10 if activations == "static" else 0)
 
@@ -69,7 +69,7 @@ def test_faults_are_found_before_anything_is_written(tmp_path):
         quantize_checkpoint(source, tmp_path / "out", activations="static")
     with pytest.raises(TextError, match=r"absent\.txt"):
         quantize_checkpoint(with_tokenizer(source), tmp_path / "out", activations="static", calibration="absent.txt")
-    with pytest.raises(OptionError, match="static, dynamic or rotated"):
+    with pytest.raises(OptionError, match="Use --rows, --smooth or --static-scales"):
         quantize_checkpoint(source, tmp_path / "out", activations="statik")
     assert [path.name for path in tmp_path.iterdir()] == ["float"]
 

@@ -55,7 +55,7 @@ def test_an_unclear_size_is_refused(text):
 def test_quantize_then_inspect_without_vllm(run, tmp_path):
     Folder.of(tiny_model()).save(tmp_path / "float")
     made = run("quantize", "float", "nano")
-    assert made.stderr.startswith("Needs about")
+    assert made.stderr.startswith("Its rows are plain, not folded, since 64") and "Needs about" in made.stderr
     assert made.returncode == 0 and "Quantizing" in made.stderr and "vllm serve nano" in made.stdout
     summary = json.loads(run("inspect", "nano", "--json").stdout)
     assert summary["file_bytes"] == (tmp_path / "nano" / "model.safetensors").stat().st_size

@@ -44,7 +44,7 @@ def text(tmp_path):
 def test_every_layout_is_rounded_by_output_row_and_comes_back(family, tmp_path):
     model, source = saved_mixture(family, tmp_path / "float")
     summary = quantize_checkpoint(source, tmp_path / "nano").output
-    assert summary.format_version == 7 and not any(name.endswith("experts") for name in summary.float_modules)
+    assert summary.format_version == 8 and not any(name.endswith("experts") for name in summary.float_modules)
     dense = [name for name in Folder.read(tmp_path / "nano").config["nanollm_modules"] if not name.endswith(".experts")]
     quantize_checkpoint(source, tmp_path / "experts", exclude=[name.rpartition(".")[2] + "*" for name in dense])
     expected = logprobs(round_experts(model))
@@ -137,7 +137,7 @@ def test_excluded_experts_are_copied_in_an_older_format(family, tmp_path):
     summary = quantize_checkpoint(source, tmp_path / "nano", exclude=["experts"]).output
     before, after = Folder.read(source), Folder.read(tmp_path / "nano")
     carried = [name for name in before.tensors if "block_sparse_moe" in name or ".mlp." in name]
-    assert summary.format_version == 7 and after.config["quantization_config"]["carried_tensors"] == len(carried)
+    assert summary.format_version == 8 and after.config["quantization_config"]["carried_tensors"] == len(carried)
     assert all(torch.equal(before.tensors[name], after.tensors[name]) for name in carried)
 
 

@@ -21,7 +21,7 @@ def test_a_float_export_is_the_same_model_and_rounds_back_to_the_same_bytes(tmp_
     )
     folder = encode(tiny_model("qwen2"))
     export_checkpoint(folder.save(tmp_path / "nano"), tmp_path / "b", format="float")
-    quantize_checkpoint(tmp_path / "b", tmp_path / "again")
+    quantize_checkpoint(tmp_path / "b", tmp_path / "again", rows="plain")
     assert all(torch.equal(folder.tensors[name], t) for name, t in Folder.read(tmp_path / "again").tensors.items())
 
 
@@ -37,7 +37,7 @@ def test_values_and_scales_survive_a_round_trip(format, static, tmp_path):
     assert convert_checkpoint(tmp_path / "exported", tmp_path / "back").float_modules == ["model.embed_tokens"]
     back = Folder.read(tmp_path / "back")
     del folder.config["nanollm_modules"]["model.embed_tokens"]
-    folder.config["quantization_config"]["format_version"] = 7
+    folder.config["quantization_config"]["format_version"] = 8
     assert all(back.config[key] == folder.config[key] for key in ("nanollm_modules", "quantization_config"))
     assert all(torch.equal(back.tensors[name], t) for name, t in folder.tensors.items() if "embed_tokens" not in name)
     assert not (tmp_path / "back/quant_model_description.json").exists()
@@ -88,7 +88,7 @@ def foreign(weights=None, packed=False):
 @pytest.mark.parametrize("packed", [False, True])
 def test_float32_scales_of_another_tool_are_kept_as_they_are(packed, tmp_path):
     folder, model = foreign(packed=packed)
-    assert convert_checkpoint(folder.save(tmp_path / "theirs"), tmp_path / "nano").format_version == 7
+    assert convert_checkpoint(folder.save(tmp_path / "theirs"), tmp_path / "nano").format_version == 8
     name = "model.layers.0.mlp.up_proj"
     assert torch.equal(
         Folder.read(tmp_path / "nano").tensors[f"{name}.scale"], folder.tensors[f"{name}.weight_scale"][:, 0]

@@ -76,7 +76,7 @@ def tied(tmp_path_factory):
 
 def test_the_files_follow_the_format_and_a_tied_table_is_packed_too(tied, source, tmp_path):
     summary = quantize_checkpoint(tied[1], tmp_path / "nano", bits=5.3, calibration=source[2]).output
-    assert summary.kinds["truequant_embedding"].bits_per_weight < 7 and summary.format_version == 7
+    assert summary.kinds["truequant_embedding"].bits_per_weight < 7 and summary.format_version == 8
     written, decoded = Folder.read(tmp_path / "nano"), tiny_model(**ROTATABLE, vocab_size=2000)
     for name in written.config["nanollm_modules"]:
         decoded.get_submodule(name).weight.copy_(decode(written, name))

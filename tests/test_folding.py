@@ -163,7 +163,7 @@ def test_rows_that_must_be_rounded_again_are_not_spoilt_by_a_faint_gain(made):
         ({"rows": "plain"}, {None}),
         ({"rows": "rotated"}, {64}),
         ({"activations": "rotated"}, {64}),
-        ({"exclude": ["1.mlp.down_proj"]}, {64}),
+        ({"exclude": ["1.mlp.down_proj"]}, {None}),
         ({"smooth": True}, {None}),
     ],
 )

@@ -15,6 +15,7 @@ from vllm_nano_plugin.kernels.cpu import give_the_same_bits
 from vllm_nano_plugin.kernels.portable import PortableKernel
 from vllm_nano_plugin.kernels.selection import CPU_KERNELS, choose_kernel
 from vllm_nano_plugin.numerics.activations import StaticScale
+from vllm_nano_plugin.numerics.rotation import block_mixer, rotate_groups
 
 from .support.kernels import assert_near, prepared, random_rows, sylvester, threads
 
@@ -255,6 +256,14 @@ def test_narrow_rows_stay_narrow_in_memory(bits):
     assert layer.qweight.nbytes <= 1.05 * 512 * 2048 * bits / 8
 
 
+def test_a_stream_is_rotated_as_in_torch_and_alike_in_any_batch():
+    kernel, _ = prepared(CPU_KERNELS[-1], *random_rows(8, 32))
+    x, mixer = torch.randn(70, 960), block_mixer(960)
+    rotated = native.cpu_rotate_stream(x, mixer, kernel.isa)
+    assert torch.allclose(rotated, rotate_groups(x, 960), atol=1e-5)
+    assert torch.equal(rotated[5:6], native.cpu_rotate_stream(x[5:6], mixer, kernel.isa))
+
+
 def test_operators_agree_with_their_fakes():
     kernel, layer = prepared(CPU_KERNELS[-1], *random_rows(8, 32), is_table=True)
     norm = (torch.randn(3, 32), torch.randn(3, 32), torch.randn(32), 1e-6)
@@ -262,7 +271,8 @@ def test_operators_agree_with_their_fakes():
     calls = {
         "cpu_norm_encode": (*norm, layer.qweight, tokens.shape[1]),
         "cpu_multiply": (tokens, layer.qweight, None, 8, torch.float16),
-        "cpu_linear": (torch.randn(3, 32), layer.qweight, torch.randn(8), 8, False),
+        "cpu_linear": (torch.randn(3, 32), layer.qweight, torch.randn(8), 8, False, torch.float32),
+        "cpu_rotate_stream": (torch.randn(3, 128), block_mixer(128), kernel.isa),
         "cpu_norm": (*norm, kernel.isa),
         "cpu_lookup": (torch.tensor([1, 2]), layer.qweight, 32),
         "portable_multiply": (torch.randn(3, 32).half(), *random_rows(8, 32)),
@@ -303,11 +313,11 @@ def test_the_library_is_never_handed_what_it_did_not_pack(damage):
     }[damage]
     x, tokens = torch.randn(3, 32), torch.zeros(3, native.library().nano_token_bytes(32), dtype=torch.int8)
     for call in (
-        lambda: native.cpu_linear(x, matrix, None, 70, False),
+        lambda: native.cpu_linear(x, matrix, None, 70, False, torch.float32),
         lambda: native.cpu_lookup(torch.tensor([1]), matrix, 32),
         lambda: native.cpu_norm_encode(x, x, x[0], 0.5, matrix, tokens.shape[1]),
         lambda: native.cpu_multiply(tokens, matrix, None, 70, torch.float32),
-        lambda: native.cpu_linear(x.to("meta"), packed, None, 70, False),
+        lambda: native.cpu_linear(x.to("meta"), packed, None, 70, False, torch.float32),
     ):
         with pytest.raises(ValueError, match="does not match the packed weight"):
             call()

@@ -23,10 +23,10 @@ def source(tmp_path):
 def test_output_equals_an_independent_encoding(family, tied, tmp_path):
     model = tiny_model(family, tie_word_embeddings=tied)
     source = Folder.of(model).save(tmp_path / "float", shards=3)
-    quantize_checkpoint(source, tmp_path / "nano", max_shard_bytes=50_000)
+    quantize_checkpoint(source, tmp_path / "nano", rows="plain", max_shard_bytes=50_000)
     written, expected = Folder.read(tmp_path / "nano"), encode(model)
     assert len(list((tmp_path / "nano").glob("*.safetensors"))) > 2
-    expected.config["quantization_config"]["format_version"] = 7
+    expected.config["quantization_config"]["format_version"] = 8
     assert written.config == expected.config
     torch.testing.assert_close(written.tensors, expected.tensors, rtol=0, atol=0)
 

@@ -23,7 +23,7 @@ def rotated(source, out, **options):
 def test_the_stored_rows_are_the_rotated_weights_where_64_divides_them(tmp_path):
     model = tiny_model(**ROTATABLE | {"intermediate_size": 172}, tie_word_embeddings=False)
     folder = Folder.read(rotated(Folder.of(model).save(tmp_path / "float"), tmp_path / "nano"))
-    assert folder.config["quantization_config"] == {"quant_method": "nano_int8", "format_version": 7}
+    assert folder.config["quantization_config"] == {"quant_method": "nano_int8", "format_version": 8}
     for name, spec in folder.config["nanollm_modules"].items():
         is_rotated = not name.endswith(("down_proj", "embed_tokens"))
         weight, step = model.get_submodule(name).weight, folder.tensors[f"{name}.scale"].float()[:, None]

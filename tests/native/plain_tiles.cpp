@@ -71,7 +71,7 @@ struct Tiles {
 }  // namespace
 
 const Routines& routines(IsaId) {
-  static const Routines plain = {encode, multiply_with_tiles, mix, normalize, store_in_cache, attend, merge_partials};
+  static const Routines plain = {encode, multiply_with_tiles, mix, normalize, rotate_stream, store_in_cache, attend, merge_partials};
   return plain;
 }
 

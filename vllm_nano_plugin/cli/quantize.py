@@ -34,7 +34,7 @@ def quantize(
         Literal["folded", "rotated", "plain"] | None,
         typer.Option(
             case_sensitive=False,
-            help="How rows are stored. The original Nano loader reads only plain. [default: folded, or else rotated]",
+            help="How rows are stored. The original Nano loader reads only plain. [default: folded, or else plain]",
         ),
     ] = None,
     smooth: Annotated[bool, typer.Option("--smooth", help="Store plain rows, smoothed for W8A8.")] = False,

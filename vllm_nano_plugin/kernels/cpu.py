@@ -79,7 +79,7 @@ class NativeKernel(Kernel):
 
     def _linear(self, layer: Layer, x: torch.Tensor, bias: torch.Tensor | None, is_gated: bool) -> torch.Tensor:
         dtype = self.config.output_dtype or x.dtype
-        return native.cpu_linear(x, layer.qweight, _as(dtype, bias), self.config.rows, is_gated, dtype)
+        return native.cpu_linear(x, layer.qweight, self._bias(bias), self.config.rows, is_gated, dtype)
 
     def norm_quantize(
         self, layer: Layer, x: torch.Tensor, residual: torch.Tensor, norm_weight: torch.Tensor, epsilon: float
@@ -88,15 +88,14 @@ class NativeKernel(Kernel):
         return Quantized(tokens), residual
 
     def multiply(self, layer: Layer, x: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
-        dtype = self.config.result_dtype
-        return native.cpu_multiply(x.codes, layer.qweight, _as(dtype, bias), self.config.rows, dtype)
+        return native.cpu_multiply(x.codes, layer.qweight, self._bias(bias), self.config.rows, self.config.result_dtype)
+
+    def _bias(self, bias: torch.Tensor | None) -> torch.Tensor | None:
+        """In the dtype of the result."""
+        return bias.to(self.config.output_dtype) if bias is not None and self.config.output_dtype else bias
 
     def lookup(self, layer: Layer, ids: torch.Tensor) -> torch.Tensor:
         return native.cpu_lookup(ids, layer.qweight, self.config.columns).to(self.config.dtype)
-
-
-def _as(dtype: torch.dtype, bias: torch.Tensor | None) -> torch.Tensor | None:
-    return None if bias is None else bias.to(dtype)
 
 
 class Avx2Kernel(NativeKernel):

@@ -30,6 +30,8 @@ def rotate(x: torch.Tensor, matrix: torch.Tensor | None = None) -> torch.Tensor:
     return (x.reshape(-1, BLOCK).to(matrix.dtype) @ matrix).view(x.shape)
 
 
+@cache
+@torch.inference_mode(False)  # it is kept, and a later caller may need gradients
 def block_mixer(width: int) -> torch.Tensor:
     """The float32 matrix that mixes the blocks of `width` columns. It too is orthonormal and symmetric.
 
@@ -44,9 +46,6 @@ def block_mixer(width: int) -> torch.Tensor:
     return torch.kron(hadamard(size=twos), hartley.float())
 
 
-_cached_mixer = cache(block_mixer)
-
-
 def rotate_and_mix(x: torch.Tensor, matrix: torch.Tensor, mixer: torch.Tensor) -> torch.Tensor:
     """Rotate each block, and then mix the blocks, so that a large value is spread over all their columns."""
     blocks = rotate(x, matrix).view(-1, len(mixer), BLOCK)
@@ -59,4 +58,4 @@ def rotate_groups(x: torch.Tensor, width: int | None) -> torch.Tensor:
         return x
     if width == BLOCK:
         return rotate(x)
-    return rotate_and_mix(x, _HADAMARD.to(x.device), _cached_mixer(width).to(x.device))
+    return rotate_and_mix(x, _HADAMARD.to(x.device), block_mixer(width).to(x.device))

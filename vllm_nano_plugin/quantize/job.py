@@ -197,31 +197,34 @@ def _plan(source: Checkpoint, recipe: Recipe, progress: Progress) -> Manifest:
         target.architecture.require_decoder(source.folder, "calibration", remedy)
     if recipe.fits_a_size:
         target.architecture.require_lm_head(source.folder, "fitting a size")
-    if recipe.rows != "plain" and not recipe.smoothing:
-        rotates_head = recipe.rows == "rotated" or target.architecture.kind == "decoder"
-        target = target.rotated(with_head=recipe.fits_a_size or (rotates_head and head_gains_by_rotation(source)))
-        if recipe.rows == "rotated" and not target.has_rotated_rows:
-            raise OptionError(f"--rows rotated: {BLOCK} divides the width of no linear here. Leave it out.")
-        if recipe.rows != "rotated" and not recipe.fits_a_size:
-            target = _folded_if_possible(source, target, recipe, progress)
+    target = _with_form_of_rows(source, target, recipe, progress)
     is_smoothed = bool(recipe.smoothing) or target.info.smoothed
     facts = {"smoothed": is_smoothed, "carried_tensors": source.count_carried(target)}
     return replace(target, info=target.info.model_copy(update=facts))
 
 
-def _folded_if_possible(source: Checkpoint, target: Manifest, recipe: Recipe, progress: Progress) -> Manifest:
+def _with_form_of_rows(source: Checkpoint, plain: Manifest, recipe: Recipe, progress: Progress) -> Manifest:
+    """Left to itself: folded, or else plain, which every device serves with no second rounding."""
+    if recipe.smoothing or recipe.rows == "plain":
+        return plain
+    rotated = plain.rotated(with_head=recipe.fits_a_size or head_gains_by_rotation(source))
+    if recipe.rows == "rotated" and not rotated.has_rotated_rows:
+        raise OptionError(f"--rows rotated: {BLOCK} divides the width of no linear here. Leave it out.")
+    if recipe.rows == "rotated" or recipe.fits_a_size:
+        return rotated
     try:
         folding = source.folding()
-        folding.require_int8(target.modules)
+        folding.require_int8(plain.modules)
     except NotFoldable as cause:
         if recipe.rows == "folded":
-            raise OptionError(
-                f"--rows folded: {source.folder} cannot be folded, since {cause}. Leave it out."
-            ) from cause
-        progress.say(f"Its rows are not folded, since {cause}.")
-        return target
+            message = f"--rows folded: {source.folder} cannot be folded, since {cause}. Leave it out."
+            raise OptionError(message) from cause
+        if plain.architecture.kind != "decoder":  # plain rows would move some of an encoder's results too far
+            return plain.rotated()
+        progress.say(f"Its rows are plain, not folded, since {cause}. For a CPU alone, --rows rotated is faster.")
+        return plain
     # Calibrated cache scales are for the model's own values.
-    return target.folded(folding.with_plain_values() if recipe.kv_cache_scales else folding)
+    return rotated.folded(folding.with_plain_values() if recipe.kv_cache_scales else folding)
 
 
 def _calibrate(

@@ -30,7 +30,7 @@ class FoldedStream(nn.Module):
         self.dtype, self.model_dtype, self._rotate = dtype, model_dtype, rotate
         self.scale = _FLOAT16_SCALE if (dtype, model_dtype) == (torch.float16, torch.bfloat16) else 1.0
         for name, constant in {"matrix": hadamard(), "mixer": block_mixer(width)}.items():
-            self.register_buffer(name, constant.to(torch.get_default_device(), dtype), persistent=False)
+            self.register_buffer(name, constant.to(torch.get_default_device(), dtype, copy=True), persistent=False)
 
     def enter(self, x: torch.Tensor | None) -> torch.Tensor | None:
         if x is None:

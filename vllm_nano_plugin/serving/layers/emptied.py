@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from ...errors import CheckpointError
 from ...kernels.base import Layer
 
+_DESCRIPTIONS = tuple(getattr(torch.Tensor, name).__get__ for name in ("dtype", "device", "shape"))
 _COPIES = ("data", "detach", "clone", "cpu", "to")
 _AMOUNTS = ("numel", "nelement", "nbytes")
 # These return no tensor, yet reach the values. Triton's kernels take a tensor by its address.
@@ -41,6 +42,9 @@ class EmptiedWeight(torch.Tensor):
         cls, function: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if function in _DESCRIPTIONS:  # first, since torch 2.11 cannot compile the lines below
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args)
         operation = _name_of(function)
         tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
         weight = next(tensor for tensor in tensors if isinstance(tensor, cls))
