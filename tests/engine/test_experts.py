@@ -91,7 +91,7 @@ def test_narrow_experts_stay_packed(tmp_path):
 @pytest.mark.parametrize(("family", "block"), [("qwen3_moe", [48, 32]), ("qwen3", None)])
 def test_an_fp8_model_is_quantized_as_it_loads(family, block, tmp_path):
     fp8, plain = as_fp8(Folder.read(saved_mixture(family, tmp_path / "saved")[1]), block)
-    quantize_checkpoint(plain.save(tmp_path / "plain"), tmp_path / "nano")
+    quantize_checkpoint(plain.save(tmp_path / "plain"), tmp_path / "nano", rows="plain")
     served = served_logprobs(fp8.save(tmp_path / "fp8", shards=3), **PLAINLY)
     assert_close(served, logprobs(load_model(tmp_path / "nano")), *LIMITS)
 

@@ -39,7 +39,7 @@ def test_a_checkpoint_and_a_float_model_are_served_under_their_own_name(family, 
     if IS_OLDEST and family == "falcon_h1":
         pytest.skip("vLLM 0.23 cannot run this model in float on a CPU either")
     model, source = saved_type(family, tmp_path / "float")
-    quantize_checkpoint(source, tmp_path / "nano")
+    quantize_checkpoint(source, tmp_path / "nano", rows="plain")
     expected, settings = logprobs(load_model(tmp_path / "nano")), engine_settings_for(model.config)
     with engine(tmp_path / "nano", **settings) as llm:
         assert llm.model_config.architectures == [type(model).__name__]

@@ -4,14 +4,26 @@ import copy
 
 import pytest
 import torch
+from transformers import AutoModel
 
 from vllm_nano_plugin import export_checkpoint, load_model, quantize_checkpoint
 from vllm_nano_plugin.serving.fusion import describe_fusion
 
 from ..support.engine import as_row, engine, generate, model_of, score, served_logprobs
 from ..support.lora import merge_new_adapter
-from ..support.models import IDS, ROTATABLE, Folder, is_sink, logprobs, mean_kl, model_with_sinks, tiny_model
+from ..support.models import (
+    IDS,
+    ROTATABLE,
+    Folder,
+    is_sink,
+    logprobs,
+    mean_kl,
+    model_with_sinks,
+    tiny_model,
+    with_tokenizer,
+)
 from ..support.tiny import saved_type
+from .test_pooling import POOLING
 from .test_reloading import reload, transfer
 
 FOLDED = {"quantization": "nano_int8", "nano": {"activations": "folded"}}
@@ -137,6 +149,18 @@ def test_prompt_embeddings(tmp_path):
         (output,) = llm.generate([{"prompt_embeds": embeddings}], sampling, use_tqdm=False)
     exact = model(inputs_embeds=embeddings[None]).logits[:, -1:].log_softmax(-1)
     assert mean_kl(exact, torch.tensor([[as_row(output.outputs[0].logprobs[0])]])) < MAX_KL
+
+
+@pytest.mark.parametrize("auto", [None, AutoModel])
+def test_embeddings_of_a_model_with_or_without_its_head(auto, tmp_path):
+    model, source = saved_type("qwen3", tmp_path / "float", auto=auto, vocab_size=260)
+    quantize_checkpoint(with_tokenizer(source), tmp_path / "nano")
+    prompts = [{"prompt_token_ids": row[:length]} for row in IDS.tolist() for length in range(1, len(row) + 1)]
+    with engine(tmp_path / "nano", convert="embed", **POOLING) as llm:
+        assert is_folded(llm)
+        served = torch.tensor([output.outputs.embedding for output in llm.embed(prompts, use_tqdm=False)])
+    expected = model.base_model(IDS).last_hidden_state.flatten(0, 1)
+    assert torch.cosine_similarity(served, expected).mean() > 0.999
 
 
 def test_a_drafter_that_reads_between_the_layers_gets_the_models_own_stream(tmp_path):

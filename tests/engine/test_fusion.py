@@ -86,7 +86,7 @@ def test_each_norm_is_decided_on_its_own(tmp_path, nano_log):
 @pytest.mark.parametrize(("family", "adds"), [("llama", True), ("qwen2", True), ("qwen3", True), ("granite", False)])
 def test_the_transformers_back_end_gets_the_fused_norm(family, adds, tmp_path, nano_log):
     """Granite scales what it adds, so its layers keep their own adds."""
-    quantize_checkpoint(saved_type(family, tmp_path / "float")[1], tmp_path / "nano")
+    quantize_checkpoint(saved_type(family, tmp_path / "float")[1], tmp_path / "nano", rows="plain")
     expected, terms = logprobs(load_model(tmp_path / "nano")), []
     with engine(tmp_path / "nano", model_impl="transformers") as llm:
         norm = model_of(llm).model.layers[0].post_attention_layernorm
@@ -112,7 +112,7 @@ def test_a_norm_that_is_read_on_any_branch_is_not_fused(peeks, tmp_path):
 
 
 def test_static_needs_stored_scales(tmp_path):
-    with pytest.raises(ValueError, match="quantize --activations static"):
+    with pytest.raises(ValueError, match="quantize --static-scales"):
         served_logprobs(encode(tiny_model()).save(tmp_path / "nano"), nano={"activations": "static"})
 
 

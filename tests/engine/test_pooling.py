@@ -22,7 +22,7 @@ PROMPTS = [{"prompt_token_ids": row} for row in IDS.tolist()]
 def prepared(source, way, tmp_path):
     with_tokenizer(source)
     if way == "offline":
-        quantize_checkpoint(source, tmp_path / "nano")
+        quantize_checkpoint(source, tmp_path / "nano", rows="plain")
     return tmp_path / "nano" if way == "offline" else source
 
 

@@ -55,7 +55,10 @@ def test_vllm_serve_streams_a_chat_answer(smol_nano, tmp_path, monkeypatch):
     log = (tmp_path / "log").read_text()
     assert "121 layers use kernel" in log and "60 of 60 norms are fused" in log and "steps are replayed" in log
     labels = metrics["nano_int8_info"].labels
-    assert (labels["version"], labels["scheme"]) == (__version__, "outliers") and f"kernel {labels['kernel']} " in log
+    assert (labels["version"], labels["scheme"]) == (
+        __version__,
+        "rotated_sinks",
+    ) and f"kernel {labels['kernel']} " in log
     assert metrics["nano_int8_replayed_steps_ratio"].value < 1  # a prompt's step is not replayed
     # A byte for each of its 134.5 million weights, less the scales.
     assert 131 < float(re.search(r"saved ([\d.]+) MB", log)[1]) < 134.5

@@ -66,7 +66,7 @@ def test_quantizing_on_load_equals_the_offline_checkpoint(family, tied, tmp_path
     folder = Folder.of(model)
     folder.tensors["lm_head.weight"] = model.lm_head.weight.bfloat16()  # Qwen3 stores a tied head again
     source = folder.save(tmp_path / "float")
-    quantize_checkpoint(source, tmp_path / "nano")
+    quantize_checkpoint(source, tmp_path / "nano", rows="plain")
     with engine(source, **PLAINLY) as llm:
         assert shares_table(model_of(llm)) == tied
         on_load = score(llm)

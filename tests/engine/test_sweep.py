@@ -17,7 +17,7 @@ def test_every_cell_is_right_or_refused_at_once(family, tmp_path):
 
 def test_stock_vllm_serves_the_export_of_a_family_that_it_renames(tmp_path):
     sweep = Sweep("falcon_h1", tmp_path)
-    sweep.quantize_plainly()
+    sweep.quantize_by_default()
     sweep.export()
     if not sweep.start_stock_engine():
         pytest.skip(sweep.cells["16-bit, in stock vLLM"])
@@ -31,6 +31,6 @@ def test_stock_vllm_serves_the_export_of_a_family_that_it_renames(tmp_path):
 def test_encoders_speech_models_and_audio_towers(kind, tmp_path):
     sweep = KindSweep(kind, tmp_path).run()
     assert not sweep.faults and sweep.cells["float export, in transformers"] == RIGHT
-    if "plain, served" not in sweep.cells:
+    if "default, served" not in sweep.cells:
         pytest.skip(sweep.cells["16-bit, in stock vLLM"])
-    assert sweep.cells["plain, served"] == sweep.cells["16-bit, rounded on load"] == RIGHT
+    assert sweep.cells["default, served"] == sweep.cells["16-bit, rounded on load"] == RIGHT

@@ -92,14 +92,14 @@ class KindSweep(Sweep):
         return error
 
     def _quantize(self):
-        summary = quantize_checkpoint(self.home / "float", self.home / "plain").output
-        self._rounded = self._result(load_model(self.home / "plain"))
+        summary = quantize_checkpoint(self.home / "float", self.home / "default").output
+        self._rounded = self._result(load_model(self.home / "default"))
         if summary.kinds["int8_linear"].weights < summary.weights / 3:
             raise Wrong("most of it stays float")
         return self._require(self.exact, self._rounded, self._limit)
 
     def _export_as_float(self):
-        export_checkpoint(self.home / "plain", self.home / "export", format="float")
+        export_checkpoint(self.home / "default", self.home / "export", format="float")
         load = transformers.PreTrainedModel.from_pretrained.__func__  # an Omni model's own wants its speakers' file
         exported = load(self._class, self.home / "export", dtype=torch.float32)
         return self._require(self._rounded, self._result(exported), LOSSLESS_KL)
@@ -140,18 +140,18 @@ class KindSweep(Sweep):
         except Exception as error:
             raise Untried(f"{type(error).__name__}: {error}") from error
 
-    def quantize_plainly(self):
-        if self.cell("plain", self._quantize):
+    def quantize_by_default(self):
+        if self.cell("default", self._quantize):
             self.cell("float export, in transformers", self._export_as_float)
 
     def serve_checkpoints(self):
-        self.cell("plain, served", self._serve, "plain")
+        self.cell("default, served", self._serve, "default")
         self.cell("16-bit, rounded on load", self._serve, "float", quantization="nano_int8")
         for device in ("cuda", "ascend") if self._type in ENCODERS or self._hears else ():
-            self.cell(f"plain, as on {device}", self._serve, "plain", nano={"as_device": device})
+            self.cell(f"default, as on {device}", self._serve, "default", nano={"as_device": device})
 
     def run(self):
-        self.quantize_plainly()
+        self.quantize_by_default()
         if self._type in ENCODERS or self.start_stock_engine():  # stock vLLM does not embed with a masked LM
             self.serve_checkpoints()
         return self

@@ -138,18 +138,19 @@ class Sweep:
 
     # The commands, and transformers.
 
-    def quantize_plainly(self):
-        if self.cell("plain", self._quantize, "plain", WRONG_KL):
-            self.cell("plain, from FP8", self._quantize_fp8, "plain")
-            self.cell("plain, in transformers", self._open_with_our_import)
-            self.cell("plain, without our import", self._raises_without_our_import, "plain")
+    def quantize_by_default(self):
+        if self.cell("default", self._quantize, "default", WRONG_KL):
+            self.cell("default, from FP8", self._quantize_fp8, "default")
+            self.cell("default, in transformers", self._open_with_our_import)
+            self.cell("default, without our import", self._raises_without_our_import, "default")
 
     def quantize_otherwise(self):
         calibration = {"calibration": self.home / "text.txt", "calibration_tokens": 256}
         recipes = {
             "calibrated": (WRONG_KL, calibration),
-            "static": (WRONG_KL, {"activations": "static", "calibration_tokens": 256, "max_kl": FITTED_WRONG_KL}),
-            "rotated": (WRONG_KL, {"activations": "rotated"}),
+            "static": (WRONG_KL, {"static_scales": True, "calibration_tokens": 256, "max_kl": FITTED_WRONG_KL}),
+            "rotated": (WRONG_KL, {"rows": "rotated"}),
+            "plain": (WRONG_KL, {"rows": "plain"}),
             "fitted": (FITTED_WRONG_KL, calibration | {"bits": self._fitted_bits}),
         }
         for name, (limit, options) in recipes.items():
@@ -161,7 +162,7 @@ class Sweep:
 
     def _quantize(self, name, limit, **options):
         summary = quantize_checkpoint(self.home / "16-bit", self.home / name, **options).output
-        if name == "plain":
+        if name == "default":
             int8_share = 1 - summary.kinds["float"].weights / summary.weights if "float" in summary.kinds else 1
             self._fitted_bits = counted_bits(self.home / name) - 0.6 * int8_share
             self.has_experts = "expert_linear" in summary.kinds
@@ -176,10 +177,12 @@ class Sweep:
             raise Wrong("the weights differ from those made of the 16-bit source")
 
     def _open_with_our_import(self):
-        type(self._model).from_pretrained(self.home / "plain", dtype=torch.float32).save_pretrained(self.home / "again")
+        type(self._model).from_pretrained(self.home / "default", dtype=torch.float32).save_pretrained(
+            self.home / "again"
+        )
         self._raises_without_our_import("again")
-        require_close(self.expected["plain"], logprobs(load_model(self.home / "again")), LOSSLESS_KL)
-        require_close(self.expected["plain"], self._in_transformers("plain"), LOSSLESS_KL)
+        require_close(self.expected["default"], logprobs(load_model(self.home / "again")), LOSSLESS_KL)
+        require_close(self.expected["default"], self._in_transformers("default"), LOSSLESS_KL)
 
     def _raises_without_our_import(self, name):
         try:
@@ -197,7 +200,7 @@ class Sweep:
         return require_close(self._in_transformers("loud"), self.expected["strong experts"], LOSSLESS_KL)
 
     def _quantize_only_experts(self):
-        matrices = Checkpoint(self.home / "plain").manifest.architecture.matrices
+        matrices = Checkpoint(self.home / "default").manifest.architecture.matrices
         others = [name for name, matrix in matrices.items() if matrix.role != "expert"]
         quantize_checkpoint(self.home / "16-bit", self.home / "only experts", exclude=others)
         self._raises_without_our_import("only experts")
@@ -208,7 +211,7 @@ class Sweep:
 
     def export(self):
         """A mixture is exported with strong experts, or their loss would not show; and with float ones, for a CPU."""
-        sources = {"": "strong experts" if "strong experts" in self.expected else "plain", " of static": "static"}
+        sources = {"": "strong experts" if "strong experts" in self.expected else "default", " of static": "static"}
         if self.has_experts:
             quantize_checkpoint(self.home / "16-bit", self.home / "float experts", exclude=["experts"])
             sources[" of float experts"] = "float experts"
@@ -257,7 +260,7 @@ class Sweep:
         return self.cell("16-bit, in stock vLLM", self._serve_float)
 
     def serve_checkpoints(self):
-        for name in ("plain", "calibrated", "static", "rotated", "fitted", "strong experts"):
+        for name in ("default", "calibrated", "static", "rotated", "plain", "fitted", "strong experts"):
             if name in self.expected:
                 has_scales = name == "static" and Checkpoint(self.home / name).manifest.has_static_scales
                 options = {"nano": {"activations": "static"}} if has_scales else {}
@@ -312,13 +315,13 @@ class Sweep:
             with stack.loaded(self.home / name, **{"quantization": None} | arguments) as model:
                 return stack.score(model)
         with engine(self.home / name, **engine_settings_for(self._model.config) | arguments) as llm:
-            if name == "plain":
+            if name == "default":
                 self.report(float_share=float_share(llm))
             return score(llm)
 
     def run(self):
-        self.quantize_plainly()
-        if "plain" in self.expected:
+        self.quantize_by_default()
+        if "default" in self.expected:
             self.quantize_otherwise()
             self.export()
             if self.start_stock_engine():
