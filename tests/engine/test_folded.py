@@ -9,6 +9,7 @@ from transformers import AutoModel
 from vllm_nano_plugin import export_checkpoint, load_model, quantize_checkpoint
 from vllm_nano_plugin.serving.fusion import describe_fusion
 
+from ..support.drafts import acceptance, drafting, one_layer_model, oracle_head
 from ..support.engine import as_row, engine, generate, model_of, score, served_logprobs
 from ..support.lora import merge_new_adapter
 from ..support.models import (
@@ -161,6 +162,15 @@ def test_embeddings_of_a_model_with_or_without_its_head(auto, tmp_path):
         served = torch.tensor([output.outputs.embedding for output in llm.embed(prompts, use_tqdm=False)])
     expected = model.base_model(IDS).last_hidden_state.flatten(0, 1)
     assert torch.cosine_similarity(served, expected).mean() > 0.999
+
+
+def test_a_draft_head_of_the_float_model(tmp_path):
+    model = one_layer_model(**ROTATABLE)
+    folder = saved(model, tmp_path, is_stored=True)
+    head = oracle_head(tmp_path / "float", tmp_path / "head")
+    with engine(folder, **drafting(head)) as llm:
+        generate(llm, IDS, max_tokens=30, ignore_eos=True)
+        assert is_folded(llm) and acceptance(llm)[0] > 0.4
 
 
 def test_a_drafter_that_reads_between_the_layers_gets_the_models_own_stream(tmp_path):

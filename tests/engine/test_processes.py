@@ -4,12 +4,25 @@ import pytest
 import torch
 import vllm
 
-from vllm_nano_plugin import greedy_token_trace
+from vllm_nano_plugin import greedy_token_trace, quantize_checkpoint
 from vllm_nano_plugin.checkpoint.read.counts import AnswerCounts
 
 from ..support.drafts import drafting, looking_up, one_layer_model, oracle_head
-from ..support.models import EVERY_KIND, IDS, Folder, assert_close, encode, logprobs, tiny_model
+from ..support.models import (
+    EVERY_KIND,
+    IDS,
+    Folder,
+    assert_close,
+    encode,
+    logprobs,
+    mean_kl,
+    model_with_sinks,
+    tiny_model,
+)
 from ..support.process import logprobs_in_new_process
+
+# On CPU, 0.32 fails for any model if it skips the warm-up, as it does when compilation is off.
+TWO_STAGES = {"pipeline_parallel_size": 2, "compiled": True, "compilation_config": {"mode": 2, "backend": "eager"}}
 
 
 def test_tensor_parallel_with_fewer_kv_heads_than_ranks(tmp_path):
@@ -53,12 +66,24 @@ def test_the_lookup_on_two_ranks(tmp_path):
 def test_pipeline_parallel_with_a_tied_head(tmp_path):
     model = tiny_model("qwen2")
     folder = encode(model, EVERY_KIND, legacy=True).save(tmp_path / "nano")
-    # On CPU, 0.32 fails for any model if it skips the warm-up, as it does when compilation is off.
-    traced = {"mode": 2, "backend": "eager"}
-    served, _ = logprobs_in_new_process(
-        folder, tmp_path, compiled=True, pipeline_parallel_size=2, compilation_config=traced
-    )
+    served, _ = logprobs_in_new_process(folder, tmp_path, **TWO_STAGES)
     assert_close(served, logprobs(model))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_stored", [False, True], ids=["on load", "stored"])
+@pytest.mark.parametrize(
+    "settings", [{"tensor_parallel_size": 2}, TWO_STAGES, {"compiled": True}], ids=["2 ranks", "2 stages", "compiled"]
+)
+def test_a_folded_model_with_sinks(settings, is_stored, tmp_path):
+    model = model_with_sinks(intermediate_size=256)
+    folder = Folder.of(model).save(tmp_path / "float")
+    if is_stored:
+        quantize_checkpoint(folder, folder := tmp_path / "nano")
+    folded = {"quantization": "nano_int8", "nano": {"activations": "folded"}}
+    served, log = logprobs_in_new_process(folder, tmp_path, **folded, **settings)
+    assert "huge inputs in model.layers.0.mlp.down_proj, so" in log and "trial run failed" not in log
+    assert mean_kl(logprobs(model), served) < 0.002
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from vllm.v1.attention.backends.cpu_attn import ops
 from vllm_nano_plugin.checkpoint.read.counts import AnswerCounts
 
 from ..support.drafts import acceptance, drafting, looking_up, one_layer_model, oracle_head, record_draft_lengths
-from ..support.engine import engine, generate
+from ..support.engine import engine, generate, score
 from ..support.families import HYBRID_ENGINE
 from ..support.interpreter import IS_INTERPRETED
 from ..support.models import IDS, Folder, encode, with_tokenizer
@@ -64,19 +64,18 @@ def test_a_delta_net_is_rolled_back_past_drafts_of_any_length(tmp_path):
         pytest.skip("vLLM 0.23 cannot draft for a gated-delta-net model on a CPU")
     _, folder = saved_type("qwen3_5_text", tmp_path / "float")
     settings = HYBRID_ENGINE | {"quantization": "nano_int8"}
-
-    def chosen_logprobs(llm):
-        prompts, few = [4 * [5, 6, 7, 8], [9, 5, 9, 6, 9, 7, 5, 5, 6], [11, 12]], [5, 6, 7, 9]
-        outputs = generate(llm, prompts, max_tokens=16, allowed_token_ids=few, logprobs=0)
-        return torch.tensor(
-            [[entry.logprob for step in o.outputs[0].logprobs for entry in step.values()] for o in outputs]
-        )
-
-    with engine(folder, **settings) as llm:
-        wanted = chosen_logprobs(llm)
+    prompts, few = [4 * [5, 6, 7, 8], [9, 5, 9, 6, 9, 7, 5, 5, 6], [11, 12]], [5, 6, 7, 9]
     with engine(folder, **settings, **looking_up(3)) as llm:
         drafts = record_draft_lengths(llm)
-        torch.testing.assert_close(chosen_logprobs(llm), wanted, atol=0.1, rtol=0)
+        outputs = generate(llm, prompts, max_tokens=16, allowed_token_ids=few, logprobs=0)
+    # Two runs may break a near tie differently, so the undrafted engine scores these answers.
+    with engine(folder, **settings) as llm:
+        for prompt, output in zip(prompts, outputs, strict=True):
+            answer = output.outputs[0]
+            undrafted = score(llm, torch.tensor([[*prompt, *answer.token_ids]]))[0, len(prompt) - 1 :]
+            wanted = undrafted[range(16), answer.token_ids]
+            chosen = torch.tensor([entry.logprob for step in answer.logprobs for entry in step.values()])
+            torch.testing.assert_close(chosen, wanted, atol=0.1, rtol=0)
     assert {length for step in drafts for length in step} >= {0, 1, 3}
 
 

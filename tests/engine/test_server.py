@@ -53,7 +53,8 @@ def test_vllm_serve_streams_a_chat_answer(smol_nano, tmp_path, monkeypatch):
         metrics = our_metrics(url)
     assert len(pieces) > 2 and "Paris" in "".join(pieces)
     log = (tmp_path / "log").read_text()
-    assert "121 layers use kernel" in log and "60 of 60 norms are fused" in log and "steps are replayed" in log
+    assert sum(map(int, re.findall(r"(\d+) layers use kernel", log))) == 4 * 30 + 1
+    assert "60 of 60 norms are fused" in log and "steps are replayed" in log
     labels = metrics["nano_int8_info"].labels
     assert (labels["version"], labels["scheme"]) == (
         __version__,

@@ -249,9 +249,9 @@ def is_sink(ids):
     return ids % 16 == IDS[0, 4] % 16
 
 
-def model_with_sinks(size=5.0):
+def model_with_sinks(size=5.0, **sizes):
     """Some tokens, wherever they stand, get one huge input in the first `down_proj`, and keep it in their stream."""
-    model = tiny_model(**ROTATABLE, num_hidden_layers=3, tie_word_embeddings=False)
+    model = tiny_model(**ROTATABLE | sizes, num_hidden_layers=3, tie_word_embeddings=False)
     layer, table = model.model.layers[0], model.model.embed_tokens.weight
     table[:, 0] = 32 * is_sink(torch.arange(len(table)))
     layer.self_attn.o_proj.weight[0] = 0
