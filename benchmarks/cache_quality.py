@@ -44,12 +44,18 @@ def main():
     passage, codes = planted_text(tokenizer, given.text.read_text(), given.tokens - 256)
     questions, logits = {place: question(tokenizer, passage, place) for place in codes}, []
     for cache in CACHES:
-        settings = {"kv_cache_dtype": cache, "enable_prefix_caching": True}  # so that the text is read once
+        settings = {
+            "dtype": "float32",
+            "kv_cache_dtype": cache,
+            "enable_prefix_caching": True,
+        }  # so that the text is read once
         options = {"activations": "weight_only", "as_device": given.as_device}  # any other rounding would add noise
         settings["hf_overrides"] = {"nano": options}
         with closing(EngineScorer(given.model, given.tokens - 1, **settings)) as scorer:
             logits.append(scorer.predictions(questions[PLACES[0]]))
-            answers = {place: tokenizer.decode(scorer.greedy(ids, ANSWER_TOKENS)) for place, ids in questions.items()}
+            answers = {
+                place: tokenizer.decode(scorer.decode(ids, ANSWER_TOKENS)[0]) for place, ids in questions.items()
+            }
         found = [place for place, code in codes.items() if code in answers[place]]
         print(f"{cache}: finds {len(found)} of {len(codes)} codes: {', '.join(found)}")
     spans = zip(*(rows.split(SPAN) for rows in logits), strict=True)

@@ -24,6 +24,7 @@ def test_the_command_against_a_direct_computation(tmp_path):
     candidate = with_tokenizer(encode(rounded, {"1.mlp.down_proj": Mixed(bits=4, protected=0)}).save(tmp_path / "nano"))
     (tmp_path / "text.txt").write_text(TEXT)
     command = ["eval", str(reference), str(candidate), "--text", str(tmp_path / "text.txt"), "--json"]
+    command += ["--no-engine", "--min-top1=0", "--max-kl-p99=9", "--max-perplexity-rise=9"]
     run = CliRunner().invoke(app, [*command, "--max-kl", "1", "--report", str(tmp_path / "page.html")])
     assert run.exit_code == 0, run.exception
     result = json.loads(run.stdout)
@@ -63,8 +64,8 @@ def test_a_missing_text_is_found_before_any_model_is_fetched(tmp_path):
 def test_swapped_arguments_are_pointed_out(tmp_path):
     models = [with_tokenizer(make(tiny_model()).save(tmp_path / make.__name__)) for make in (encode, Folder.of)]
     (tmp_path / "text.txt").write_text("Some text.")
-    run = CliRunner().invoke(app, ["eval", *map(str, models), "--text", str(tmp_path / "text.txt"), "--max-kl", "1"])
-    assert run.exit_code == 0 and "The float model goes first" in run.stderr
+    run = CliRunner().invoke(app, ["eval", *map(str, models), "--text", str(tmp_path / "text.txt"), "--no-engine"])
+    assert "Same top token" in run.stdout and "The float model goes first" in run.stderr
 
 
 @given(seed=st.integers(0, 2**31), windows=st.integers(2, 30))

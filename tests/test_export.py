@@ -8,7 +8,8 @@ from transformers import AutoModelForCausalLM
 
 from vllm_nano_plugin import CheckpointError, convert_checkpoint, export_checkpoint, load_model, quantize_checkpoint
 
-from .support.models import EVERY_KIND, Folder, assert_close, encode, logprobs, tiny_model, with_static_scales
+from .support.models import EVERY_KIND, Folder, assert_close, encode, logprobs, mean_kl, tiny_model, with_static_scales
+from .support.tiny import tiny_of_type
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -130,3 +131,13 @@ def test_a_static_modelslim_linear_needs_no_weight_scale_or_float_bias(dtype, tm
     description.write_text(json.dumps(json.loads(description.read_text()) | {"model.norm.bias": "FLOAT"}))
     with pytest.raises(CheckpointError, match="norms a bias"):
         convert_checkpoint(tmp_path / "theirs", tmp_path / "refused")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_transformers_runs_the_export_of_a_family_whose_tensors_it_renames(tmp_path):
+    model = tiny_of_type("qwen2_5_vl").bfloat16()
+    model.save_pretrained(tmp_path / "float")
+    quantize_checkpoint(tmp_path / "float", tmp_path / "nano")
+    export_checkpoint(tmp_path / "nano", tmp_path / "out", format="compressed-tensors")
+    exported = type(model).from_pretrained(tmp_path / "out")
+    assert mean_kl(logprobs(model.float()), logprobs(exported)) < 0.01

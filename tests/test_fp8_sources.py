@@ -31,6 +31,23 @@ def test_the_result_is_that_of_a_bfloat16_copy(kind, block, tmp_path, monkeypatc
     assert torch.equal(logprobs(load_model(tmp_path / "fp8")), logprobs(load_model(tmp_path / "plain")))
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e8m0fnu, torch.uint8])
+@pytest.mark.parametrize("ending", ["scale", "weight_scale_inv"])
+def test_scales_that_are_powers_of_two(ending, dtype, tmp_path):
+    folder, expected = as_fp8(Folder.of(tiny_model()), [32, 32])[0], {}
+    for name in [name for name in folder.tensors if name.endswith("weight_scale_inv")]:
+        weight = name.removesuffix("_scale_inv")
+        exponents = folder.tensors.pop(name).log2().ceil()
+        folder.tensors[name.replace("weight_scale_inv", ending)] = (exponents + 127).to(torch.uint8).view(dtype)
+        rows, columns = folder.tensors[weight].shape
+        expected[weight] = (
+            folder.tensors[weight].float() * torch.kron(2**exponents, torch.ones(32, 32))[:rows, :columns]
+        )
+    state = load_model(folder.save(tmp_path / "fp8")).state_dict()
+    assert len(expected) == 14
+    assert all(torch.equal(state[name], weight) for name, weight in expected.items())
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [

@@ -8,13 +8,17 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributions import Bernoulli, Normal, kl_divergence
 from typer.testing import CliRunner
 
 from vllm_nano_plugin import load_model, quantize_checkpoint
+from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
 from vllm_nano_plugin.cli import app
 from vllm_nano_plugin.evaluate.metrics import edit_distance, rank_correlation
+from vllm_nano_plugin.evaluate.settings import find_differences
 
 from .support.models import Folder, encode, logprobs, tiny_model, with_tokenizer
 from .support.tiny import saved_type
@@ -23,11 +27,15 @@ LINES = [f"Line {number} tells of {'tides ' * (number % 5)}and {number * 37} boa
 
 
 def judge(reference, candidate, *flags):
-    run = CliRunner().invoke(app, ["eval", str(reference), str(candidate), "--json", *map(str, flags)])
+    run = CliRunner().invoke(app, ["eval", str(reference), str(candidate), "--no-engine", "--json", *map(str, flags)])
     assert run.stdout, run.exception
     result = json.loads(run.stdout)
     assert run.exit_code == (not result["passed"]) and ("PASSED" in run.stderr) == result["passed"]
     return result
+
+
+def failed_checks(result):
+    return {check["name"] for check in result["checks"] if not check["passed"]}
 
 
 @pytest.fixture(scope="module")
@@ -59,13 +67,17 @@ def test_a_template_that_is_broken_in_both_models_fails(template, pair, tmp_path
     assert "the chat template is broken" in difference
 
 
-def test_each_limit_can_fail_the_gate(pair):
+def test_each_limit_stops_a_damaged_model_whichever_others_are_given(pair, tmp_path):
     sound = judge(*pair)
-    assert sound["passed"] and len(sound["checks"]) == 4
-    limits = {"max_kl": sound["kl_mean"] / 2, "max_kl_p99": sound["kl_p99"] / 2, "min_top1": 1}
-    for name, limit in limits.items():
-        (check,) = judge(*pair, "--" + name.replace("_", "-"), limit)["checks"]
-        assert check["name"] == name and not check["passed"]
+    assert sound["passed"]
+    assert "vLLM's kernels" in sound["unchecked"][0]
+    model = tiny_model()
+    model.model.norm.weight *= 1 + 2 * torch.rand_like(model.model.norm.weight)
+    damaged = with_tokenizer(encode(model).save(tmp_path / "damaged"))
+    lax = {"max_kl": 99, "max_kl_p99": 99, "min_top1": 0, "max_perplexity_rise": 99}
+    for name in lax:
+        others = [f"--{other.replace('_', '-')}={limit}" for other, limit in lax.items() if other != name]
+        assert failed_checks(judge(pair[0], damaged, *pair[2:], "--max-tokens", 256, *others)) == {name}
 
 
 def _swap_two_tokens(text):
@@ -75,14 +87,29 @@ def _swap_two_tokens(text):
     return json.dumps(tokenizer)
 
 
+def _with(**fields):
+    return lambda text: json.dumps(json.loads(text) | fields)
+
+
 @pytest.mark.parametrize(
     ("file", "change", "named"),
     [
         ("chat_template.jinja", lambda text: text[:-5], "chat template"),
         ("chat_template.jinja", None, "chat template"),
         ("tokenizer.json", _swap_two_tokens, "tokenizer differs in its vocabulary"),
-        ("generation_config.json", lambda text: text.replace("0.6", "1.5"), "generation config.*temperature"),
-        ("generation_config.json", None, "generation config.*missing"),
+        (
+            "generation_config.json",
+            lambda text: text.replace("0.6", "1.5"),
+            "generation_config.json has another temperature",
+        ),
+        ("tokenizer.json", _with(decoder=None), "tokenizer differs in its decoder"),
+        ("tokenizer.json", _with(normalizer={"type": "NFKC"}), "tokenizer differs in its normalizer"),
+        ("tokenizer_config.json", _with(model_max_length=9), "tokenizer differs in its model_max_length"),
+        ("tokenizer_config.json", _with(truncation_side="left"), "tokenizer differs in its truncation_side"),
+        ("tokenizer_config.json", _with(eos_token="a"), "tokenizer differs in its .*eos_token"),
+        ("config.json", _with(eos_token_id=7), "config differs in its eos_token_id"),
+        ("config.json", _with(max_position_embeddings=99), "config differs in its max_position_embeddings"),
+        ("generation_config.json", None, "generation_config.json is missing"),
     ],
 )
 def test_other_settings_fail_by_name(file, change, named, pair, tmp_path):
@@ -90,6 +117,14 @@ def test_other_settings_fail_by_name(file, change, named, pair, tmp_path):
     path.write_text(change(path.read_text())) if change else path.unlink()
     result = judge(pair[0], path.parent, *pair[2:], "--max-tokens", 64, "--max-kl", 1)
     assert not result["passed"] and re.search(named, " ".join(result["differences"]))
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"])
+def test_a_tokenizer_that_was_saved_again_is_the_same(name, pair, tmp_path):
+    folders = [Folder.read(pair[0]).save(tmp_path / side) for side in "ab"]
+    snapshot_download(name, allow_patterns=["*token*.json", "vocab.*", "merges.txt"], local_dir=folders[0])
+    transformers.AutoTokenizer.from_pretrained(folders[0]).save_pretrained(folders[1])
+    assert list(find_differences(*map(Checkpoint, folders))) == []
 
 
 def test_a_chat_is_scored_whole_on_its_answers(pair, tmp_path):
@@ -142,7 +177,26 @@ def test_a_damaged_reranker_or_classifier_fails(labels, job, tmp_path):
     results = [judge(*quantized_encoder(tmp_path / str(damage), damage, **options)[2]) for damage in (0, 0.2)]
     figures = [result.get("rank_correlation") or 1 - result["kl_mean"] for result in results]
     assert {result["job"] for result in results} == {job} and figures[0] > 0.98 > figures[1]
-    assert not results[1]["passed"]
+    assert failed_checks(results[1]) == ({"min_rank_correlation"} if labels == 1 else {"max_kl", "min_top1"})
+
+
+@pytest.mark.parametrize("problem", ["multi_label_classification", "regression"])
+def test_scores_that_all_fall_together_fail(problem, tmp_path):
+    options = {"auto": transformers.AutoModelForSequenceClassification, "num_labels": 3, "problem_type": problem}
+    model, source = saved_type("bert", tmp_path / "float", vocab_size=320, **options)
+    rows = transformers.AutoTokenizer.from_pretrained(with_tokenizer(source))(LINES).input_ids
+    logits = torch.cat([model(torch.tensor([row])).logits for row in rows])
+    model.classifier.bias -= 2
+    model.save_pretrained(tmp_path / "lower")
+    (tmp_path / "text.txt").write_text("\n".join(LINES))
+    result = judge(source, with_tokenizer(tmp_path / "lower"), "--text", tmp_path / "text.txt")
+    if problem == "regression":
+        spread = logits.std(0, correction=0)
+        expected = kl_divergence(Normal(logits, spread), Normal(logits - 2, spread)).mean()
+    else:
+        expected = kl_divergence(Bernoulli(logits=logits), Bernoulli(logits=logits - 2)).sum(-1).mean()
+    assert result["kl_mean"] == pytest.approx(float(expected), rel=1e-3)
+    assert "max_kl" in failed_checks(result)
 
 
 @given(values=st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=3, max_size=20))

@@ -7,11 +7,13 @@ import shutil
 import signal
 import sys
 from multiprocessing import get_context
+from pathlib import Path
 
 import pytest
 import torch
 
 from vllm_nano_plugin import export_checkpoint
+from vllm_nano_plugin.checkpoint.write import staging
 from vllm_nano_plugin.cli import main
 
 from .support.drafts import write_prompts
@@ -25,7 +27,7 @@ COMMANDS = {
     "convert": "convert foreign out",
     "export": "export --format ascend nano out",
     "draft": "draft train nano out --prompts prompts.jsonl --steps 3 --max-answer-tokens 8",
-    "eval": "eval float nano --text prompts.jsonl --report out/page.html",
+    "eval": "eval float nano --no-engine --text prompts.jsonl --report out/page.html",
 }
 # Forked from one process that has imported everything and computed nothing.
 PROCESSES = get_context("forkserver")
@@ -84,11 +86,28 @@ def test_a_command_survives_kills_and_a_full_disk(name, tmp_path):
     codes = []
     for kill_at in [1, *random.Random(0).sample(range(2, 24), 7)]:
         codes.append(run(line, tmp_path, kill_at))
-        # Between its two renames, the earlier output waits in the work folder, and the next run restores it.
-        assert contents(out if out.exists() else tmp_path / ".out.partial/old") in (earlier, finished)
+        assert contents(out) in (earlier, finished)
     assert codes[0] == -signal.SIGKILL and set(codes) <= {0, -signal.SIGKILL}
     assert run(line, tmp_path) == 0 and contents(out) == finished and not list(tmp_path.rglob(".*"))
     assert all(content == (tmp_path / path).read_bytes() for path, content in before.items() if path.parts[0] != "out")
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_an_overwritten_folder_is_absent_only_where_two_cannot_be_swapped(can_exchange, tmp_path, monkeypatch):
+    out = Folder.of(tiny_model()).save(tmp_path / "out")
+    rename, was_there = os.rename, []
+
+    def rename_and_look(source, destination):
+        rename(source, destination)
+        was_there.append(out.exists())
+
+    monkeypatch.setattr(os, "rename", rename_and_look)
+    if not can_exchange:
+        monkeypatch.setattr(staging, "_RENAME_EXCHANGE", 1 << 20)  # refused as NFS refuses the real flag
+    with staging.staged_folder(out, overwrite=True) as new:
+        (new / "config.json").write_text("new")
+    assert all(was_there) == can_exchange
+    assert contents(tmp_path) == {Path("out/config.json"): b"new"}
 
 
 def stopped_within_torch(folder, number):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from typer.testing import CliRunner
 
 from vllm_nano_plugin import (
     CheckpointError,
@@ -13,7 +14,7 @@ from vllm_nano_plugin import (
     quantize_checkpoint,
 )
 from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
-from vllm_nano_plugin.quantize import quality
+from vllm_nano_plugin.cli import app
 from vllm_nano_plugin.quantize.calibration.text import built_in_windows
 
 from .support.experts import saved_mixture
@@ -56,12 +57,19 @@ def test_a_damaged_model_is_not_written_unless_its_kl_is_accepted(tmp_path):
     assert quantize_checkpoint(source, tmp_path / "spared", exclude=["up_proj"]).output.origin.held_out.kl < 0.002
 
 
-def test_a_large_model_is_judged_on_few_tokens_but_fails_only_on_all(tmp_path, monkeypatch):
-    monkeypatch.setattr(quality, "_WEIGHTS_TIMES_TOKENS", 1)
-    source = saved(tiny_model(), tmp_path / "float")
-    assert quantize_checkpoint(source, tmp_path / "nano").output.origin.held_out.tokens == 48
-    with pytest.raises(CheckpointError, match=r"over \d,\d{3} tokens"):
-        quantize_checkpoint(source, tmp_path / "strict", max_kl=1e-7)
+def test_a_model_fails_only_on_all_of_the_text(tmp_path):
+    with pytest.raises(CheckpointError, match=r"over \d+,\d{3} tokens") as caught:
+        quantize_checkpoint(saved(tiny_model(), tmp_path / "float"), tmp_path / "strict", max_kl=1e-7)
+    assert "1,020" not in str(caught.value)
+
+
+@pytest.mark.parametrize("flags", [[], ["--bits", "4.5", "--calibration-tokens", "256"]])
+def test_serving_is_advised_only_for_a_model_that_passes_eval(flags, tmp_path):
+    paths = [str(saved(tiny_model(), tmp_path / "float")), str(tmp_path / "nano")]
+    advice = CliRunner().invoke(app, ["quantize", *paths, *flags]).stdout.splitlines()[-1]
+    verdict = CliRunner().invoke(app, ["eval", *paths, "--no-engine", "--max-tokens", "1024"])
+    assert verdict.exit_code == bool(flags)
+    assert ("will fail the default limits" if flags else "Serve it with") in advice
 
 
 def test_a_fitted_model_has_a_limit_only_if_one_is_given(tmp_path):

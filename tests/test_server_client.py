@@ -86,7 +86,7 @@ def test_a_url_may_not_hold_a_key(url):
     assert KEY not in str(caught.value)
 
 
-@pytest.mark.parametrize("shift", [0, 20, -100])
+@pytest.mark.parametrize("shift", [0, 20, -100, math.nan])
 def test_logits_are_not_taken_for_log_probabilities(shift):
     top = {"token_id:1": math.log(0.6) + shift, "token_id:2": math.log(0.3) + shift}
     replies = {
@@ -96,7 +96,7 @@ def test_logits_are_not_taken_for_log_probabilities(shift):
     with answering(lambda request: (200, [json.dumps(replies[request.path])])) as url:
         scorer = ServerScorer(Server(url), tokenizer=None, vocabulary_size=50)
         if shift:
-            with pytest.raises(ServerError, match="--logprobs-mode"):
+            with pytest.raises(ServerError, match="NaN" if math.isnan(shift) else "--logprobs-mode"):
                 scorer.predictions(torch.tensor([1, 2]))
         else:
             assert scorer.predictions(torch.tensor([1, 2]))[0, 1:3].exp().tolist() == pytest.approx([0.6, 0.3])

@@ -214,7 +214,8 @@ def test_a_named_field_may_be_nested_and_wins_over_a_known_one(name, tmp_path):
     ("text", "message"),
     [
         ("id,text\n1,a\n2,b, and c", "line 3 has more cells"),
-        ('id,text\n1,"a\n2,b', "line 3 is not valid CSV"),
+        ('id,text\n1,"a\n2,b', "line 2 is not valid CSV"),
+        ('Title\nid,text\n1,"two\nlines"\n2,"open\n3,b\n4,"c"\n5,d', "line 5 is not valid CSV"),
         ("text,Text\na,b", "two columns"),
         ("Query,SELECT * FROM t\nticket no,text\n1,a", "line 1 and line 2 could each be the header"),
         ("Just a prompt\nAnd another", "no header"),

@@ -78,8 +78,9 @@ def test_families(model_type, tmp_path):
     multipliers = {"attention_multiplier": 0.125, "residual_multiplier": 0.5} if model_type == "granite" else {}
     model, folder = saved_type(model_type, tmp_path / "float", **multipliers)
     towerless = {"limit_mm_per_prompt": {"image": 0, "video": 0}} if "vl" in model_type else {}
+    expected = logprobs(model)  # first, since vLLM's Transformers back end may change the class
     with engine(folder, **AS_ASCEND, **towerless) as llm:
-        assert is_folded(llm) and mean_kl(logprobs(model), score(llm)) < MAX_KL
+        assert is_folded(llm) and mean_kl(expected, score(llm)) < MAX_KL
 
 
 def test_a_model_that_cannot_be_folded_is_weight_only_and_the_log_says_why(tmp_path, nano_log):

@@ -128,7 +128,12 @@ def test_eval_judges_the_engine_and_its_activation_mode(tmp_path, capfd):
         printed = capfd.readouterr().out  # vLLM was imported before the command could send its log elsewhere
         return json.loads(printed[printed.rindex('{\n  "reference"') :])
 
-    plain, served, dynamic = evaluate(), evaluate("--engine"), evaluate("--engine", "--activations", "dynamic")
+    in_float32 = "--dtype", "float32"
+    plain, served, dynamic = (
+        evaluate("--no-engine"),
+        evaluate(*in_float32),
+        evaluate(*in_float32, "--activations", "dynamic"),
+    )
     for key in ("kl_mean", "layer_errors", "candidate_perplexity"):
         assert served[key] == pytest.approx(plain[key], rel=0.02)
     assert dynamic["kl_mean"] > 1.3 * plain["kl_mean"] and "(dynamic)" in dynamic["candidate_runtime"]

@@ -72,8 +72,8 @@ def test_a_server_is_judged_within_its_limits(tmp_path, monkeypatch):
     nano = with_tokenizer(encode(rounded, {"down_proj": Mixed(bits=4, protected=0)}).save(tmp_path / "nano"))
     (tmp_path / "text.txt").write_text("The tide came in at seven, and the boats with it.")
     (tmp_path / "other.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
-    command = ["eval", str(source), "--text", str(tmp_path / "text.txt"), "--json", "--max-kl", "1"]
-    whole = json.loads(CliRunner().invoke(app, [*command, str(nano)]).stdout)
+    command = ["eval", str(source), "--text", str(tmp_path / "text.txt"), "--json"]
+    whole = json.loads(CliRunner().invoke(app, [*command, str(nano), "--no-engine"]).stdout)
     flags = ["--max-logprobs", "7", "--api-key", "s3cret", "--dtype", "float32", "--max-model-len", "128"]
     flags += ["--chat-template", str(tmp_path / "other.jinja"), *FEW_STREAMS]
     with serving(nano, tmp_path / "log", *flags) as (url, _):
@@ -85,6 +85,10 @@ def test_a_server_is_judged_within_its_limits(tmp_path, monkeypatch):
     assert "7 likeliest" in result["candidate_runtime"] and 0 < result["probability_compared"] < 0.5
     assert 0 < result["kl_mean"] < whole["kl_mean"] and result["tokens"] == whole["tokens"]
     assert result["candidate_perplexity"] == pytest.approx(whole["candidate_perplexity"], rel=0.005)
+    assert [check["passed"] for check in result["checks"]].count(False) > 0  # rows of four bits are past the defaults
+    assert result["decoded_tokens"] == whole["decoded_tokens"] > 20
+    assert result["greedy_agreement"] == pytest.approx(whole["greedy_agreement"], abs=0.05)
+    assert 0 < result["decoded_kl_mean"] < whole["decoded_kl_mean"]
 
 
 @pytest.mark.slow

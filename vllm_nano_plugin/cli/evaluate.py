@@ -2,6 +2,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -45,8 +46,12 @@ def evaluate(
     served_model: Annotated[str | None, typer.Option(metavar="NAME", help="If the server has several.")] = None,
     timeout: Annotated[float, typer.Option(min=0.1, max=86400, help="Seconds for each request to the server.")] = 120,
     engine: Annotated[
-        bool, typer.Option("--engine", help="Run the candidate in vLLM, which quantizes a float one as it loads.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            help="--engine also rounds a float CANDIDATE as it loads. --no-engine judges only the weights, in "
+            "transformers. [default: as `vllm serve CANDIDATE` runs it, if vLLM is installed]"
+        ),
+    ] = None,
     as_device: Annotated[
         Literal["ascend", "cuda"] | None,
         typer.Option(case_sensitive=False, help="Run it in vLLM here, with that device's scheme and arithmetic."),
@@ -56,15 +61,13 @@ def evaluate(
     kv_cache_dtype: KvCacheDtype = "auto",
     dtype: Annotated[
         Literal["float32", "float16", "bfloat16"] | None,
-        typer.Option(help="The engine's dtype. [default: float32 for a CPU, else the model's]"),
+        typer.Option(help="The engine's dtype. [default: that of `vllm serve`]"),
     ] = None,
     device: Annotated[str, typer.Option(help="Where transformers runs.")] = "cpu",
-    max_kl: Annotated[
-        float | None, _limit("Fail if the mean KL is higher. Limits that you give replace all defaults.")
-    ] = None,
+    max_kl: Annotated[float | None, _limit("Fail if the mean KL is higher.")] = None,
     max_kl_p99: Annotated[float | None, _limit("Fail if the 99th percentile of the KL is higher.")] = None,
     min_top1: Annotated[float | None, _limit("Fail if a smaller share of top tokens agree, as 0.9.", 1)] = None,
-    max_perplexity_rise: Annotated[float | None, _limit("Fail if it rises by a larger share, as 0.02.", 1)] = None,
+    max_perplexity_rise: Annotated[float | None, _limit("Fail if it rises by a larger share, as 0.02.")] = None,
     min_cosine: Annotated[float | None, _limit("Fail if an embedding's cosine is lower.", 1)] = None,
     min_rank_correlation: Annotated[float | None, _limit("Fail if a reranker's order agrees less.", 1)] = None,
     max_word_difference: Annotated[float | None, _limit("Fail if a larger share of words differ, as 0.01.", 1)] = None,
@@ -81,14 +84,15 @@ def evaluate(
 
     given = {"activations": activations, "policy": policy, "as_device": as_device}
     options = {name: value for name, value in given.items() if value}
-    engine = engine or as_device is not None or not (candidate or server)
-    if server and (candidate or engine):
-        raise OptionError("--server runs the candidate. Give only the float model, without --engine or --as-device.")
-    if (options or dtype or kv_cache_dtype != "auto") and not engine:
-        remedy = "Give them to `vllm serve`" if server else "Add --engine"
-        raise OptionError(
-            f"--activations, --policy, --kv-cache-dtype and --dtype are settings of the engine. {remedy}."
-        )
+    has_settings = bool(options or dtype or kv_cache_dtype != "auto")
+    rounds_on_load = bool(engine or options or not (candidate or server))
+    if server and (candidate or engine or has_settings):
+        raise OptionError("--server runs the candidate. Give only the float model here, and settings to `vllm serve`.")
+    has_engine = engine is not False and find_spec("vllm") is not None
+    if (rounds_on_load or has_settings) and not has_engine:
+        remedy = "Leave out --no-engine" if engine is False else "Install it"
+        raise OptionError(f"Rounding on load and the engine's settings need vLLM. {remedy}, or judge a checkpoint.")
+    uses_engine = has_engine and not server
     if adapter and not (candidate or server):
         raise OptionError("--adapter changes only the reference. Give the checkpoint of `quantize --adapter` too.")
     if text_field and not text:
@@ -101,7 +105,7 @@ def evaluate(
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(sys.stderr))
         page = stack.enter_context(staged_file(report, named)) if report else None
-        start = _engine_starter(options, dtype or ("auto" if as_device else None), kv_cache_dtype) if engine else None
+        start = _engine_starter(options, dtype or "auto", kv_cache_dtype, rounds_on_load) if uses_engine else None
         result = evaluate_checkpoint(
             reference,
             Server(server, served_model, timeout) if server else candidate,
@@ -111,6 +115,7 @@ def evaluate(
             candidate_revision=candidate_revision,
             adapter=adapter,
             start_engine=start,
+            rounds_on_load=rounds_on_load,
             device=device,
             progress=True,
         )
@@ -126,9 +131,9 @@ def evaluate(
         raise typer.Exit(1)
 
 
-def _engine_starter(options: dict[str, Any], dtype: str | None, kv_cache_dtype: str) -> Callable[..., Any]:
+def _engine_starter(options: dict[str, Any], dtype: str, kv_cache_dtype: str, rounds: bool) -> Callable[..., Any]:
     from ..checkpoint.format.schema import QUANT_METHOD
     from ..serving.offline.scorer import EngineScorer
 
-    settings: dict[str, Any] = {"dtype": dtype, "kv_cache_dtype": kv_cache_dtype, "hf_overrides": {"nano": options}}
-    return partial(EngineScorer, quantization=QUANT_METHOD, **settings)
+    ours: dict[str, Any] = {"quantization": QUANT_METHOD, "hf_overrides": {"nano": options}} if rounds else {}
+    return partial(EngineScorer, dtype=dtype, kv_cache_dtype=kv_cache_dtype, **ours)

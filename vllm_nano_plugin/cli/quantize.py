@@ -1,7 +1,7 @@
 import re
 import shlex
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from rich.filesize import decimal
@@ -9,6 +9,9 @@ from rich.filesize import decimal
 from ..errors import OptionError
 from .common import Copy, Out, Overwrite, Policy, Revision, TextField, parse_size
 from .inspect import print_float_modules, print_held_out, print_memory
+
+if TYPE_CHECKING:
+    from ..checkpoint.read.summary import CheckpointSummary
 
 
 def quantize(
@@ -96,8 +99,24 @@ def quantize(
     for line in describe_left_out(result.left_out):
         print(line)
     print_held_out(result.output)
-    runner = "" if result.output.has_head else " --runner pooling"
-    print(f"Serve it with: vllm serve {shlex.quote(str(out))} --quantization nano_int8{runner}")
+    judged_by = ["vllm-nano", "eval", model, str(out), *(["--adapter", adapter] if adapter else [])]
+    print(_next_step(result.output, shlex.join(judged_by)))
+
+
+def _next_step(output: "CheckpointSummary", eval_command: str) -> str:
+    """Advise serving only what `eval` should pass. It also counts the engine's rounding, which can double the KL."""
+    from ..numerics.divergence import DEFAULT_MAX_KL
+
+    score = output.origin.held_out if output.origin else None
+    if score and score.kl > DEFAULT_MAX_KL:
+        return (
+            f"That is above {DEFAULT_MAX_KL}, so it will fail the default limits of `eval`. "
+            f"Ship it only if it passes limits of your own: {eval_command} --max-kl LIMIT"
+        )
+    if score and score.kl > DEFAULT_MAX_KL / 2:
+        return f"That is near the limit of {DEFAULT_MAX_KL}. Judge it before you ship it: {eval_command}"
+    runner = "" if output.has_head else " --runner pooling"
+    return f"Serve it with: vllm serve {shlex.quote(output.path)} --quantization nano_int8{runner}"
 
 
 def _parse_widths(text: str) -> list[int]:

@@ -30,13 +30,16 @@ def csv_rows(path: Path, lines: Iterator[str], field: str | None) -> Iterator[Ro
         lines = _with_lone_quotes_escaped(lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     wanted = [field_key(field)] if field else KNOWN_FIELDS
+    next_line = title_lines + 1  # where a row begins. An open quote makes the reader fail many lines later
     try:
         header = next(reader)
         _require_distinct(path, header, wanted)
+        next_line = title_lines + reader.line_num + 1
         for cells in reader:
+            where = f"{path}: line {next_line}"
+            next_line = title_lines + reader.line_num + 1
             if is_fenced and cells == ["```"]:
                 continue
-            where = f"{path}: line {title_lines + reader.line_num}"
             if any(map(str.strip, cells[len(header) :])):
                 raise TextError(f"{where} has more cells than the header. Put text that holds {separator!r} in quotes.")
             record = {name: cell.strip() for name, cell in zip(header, cells, strict=False) if cell.strip()}
@@ -44,8 +47,7 @@ def csv_rows(path: Path, lines: Iterator[str], field: str | None) -> Iterator[Ro
                 yield where, record
     except csv.Error as error:
         raise TextError(
-            f"{path}: line {title_lines + reader.line_num} is not valid CSV ({error}). "
-            "Put text in quotes, and double each quote within it."
+            f"{path}: line {next_line} is not valid CSV ({error}). Put text in quotes, and double each quote within it."
         ) from error
 
 

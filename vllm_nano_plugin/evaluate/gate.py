@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..errors import OptionError
+from ..numerics.divergence import DEFAULT_MAX_KL
 
 
 class Limit(NamedTuple):
@@ -14,7 +15,7 @@ class Limit(NamedTuple):
 
 
 LIMITS = {
-    "max_kl": Limit("mean KL", 0.015, ".5f"),
+    "max_kl": Limit("mean KL", DEFAULT_MAX_KL, ".5f"),
     "max_kl_p99": Limit("99th-percentile KL", 0.25, ".4f"),
     "min_top1": Limit("top-1 agreement", 0.9, ".2%"),
     "max_perplexity_rise": Limit("rise in perplexity", 0.02, ".2%"),
@@ -36,9 +37,12 @@ class Check:
     error: float | None
     limit: float
     passed: bool
+    is_of_decoding: bool = False
 
     def __str__(self) -> str:
         label, _, style = LIMITS[self.name]
+        if self.is_of_decoding:
+            label += " of decoded tokens"
         error = "" if self.error is None else f" +/- {self.error:{style}}"
         is_close = self.error and abs(self.value - self.limit) < 2 * self.error
         doubt = "; that is within two errors, so judge on more" if is_close else ""
@@ -51,17 +55,19 @@ def _flag(name: str) -> str:
 
 
 def choose_limits(given: Mapping[str, float], usable: Sequence[str]) -> dict[str, float]:
-    """Those that the user gives, or else every default of this job."""
+    """Every limit of this job. One that the user gives replaces only its own default."""
     for name in given:
         if name not in usable:
             raise OptionError(f"{_flag(name)} does not judge this kind of model. Use {', '.join(map(_flag, usable))}.")
-    return dict(given) or {name: LIMITS[name].default for name in usable}
+    return {name: given.get(name, LIMITS[name].default) for name in usable}
 
 
-def run_checks(figures: Mapping[str, Figure], limits: Mapping[str, float]) -> list[Check]:
-    """A figure that is not a number fails."""
+def run_checks(figures: Mapping[str, Figure], limits: Mapping[str, float], is_of_decoding: bool = False) -> list[Check]:
+    """Hold each figure against its limit, if it has one. A figure that is not a number fails."""
     checks = []
-    for name, limit in limits.items():
+    for name in filter(figures.__contains__, limits):
         value, error = figures[name]
-        checks.append(Check(name, value, error, limit, value <= limit if name.startswith("max") else value >= limit))
+        limit = limits[name]
+        passed = value <= limit if name.startswith("max") else value >= limit
+        checks.append(Check(name, value, error, limit, passed, is_of_decoding))
     return checks

@@ -1,7 +1,6 @@
 """A model in transformers, in float32: the reference, and a candidate whose weights alone are judged."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
@@ -9,20 +8,20 @@ import numpy as np
 import torch
 import transformers
 
-from ..checkpoint.model.inventory import decoder_layers
 from ..checkpoint.model.model_class import blaming_config, text_writer
 from ..checkpoint.read.reader import Checkpoint
 from ..corpus.media import SAMPLE_RATE
 from ..corpus.tokens import image_chat, load_tokenizer, transcript_opening
+from ..reference.layer_outputs import LayerOutput, recording_layer_outputs
 from ..reference.loader import build_model
 from ..reference.modules import widen
 from ..reference.pooling import Pooling
-from .metrics import greedy_token_trace
-from .scorers import Scorer
+from .metrics import greedy_logits
 
 
 class TransformersScorer:
     description = "transformers, float32 activations"
+    omits_logits = False
 
     def __init__(self, model: Checkpoint, tokenizer: Any = None, device: str | torch.device = "cpu") -> None:
         self.network, self._model, self._device = text_writer(build_model(model, device=device)), model, device
@@ -46,8 +45,14 @@ class TransformersScorer:
     def predictions(self, row: torch.Tensor) -> torch.Tensor:
         return self.network(input_ids=self._batch(row[:-1]), use_cache=False).logits[0]
 
-    def greedy(self, ids: torch.Tensor, steps: int) -> torch.Tensor:
-        return greedy_token_trace(self.network, ids.to(self._device), steps)
+    def decode(self, prompt: torch.Tensor, steps: int) -> tuple[torch.Tensor, torch.Tensor]:
+        logits = torch.cat(list(greedy_logits(self.network, self._batch(prompt), steps)))
+        return logits.argmax(-1).cpu(), logits
+
+    def layer_outputs(self, row: torch.Tensor) -> list[LayerOutput]:
+        with recording_layer_outputs(self.network) as outputs:
+            self.predictions(row)
+        return list(outputs.values())
 
     def _image_prompt(self, image: Any, question: str) -> Any:
         text = self._processor.apply_chat_template(image_chat(question), add_generation_prompt=True)
@@ -102,25 +107,3 @@ class TransformersScorer:
 
     def close(self) -> None:
         pass
-
-
-def _language_model(network: Any) -> Any:
-    """A multimodal model's decoder, as transformers or vLLM offers it."""
-    finders = (getattr(network, name, None) for name in ("get_decoder", "get_language_model"))
-    return next((find() for find in finders if find), network)
-
-
-def layer_outputs(scorer: Scorer, row: torch.Tensor) -> list[torch.Tensor]:
-    """The residual stream after each decoder layer."""
-    states = []
-
-    def keep(module: Any, inputs: Any, output: Any) -> None:
-        outputs = output if isinstance(output, tuple) else (output,)  # vLLM leaves the last addition to the next norm
-        parts = [part for part in outputs if isinstance(part, torch.Tensor) and part.shape == outputs[0].shape]
-        states.append(torch.stack(parts).float().sum(0).flatten(0, -2)[: len(row) - 1].cpu())
-
-    with ExitStack() as hooks:
-        for layer in decoder_layers(_language_model(scorer.network)):
-            hooks.enter_context(layer.register_forward_hook(keep))
-        scorer.predictions(row)
-    return states

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from textwrap import shorten
 from typing import Any
 
 from ..checkpoint.format.origin import read_record
@@ -78,16 +79,19 @@ def evaluate_checkpoint(
     candidate_revision: str | None = None,
     adapter: PathLike | None = None,
     start_engine: Callable[[str, int, str], Scorer] | None = None,
+    rounds_on_load: bool = False,
     device: str = "cpu",
     progress: bool = False,
 ) -> Evaluation:
     """`start_engine` takes the candidate's folder, the longest sequence and the job. Without it, transformers runs.
 
-    With no `candidate`, the engine rounds the reference. An `adapter` is merged into the reference.
+    `rounds_on_load` says that it rounds a float candidate, which is the reference if none is given. An `adapter`
+    is merged into the reference.
     """
     check_device(device)
     reporter = Progress(progress)
-    images, recordings = media_files(inputs.images, IMAGE_ENDINGS), media_files(inputs.audio, AUDIO_ENDINGS)
+    images, other_images = media_files(inputs.images, IMAGE_ENDINGS)
+    recordings, other_recordings = media_files(inputs.audio, AUDIO_ENDINGS)
     if inputs.text:
         inputs.text.check()
     server = candidate if isinstance(candidate, Server) else None
@@ -102,11 +106,11 @@ def evaluate_checkpoint(
     for output in inputs.outputs:
         protect_inputs(output, [*own_files, *(path for model in checkpoints for path in model.input_files)])
     if other:
-        _check_pair(source, other, bool(start_engine), reporter)
+        _check_pair(source, other, rounds_on_load, reporter)
 
     judge_class = _judge_for(source, inputs)
     chosen_limits = choose_limits(limits or {}, judge_class.limits)
-    tokenizer = load_tokenizer(source.folder)
+    tokenizer = load_tokenizer(source.tokenizer_folder)
     longest = _longest_sequence(source, tokenizer, server)
     if inputs.window > max(longest, WINDOW_TOKENS):
         reporter.warn(f"--context is lowered to {longest:,}, the most that the models and this machine's memory allow.")
@@ -123,7 +127,14 @@ def evaluate_checkpoint(
         unchecked = [f"{name}, which the server does not show" for name in hidden]
     else:
         assert other
-        differences, unchecked = list(find_differences(source.folder, other.folder)), []
+        differences, unchecked = list(find_differences(source, other)), []
+        if not start_engine:
+            unchecked.append(
+                "vLLM's kernels, its dtype and its rounding of inputs, since transformers ran the candidate"
+            )
+    if left_out := [path.name for path in (*other_images, *other_recordings)]:
+        names = shorten(", ".join(left_out), 300)
+        unchecked.append(f"{len(left_out):,} files or folders of a kind that is not read: {names}")
     if source.manifest.architecture.tower_matrices and judge.job == "text":
         unchecked.append("the towers, which text does not reach. --images judges one for images")
     exact = TransformersScorer(source, tokenizer, device)  # first, since vLLM changes some of transformers' classes
@@ -135,10 +146,21 @@ def evaluate_checkpoint(
         findings = judge.compare(exact, judged)
     for checkpoint in checkpoints:
         checkpoint.snapshot.require_unchanged()
-    is_stored = other and (other.manifest.modules or not start_engine)
-    sizes = source.tensors.nbytes, other.tensors.nbytes if other and is_stored else None
-    names = str(reference), str(candidate or reference), judged.description, judge.job
-    return Evaluation(*names, *sizes, findings, run_checks(findings.figures, chosen_limits), differences, unchecked)
+    is_stored = other and (other.manifest.modules or not rounds_on_load)
+    checks = run_checks(findings.figures, chosen_limits)
+    checks += run_checks(findings.decoded_figures, chosen_limits, is_of_decoding=True)
+    return Evaluation(
+        reference=str(reference),
+        candidate=str(candidate or reference),
+        candidate_runtime=judged.description,
+        job=judge.job,
+        reference_bytes=source.tensors.nbytes,
+        candidate_bytes=other.tensors.nbytes if other and is_stored else None,
+        findings=findings,
+        checks=checks,
+        differences=differences,
+        unchecked=unchecked,
+    )
 
 
 def _require_float(source: Checkpoint, name: PathLike) -> None:
@@ -147,7 +169,7 @@ def _require_float(source: Checkpoint, name: PathLike) -> None:
         base = (record and record.origin.base_model) or "FLOAT_MODEL"
         raise OptionError(
             f"{name} is quantized, so it would be compared with itself. "
-            f"The float model goes first, as in: vllm-nano eval {base} {name} --engine"
+            f"The float model goes first, as in: vllm-nano eval {base} {name}"
         )
 
 
@@ -171,7 +193,7 @@ def _open_reference(
     return reference
 
 
-def _check_pair(source: Checkpoint, other: Checkpoint, in_engine: bool, progress: Progress) -> None:
+def _check_pair(source: Checkpoint, other: Checkpoint, rounds_on_load: bool, progress: Progress) -> None:
     ours, theirs = source.manifest.architecture, other.manifest.architecture
     if (ours.kind, ours.vocabulary_size) != (theirs.kind, theirs.vocabulary_size):
         raise CheckpointError(
@@ -180,7 +202,7 @@ def _check_pair(source: Checkpoint, other: Checkpoint, in_engine: bool, progress
         )
     if ours.lm_head:
         theirs.require_lm_head(other.folder, "comparing predictions")
-    if not in_engine and _have_the_same_weights(source, other):
+    if not rounds_on_load and _have_the_same_weights(source, other):
         raise OptionError(
             f"{other.folder} has the reference's own weights, so nothing would be judged. "
             "To judge rounding on load, give the float model once: vllm-nano eval MODEL."
@@ -189,8 +211,6 @@ def _check_pair(source: Checkpoint, other: Checkpoint, in_engine: bool, progress
         progress.warn(
             f"the reference, {source.folder}, is quantized and the candidate is not. The float model goes first."
         )
-    if other.manifest.has_static_scales and not in_engine:
-        progress.warn("the stored scales are not used here. Add --engine --activations static to judge them.")
 
 
 def _have_the_same_weights(first: Checkpoint, second: Checkpoint) -> bool:

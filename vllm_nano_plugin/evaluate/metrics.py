@@ -1,7 +1,7 @@
 """Whether two models write the same tokens, and running statistics whose memory does not grow with the text."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -74,17 +74,25 @@ def edit_distance(first: Sequence[str], second: Sequence[str]) -> int:
 
 
 @torch.no_grad()
+def greedy_logits(model: Any, input_ids: torch.Tensor, steps: int) -> Iterator[torch.Tensor]:
+    """The logits of each step of greedy decoding, as [rows, vocabulary]."""
+    pending, cache = input_ids, None
+    for _ in range(steps):
+        output = model(input_ids=pending, past_key_values=cache, use_cache=True)
+        yield output.logits[:, -1]
+        cache = getattr(output, "past_key_values", None)
+        latest = output.logits[:, -1:].argmax(-1)
+        pending = torch.cat([pending, latest], dim=1) if cache is None else latest
+
+
 def greedy_token_trace(model: Any, input_ids: torch.Tensor, steps: int = 32) -> torch.Tensor:
     """The `steps` likeliest next tokens, one after another, for each unpadded row. End-of-text does not stop it."""
     if steps < 0:
         raise ValueError(f"steps is {steps}, but cannot be negative.")
-    pending, cache = torch.atleast_2d(input_ids), None
-    trace = pending.new_empty((len(pending), steps))
-    for step in range(steps):
-        output = model(input_ids=pending, past_key_values=cache, use_cache=True)
-        trace[:, step], cache = output.logits[:, -1].argmax(-1), getattr(output, "past_key_values", None)
-        latest = trace[:, step : step + 1]
-        pending = torch.cat([pending, latest], dim=1) if cache is None else latest
+    rows = torch.atleast_2d(input_ids)
+    trace = rows.new_empty((len(rows), steps))
+    for step, logits in enumerate(greedy_logits(model, rows, steps)):
+        trace[:, step] = logits.argmax(-1)
     return trace if input_ids.ndim > 1 else trace[0]
 
 

@@ -10,7 +10,7 @@ from ..errors import CheckpointError, TextError
 from .gate import Figure
 from .in_transformers import TransformersScorer
 from .metrics import Mean, rank_correlation
-from .scorers import Findings, Material, Scorer
+from .scorers import Findings, Material, Scorer, require_numbers
 
 Item = TypeVar("Item")
 _BATCH, _QUERY_WORDS = 16, 10
@@ -68,12 +68,39 @@ class EmbeddingJudge(_PooledJudge):
 
     @staticmethod
     def _cosines(exact: TransformersScorer, judged: Scorer, rows: list[list[int]]) -> torch.Tensor:
-        actual = judged.embed(rows)
+        actual = require_numbers(judged.embed(rows), "embeddings")
         expected = exact.embed(rows, like=actual)
         if actual.shape != expected.shape:
             sizes = f"{actual.shape[1]} values, and the reference's {expected.shape[1]}"
             raise CheckpointError(f"The candidate's embeddings have {sizes}. Compare a model with its own source.")
         return torch.cosine_similarity(expected.double(), actual.double())
+
+
+def _kl_terms(p: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
+    """Each is at least zero, and they add up to the KL if both add up to 1. So scaled scores show too."""
+    q = q.clamp_min(torch.finfo(torch.float32).tiny)
+    return p.xlogy(p) - p.xlogy(q) - p + q
+
+
+def _compare_one_label(p: torch.Tensor, q: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each text: the KL, and whether both models give the same result."""
+    return _kl_terms(p, q).sum(-1), p.argmax(-1) == q.argmax(-1)
+
+
+def _compare_several_labels(p: torch.Tensor, q: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each label is a choice of its own, between yes and no."""
+    divergences = _kl_terms(p, q) + _kl_terms(1 - p, 1 - q)
+    return divergences.sum(-1), ((p > 0.5) == (q > 0.5)).all(-1)
+
+
+def _compare_regression(p: torch.Tensor, q: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """As between normal distributions that are as wide as the reference's values are spread."""
+    variance = p.var(dim=0, correction=0)
+    divergences = (p - q).square() / (2 * torch.where(variance > 0, variance, 1))
+    return divergences.mean(-1), p.argmax(-1) == q.argmax(-1)
+
+
+_LABEL_COMPARISONS = {"multi_label_classification": _compare_several_labels, "regression": _compare_regression}
 
 
 class LabelJudge(_PooledJudge):
@@ -82,18 +109,14 @@ class LabelJudge(_PooledJudge):
 
     def compare(self, exact: Scorer, judged: Scorer) -> Findings:
         pairs = [(exact.classify(rows), judged.classify(rows)) for rows in self._track(self._row_batches)]
-        p, q = (self._as_shares(torch.cat(side).double()) for side in zip(*pairs, strict=True))
-        q = q.clamp_min(torch.finfo(torch.float32).tiny)
-        kl, top1 = _mean_of((p.xlogy(p) - p.xlogy(q)).sum(-1)), _mean_of(p.argmax(-1) == q.argmax(-1))
+        p, q = (require_numbers(torch.cat(side).double(), "scores") for side in zip(*pairs, strict=True))
+        problem = self._material.reference.config.get("problem_type") or ""
+        divergences, agreements = _LABEL_COMPARISONS.get(problem, _compare_one_label)(p, q)
+        kl, top1 = _mean_of(divergences), _mean_of(agreements)
         rows = [("Texts", f"{len(p):,}"), ("KL, mean", f"{kl.value:.5f} +/- {kl.error:.5f} nats")]
         rows.append(("Same label", f"{top1.value:.2%} +/- {top1.error:.2%}"))
         details = {"texts": len(p), "kl_mean": kl.value, "top1_agreement": top1.value}
         return Findings({"max_kl": kl, "min_top1": top1}, rows, details)
-
-    def _as_shares(self, values: torch.Tensor) -> torch.Tensor:
-        """They add up to 1, as those of a regression or of several labels for a text do not."""
-        is_regression = self._material.reference.config.get("problem_type") == "regression"
-        return values.softmax(-1) if is_regression else values / values.sum(-1, keepdim=True)
 
 
 class RankJudge(_PooledJudge):
@@ -124,6 +147,7 @@ class RankJudge(_PooledJudge):
 
     def compare(self, exact: Scorer, judged: Scorer) -> Findings:
         scores = [(exact.rerank(*search), judged.rerank(*search)) for search in self._track(self._searches)]
+        require_numbers(torch.cat([side for pair in scores for side in pair]), "scores")
         correlation = _mean_of(torch.tensor([rank_correlation(*pair) for pair in scores]))
         same_first = sum(int(first.argmax() == second.argmax()) for first, second in scores)
         rows = [("Queries", f"{len(scores):,}"), ("Same first document", f"{same_first:,}")]

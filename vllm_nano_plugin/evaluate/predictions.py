@@ -4,7 +4,7 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -15,12 +15,12 @@ from ..corpus.scored_rows import ScoredRow, scored_rows
 from ..errors import CheckpointError
 from ..numerics.divergence import token_kl
 from .gate import Figure
-from .in_transformers import TransformersScorer, layer_outputs
-from .metrics import Mean, Quantiles, token_agreement
-from .scorers import Findings, Material, Scorer
+from .in_transformers import TransformersScorer
+from .metrics import Mean, Quantiles
+from .scorers import Findings, Material, Scorer, require_numbers
 
 _PASSAGES, _CONTEXT_TOKENS, _LEADING_TOKENS = 8, 40, 3
-_GREEDY_PROMPTS, _GREEDY_TOKENS = 4, 32
+_DECODED_PROMPTS, _DECODED_TOKENS = 8, 48
 _FIRST_SPAN, _BLOCK_TOKENS = 64, 512
 _QUESTION, _ANSWER_TOKENS = "Describe this image in detail.", 96
 
@@ -70,20 +70,45 @@ class TextJudge:
         return scored_rows(given.reference, given.tokenizer, given.samples(), given.max_tokens, window, given.longest)
 
     def compare(self, exact: TransformersScorer, judged: Scorer) -> Findings:
-        tally = _Tally(self._material.tokenizer)
+        tally = _Tally(self._material.tokenizer, judged.omits_logits)
         for row in self._material.progress.track(self._rows(), "Evaluating", self._count):
             tally.add(row, exact.predictions(row.ids), judged.predictions(row.ids))
-        openings = [row.ids for row in islice(self._rows(), _GREEDY_PROMPTS)]
-        steps = min(_GREEDY_TOKENS, self.tokens // 2)
-        traces = [token_agreement(exact.greedy(r[:steps], steps), judged.greedy(r[:steps], steps)) for r in openings]
-        agreement, prefix = (sum(column) / len(traces) for column in zip(*traces, strict=True))
         found = tally.findings()
-        found.rows.append(
-            ("Same greedy text", f"{agreement:.0%} of tokens; on average {prefix:.1f} before any difference")
-        )
-        found.details.update(greedy_agreement=agreement, greedy_prefix=prefix)
-        found.details["layer_errors"] = list(_layer_errors(exact, judged, openings[0][:129])) if judged.network else []
-        return found
+
+        decoded = self._compare_decoding(exact, judged)
+        figures = {name: decoded.figures[name] for name in ("max_kl", "min_top1")}
+        kl, agreement = figures.values()
+        tokens = decoded.details["tokens"]
+        found.rows.append(("Tokens decoded", f"{tokens:,}"))
+        found.rows.append(("  KL, mean", f"{kl.value:.5f} +/- {kl.error:.5f} nats"))
+        found.rows.append(("  Same greedy token", f"{agreement.value:.2%} +/- {agreement.error:.2%}"))
+        found.details.update(decoded_tokens=tokens, decoded_kl_mean=kl.value, greedy_agreement=agreement.value)
+
+        opening = next(self._rows()).ids[:129]
+        found.details["layer_errors"] = list(_layer_errors(exact, judged, opening))
+        return replace(found, decoded_figures=figures)
+
+    def _compare_decoding(self, exact: TransformersScorer, judged: Scorer) -> Findings:
+        """The candidate continues some rows through its cache, and the reference predicts what it wrote."""
+        tally = _Tally(self._material.tokenizer, judged.omits_logits)
+        steps = min(_DECODED_TOKENS, self.tokens // 2)
+        stride = max(1, self._count // _DECODED_PROMPTS)
+        rows = list(islice(self._rows(), 0, stride * _DECODED_PROMPTS, stride))
+        for row in self._material.progress.track(rows, "Decoding", len(rows)):
+            prompt = _prompt_of(row)[: self.tokens - steps]
+            answer, logits = judged.decode(prompt, steps)
+            if len(answer):
+                expected = exact.predictions(torch.cat([prompt, answer]))[-len(answer) :]
+                tally.add_decoded(answer, expected, logits)
+        if tally.is_empty:
+            raise CheckpointError("The candidate decodes no token. Check that it can complete a prompt.")
+        return tally.findings(has_perplexity=False)
+
+
+def _prompt_of(row: ScoredRow) -> torch.Tensor:
+    """A chat as far as its first answer, or half of a plain text."""
+    first_scored = int(row.is_scored.int().argmax())
+    return row.ids[: first_scored + 1] if first_scored else row.ids[: len(row.ids) // 2]
 
 
 class ImageJudge:
@@ -98,33 +123,41 @@ class ImageJudge:
             read_image(path)
 
     def compare(self, exact: TransformersScorer, judged: Scorer) -> Findings:
-        tally, paths = _Tally(self._material.tokenizer), self._material.images
+        tally, paths = _Tally(self._material.tokenizer, judged.omits_logits), self._material.images
         for image in map(read_image, self._material.progress.track(paths, "Evaluating", len(paths))):
             answer, logits = judged.answer(image, _QUESTION, _ANSWER_TOKENS)
-            row = ScoredRow(torch.cat([answer[:1], answer]), torch.ones(len(answer), dtype=torch.bool))
-            tally.add(row, exact.logits_of_answer(image, _QUESTION, answer), logits)
+            tally.add_decoded(answer, exact.logits_of_answer(image, _QUESTION, answer), logits)
         return tally.findings(has_perplexity=False)
 
 
 class _Tally:
-    def __init__(self, tokenizer: Any) -> None:
-        self._decode = tokenizer.decode
+    def __init__(self, tokenizer: Any, omits_logits: bool) -> None:
+        self._decode, self._omits_logits = tokenizer.decode, omits_logits
         self._kl, self._top1, self._told, self._kl_quantiles = Mean(), Mean(), Mean(), Quantiles()
         self._loss, self._extra_loss = Mean(), Mean()
         self._kl_by_span: dict[int, Mean] = defaultdict(Mean)
         self._worst: list[Passage] = []
 
-    def add(self, row: ScoredRow, exact: torch.Tensor, judged: torch.Tensor) -> None:
+    @property
+    def is_empty(self) -> bool:
+        return not self._kl.count
+
+    def add_decoded(self, answer: torch.Tensor, exact: torch.Tensor, judged: torch.Tensor) -> None:
+        """Agreement is that of the tokens which were written, so a fault after the logits shows too."""
+        row = ScoredRow(torch.cat([answer[:1], answer]), torch.ones(len(answer), dtype=torch.bool))
+        self.add(row, exact, judged, is_decoded=True)
+
+    def add(self, row: ScoredRow, exact: torch.Tensor, judged: torch.Tensor, is_decoded: bool = False) -> None:
+        if not self._omits_logits:
+            require_numbers(judged, "logits")
         places = row.is_scored.nonzero()[:, 0]
         blocks = [_compare(exact[at], judged[at], row.ids[at + 1]) for at in places.split(_BLOCK_TOKENS)]
-        kl, *others = map(torch.cat, zip(*blocks, strict=True))
-        if not kl.isfinite().all():
-            raise CheckpointError(
-                "The candidate or its reference gives NaN or infinite logits. "
-                "Check their weights and, with --engine, try --dtype float32."
-            )
+        kl, is_same, *others = map(torch.cat, zip(*blocks, strict=True))
+        require_numbers(kl.masked_fill(kl.isinf(), math.nan), "logits")
+        if is_decoded:
+            is_same = exact.argmax(-1).cpu() == row.ids[1:]
         means = self._kl, self._top1, self._loss, self._extra_loss, self._told
-        for mean, values in zip(means, (kl, *others), strict=True):
+        for mean, values in zip(means, (kl, is_same, *others), strict=True):
             mean.add(values)
         self._kl_quantiles.add(kl)
         spans = torch.tensor([(place // _FIRST_SPAN).bit_length() for place in places.tolist()])
@@ -192,6 +225,13 @@ def _compare(exact: torch.Tensor, judged: torch.Tensor, targets: torch.Tensor) -
 
 
 def _layer_errors(exact: Scorer, judged: Scorer, ids: torch.Tensor) -> Iterator[float]:
-    for first, second in zip(layer_outputs(exact, ids), layer_outputs(judged, ids), strict=False):
-        if first.shape == second.shape:
-            yield float(((first - second).norm(dim=-1) / first.norm(dim=-1).clamp_min(1e-12)).mean())
+    """The distance of the residual stream from the reference's after each layer, relative to its size."""
+    for (expected, *_), parts in zip(exact.layer_outputs(ids), judged.layer_outputs(ids), strict=False):
+        expected = expected.float().cpu()
+        states = torch.stack(parts).float().cpu()[:, : len(expected)]
+        if states[0].shape != expected.shape:
+            continue
+        # Most of vLLM's layers leave it to the next norm to add the residual. Some add it, and return it too.
+        readings = torch.stack([states.sum(0), states[0]])
+        errors = (readings - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-12)
+        yield float(errors.mean(-1).min())

@@ -10,14 +10,16 @@ import torch
 
 from ..checkpoint.read.reader import Checkpoint
 from ..corpus.records import Sample
+from ..errors import CheckpointError
 from ..progress import Progress
+from ..reference.layer_outputs import LayerOutput
 from .gate import Figure
 
 
 class Scorer(Protocol):
-    """Each job calls only its own methods. Where a runtime does not tell a logit, that is NaN."""
+    """Each job calls only its own methods."""
 
-    network: Any  # None for a model that runs elsewhere
+    omits_logits: bool  # it gives only the likeliest tokens' log-probabilities, and NaN for the others
 
     @property
     def description(self) -> str: ...
@@ -25,10 +27,14 @@ class Scorer(Protocol):
     def predictions(self, row: torch.Tensor) -> torch.Tensor:
         """[tokens - 1, vocabulary]: the logits of each token after the first."""
 
-    def greedy(self, ids: torch.Tensor, steps: int) -> torch.Tensor: ...
+    def decode(self, prompt: torch.Tensor, steps: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Decode greedily, through the KV cache. Returns the new ids, and the logits that each was chosen from."""
+
+    def layer_outputs(self, row: torch.Tensor) -> list[LayerOutput]:
+        """What each decoder layer returns during `predictions`, if that can be seen."""
 
     def answer(self, image: Any, question: str, steps: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The greedy answer's ids, and the logits that each was chosen from."""
+        """As `decode`, for a question about an image."""
 
     def embed(self, rows: Sequence[list[int]]) -> torch.Tensor: ...
 
@@ -63,6 +69,16 @@ class Findings:
     figures: Mapping[str, Figure]  # by the name of the limit that each is held against
     rows: list[tuple[str, str]]  # for a table
     details: dict[str, Any] = field(default_factory=dict)  # for JSON and the page
+    decoded_figures: Mapping[str, Figure] = field(default_factory=dict)  # held against the same limits
+
+
+def require_numbers(values: torch.Tensor, what: str) -> torch.Tensor:
+    """Return `values`, unless one is NaN."""
+    if values.isnan().any():
+        raise CheckpointError(
+            f"The candidate or its reference gives NaN or infinite {what}. Check the weights, or try --dtype float32."
+        )
+    return values
 
 
 class Judge(Protocol):

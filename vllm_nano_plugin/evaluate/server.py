@@ -7,18 +7,21 @@ import math
 import os
 import re
 import time
+import wave
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import httpx
 import numpy as np
 import torch
 
-from ..corpus.media import SAMPLE_RATE
+from ..corpus.media import FULL_SCALE, SAMPLE_RATE
 from ..corpus.tokens import render
 from ..errors import OptionError, ServerError
+from ..reference.layer_outputs import LayerOutput
 from .settings import PROBE_TEXT
 
 KEY_VARIABLE = "VLLM_API_KEY"  # not OpenAI's, which would be sent to whichever server is named
@@ -112,7 +115,7 @@ class Server:
 
 
 class ServerScorer:
-    network = None
+    omits_logits = True
 
     def __init__(self, server: Server, tokenizer: Any, vocabulary_size: int) -> None:
         self._server, self._tokenizer, self._vocabulary_size = server, tokenizer, vocabulary_size
@@ -163,6 +166,8 @@ class ServerScorer:
     def _require_log_probabilities(self, likeliest: Collection[float]) -> None:
         """They add up to 1 at most, and the best is at least that of an even spread. Logits keep to neither."""
         scores = torch.tensor(list(likeliest), dtype=torch.float64)
+        if scores.isnan().any():
+            raise self._server.error("it answers with NaN for a log-probability. Check its weights and its dtype")
         is_too_much = scores.logsumexp(0) > _ROUNDING
         is_too_little = len(scores) > 1 and scores.max() < -math.log(self._vocabulary_size) - _ROUNDING
         if is_too_much or is_too_little:
@@ -174,12 +179,16 @@ class ServerScorer:
         with self._server.reading("/v1/completions"):
             return self._as_rows([logprobs["top_logprobs"][place] for place in range(1, len(row))])
 
-    def greedy(self, ids: torch.Tensor, steps: int) -> torch.Tensor:
-        request = {"prompt": ids.tolist(), "max_tokens": steps, "ignore_eos": True, "logprobs": 1}
-        logprobs = self._with_logprobs("/v1/completions", lambda _: request | {"repetition_penalty": 1})
+    def decode(self, prompt: torch.Tensor, steps: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The result ends before any token whose id the server does not tell."""
+        request = {"prompt": prompt.tolist(), "max_tokens": steps, "ignore_eos": True, "repetition_penalty": 1}
+        logprobs = self._with_logprobs("/v1/completions", lambda count: request | {"logprobs": count})
         with self._server.reading("/v1/completions"):
-            tokens = [-1 if token is None else token for token in map(self._id_of, logprobs["tokens"])]
-        return torch.tensor((tokens + [-1] * steps)[:steps])
+            ids = list(takewhile(lambda token: token is not None, map(self._id_of, logprobs["tokens"][:steps])))
+            return torch.tensor(ids, dtype=torch.long), self._as_rows(logprobs["top_logprobs"][: len(ids)])
+
+    def layer_outputs(self, row: torch.Tensor) -> list[LayerOutput]:
+        return []
 
     def answer(self, image: Any, question: str, steps: int) -> tuple[torch.Tensor, torch.Tensor]:
         image.save(png := io.BytesIO(), "PNG")
@@ -207,12 +216,13 @@ class ServerScorer:
         return self._column("/score", "score", len(documents), text_1=query, text_2=documents)
 
     def transcribe(self, clip: np.ndarray, language: str) -> str:
-        import soundfile
-
-        soundfile.write(wave := io.BytesIO(), clip, SAMPLE_RATE, "FLOAT", format="WAV")
+        recording = io.BytesIO()
+        with wave.open(recording, "wb") as writer:
+            writer.setparams((1, 2, SAMPLE_RATE, len(clip), "NONE", ""))  # one channel of two bytes
+            writer.writeframes((clip * FULL_SCALE).astype(np.int16).tobytes())
         path, form = "/v1/audio/transcriptions", {"model": self._server.model, "language": language, "temperature": "0"}
         with self._server.reading(path):
-            return str(self._server.ask(path, data=form, files={"file": ("clip.wav", wave.getvalue())})["text"])
+            return str(self._server.ask(path, data=form, files={"file": ("clip.wav", recording.getvalue())})["text"])
 
     def compare_settings(self) -> tuple[list[str], list[str]]:
         """What differs from the reference's, and what the server does not show."""

@@ -1,10 +1,11 @@
 """Judges a speech model by the words in which its transcripts differ from the reference's."""
 
 import heapq
-import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import regex
 import torch
 
 from ..corpus.media import CLIP_SECONDS, read_clips
@@ -15,8 +16,14 @@ from .metrics import Mean, edit_distance
 from .scorers import Findings, Material, Scorer
 
 _WORST_CLIPS = 3
-# A script that has no spaces counts by its characters.
-_WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u9fff]+")
+# A script that has no spaces counts by its characters. Unlike in `re`, a word here includes its combining marks.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_WORD = regex.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
+
+
+def words_of(transcript: str) -> list[str]:
+    """Its words, without their case and punctuation."""
+    return _WORD.findall(unicodedata.normalize("NFC", transcript.casefold()))
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,7 @@ class TranscriptJudge:
         clips = ((path, *numbered) for path in given.recordings for numbered in enumerate(read_clips(path)))
         for path, number, clip in given.progress.track(clips, "Evaluating", self._count):
             texts = [model.transcribe(clip, given.language) for model in (exact, judged)]
-            expected, heard = (_WORD.findall(text.lower()) for text in texts)
+            expected, heard = map(words_of, texts)
             edits = edit_distance(expected, heard)
             if count := len(expected) or len(heard):
                 share.add(torch.full((count,), edits / count, dtype=torch.float64))

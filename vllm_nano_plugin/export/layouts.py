@@ -163,6 +163,19 @@ class CompressedTensorsLayout(_W8A8Layout):
             yield "transformers cannot read this format's experts, and will refuse the folder."
         if self.manifest.has_static_scales:
             yield "vllm-ascend cannot serve this format's static offsets; --format ascend can hold them."
+        if any(map(self._is_renamed, self.int8)) and self.float_dtype != torch.float32:
+            yield "its scales are rounded to the model's dtype, which transformers needs for this family."
+
+    def _is_renamed(self, module: str) -> bool:
+        is_expert = self.manifest.architecture.is_expert(module)
+        return not is_expert and self.name_map.of_module(module) != module
+
+    def module(self, name: str, stored: StoredModule) -> dict[str, torch.Tensor]:
+        """transformers casts a quantized model's tensors as it loads them, except those that it renames."""
+        tensors = super().module(name, stored)
+        if not self._is_renamed(name):
+            return tensors
+        return {key: x.to(self.float_dtype) if x.is_floating_point() else x for key, x in tensors.items()}
 
     def int8_parts(self, rows: Rows, static: StaticScale | None) -> dict[str, torch.Tensor]:
         parts = {"weight": rows.q, "weight_scale": rows.scale.float()[:, None]}

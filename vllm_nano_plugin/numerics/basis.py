@@ -46,7 +46,7 @@ class Basis:
 
     def fold_rows(self, weight: torch.Tensor) -> torch.Tensor:
         """This is its own inverse."""
-        return self.rotate_outputs(weight.T).T
+        return self.rotate_outputs(weight.mT).mT
 
     def unfold(self, folded: torch.Tensor, is_damped: bool = False) -> torch.Tensor:
         """The weight that a folded one stands for.

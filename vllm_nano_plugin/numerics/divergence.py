@@ -2,6 +2,7 @@
 
 import torch
 
+DEFAULT_MAX_KL = 0.015  # for `quantize` and `eval` alike. Sound 8-bit models have 0.002 to 0.007
 _CHUNK_TOKENS = 16  # bounds the memory of log-probabilities over a large vocabulary
 
 

@@ -25,6 +25,7 @@ from ..checkpoint.write.writer import DEFAULT_SHARD_BYTES, write_checkpoint
 from ..corpus.samples import TextFile
 from ..corpus.tokens import load_tokenizer
 from ..errors import CheckpointError, OptionError
+from ..numerics.divergence import DEFAULT_MAX_KL
 from ..numerics.rotation import BLOCK
 from ..progress import Progress
 from .calibration.budget import WIDTHS, Budget
@@ -32,7 +33,7 @@ from .calibration.cache_scales import CALIBRATION_TOKENS, check_has_cache, measu
 from .calibration.rounding import Calibration
 from .calibration.sensitivity import measure_costs
 from .calibration.text import passage_lengths, split_text, write_passages
-from .quality import DEFAULT_MAX_KL, QualityCheck
+from .quality import QualityCheck
 from .resource_estimate import calibration_memory, output_bytes, require_disk
 from .rounding import names_to_write, round_entries
 

@@ -15,11 +15,9 @@ from ..progress import Progress
 from ..reference.streamed import streamed_model
 from .calibration.text import built_in_windows
 
-DEFAULT_MAX_KL = 0.015  # at 8 bits. Sound models have 0.002 to 0.007
 _USE_EVAL = "Judge it with `vllm-nano eval`."
 _WINDOW_TOKENS = 256  # bounds the memory of two models' logits
-# A larger model is first judged on fewer tokens, so that the check stays a small part of the job.
-_WEIGHTS_TIMES_TOKENS, _LEAST_TOKENS, _MOST_TOKENS = 150_000_000_000, 48, 1024
+_LEAST_TOKENS = 1000  # which give the KL to about a tenth
 
 
 @dataclass(frozen=True)
@@ -49,17 +47,13 @@ class QualityCheck:
         return score
 
     def _score_built_in_text(self, output: Checkpoint) -> HeldOutScore | None:
-        matrices = self.source.manifest.architecture.without_towers().matrices.values()
-        weights = sum(matrix.rows * matrix.columns for matrix in matrices)
-        wanted = min(max(_WEIGHTS_TIMES_TOKENS // weights, _LEAST_TOKENS), _MOST_TOKENS)
         try:
             windows, seen = built_in_windows(self.source, _WINDOW_TOKENS), []
-            windows[0] = windows[0][: wanted + 1]
             for divergences in self._divergences(output, windows):
                 seen.append(divergences[1:])  # the first token has no context, and would weigh too much among so few
                 so_far = _score(seen)
-                # A few tokens can be unlucky, so a model fails only on the whole text.
-                if so_far.tokens > wanted - _WINDOW_TOKENS // 2 and so_far.kl <= self.max_kl:
+                # Those can be unlucky, so a model fails only on the whole text.
+                if so_far.tokens >= _LEAST_TOKENS and so_far.kl <= self.max_kl:
                     break
             return _score(seen)
         except Exception as error:  # transformers raises whatever a family's missing kernel or package leads to

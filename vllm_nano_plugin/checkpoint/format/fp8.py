@@ -15,6 +15,7 @@ from ..model.architecture import Size
 
 _REMEDY = "Download the model again, or start from its 16-bit version."
 _FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+_EXPONENT_DTYPES = (torch.float8_e8m0fnu, torch.uint8)  # a power of two, which some files store as a plain byte
 # `weight_scale_inv` multiplies too, despite its name.
 _WEIGHT_SCALE = re.compile(r"(.+(?:\.weight|_proj))_scale(?:_inv)?")
 _ACTIVATION_SCALE = re.compile(r".+[._](?:(?:input|activation)_scale(?:_ub)?|(?<=\.)(?:q|k|v|kv|prob)_scale)")
@@ -65,6 +66,9 @@ def widened(headers: Iterable[Header], fp8: Fp8Format | None, where: str) -> Ite
         if found := _WEIGHT_SCALE.fullmatch(name):
             name = found[1]
             scales[name] = header
+        elif name.endswith(".scale") and (len(header.shape) > 1 or header.dtype in _EXPONENT_DTYPES):
+            name = name.removesuffix("scale") + "weight"  # as in DeepSeek-V4. A router's own `scale` is a vector
+            scales[name] = header
         elif header.dtype in _FP8_DTYPES:
             weights[name] = header
         elif not _ACTIVATION_SCALE.fullmatch(name):
@@ -86,7 +90,8 @@ def _joined(weight: Header, scale: Header, fp8: Fp8Format, where: str) -> Header
         if fp8.block:
             tiles[-(-rows // fp8.block[0]), -(-columns // fp8.block[1])] = fp8.block
         tile = tiles.get(scale.shape[len(stack) :])
-        if tile and list(scale.shape[: len(stack)]) == stack and scale.dtype.is_floating_point:
+        is_number = scale.dtype.is_floating_point or scale.dtype in _EXPONENT_DTYPES
+        if tile and list(scale.shape[: len(stack)]) == stack and is_number:
             return weight._replace(dtype=torch.bfloat16, read=partial(_read, weight, scale, tile))
     raise CheckpointError(
         f"{where}: {scale.stored_name}: {scale.dtype} of shape {list(scale.shape)} does not suit a weight of "
@@ -97,7 +102,10 @@ def _joined(weight: Header, scale: Header, fp8: Fp8Format, where: str) -> Header
 def _read(weight: Header, scale: Header, tile: tuple[int, int], index: Index) -> torch.Tensor:
     *stack, rows, columns = weight.shape
     row_tiles, column_tiles = torch.arange(rows) // tile[0], torch.arange(columns) // tile[1]
-    grid = scale.read(None).float().view(*stack, int(row_tiles[-1]) + 1, -1)
+    scales = scale.read(None)
+    if scales.dtype in _EXPONENT_DTYPES:
+        scales = scales.view(torch.float8_e8m0fnu)
+    grid = scales.float().view(*stack, int(row_tiles[-1]) + 1, -1)
     if index is not None and stack:
         grid = grid[index]
     elif index is not None:

@@ -91,7 +91,7 @@ def _locate(model: files.PathLike, revision: str | None) -> Path:
 class Checkpoint:
     def __init__(self, model: files.PathLike, revision: str | None = None, adapter: Adapter | None = None) -> None:
         """With an `adapter`, a float model's tensors are read with it merged in."""
-        self.folder = _locate(model, revision)
+        self.folder = self.tokenizer_folder = _locate(model, revision)
         config_path = self.folder / files.CONFIG
         self.snapshot = Snapshot([config_path, self.folder / files.INDEX])
         self.config = read_config(self.folder, str(config_path))

@@ -171,8 +171,12 @@ def is_needed(name: str) -> bool:
     path = PurePosixPath(name)
     if len(path.parts) > 1:
         return files.matches(name, (*_MODULE_FILES, "additional_chat_templates/*.jinja"))
-    is_licence = _LICENCE.fullmatch(name) and (path.suffix.lower() in _LICENCE_ENDINGS or path.suffix[1:].isdecimal())
-    return bool(is_licence) or files.matches(name, (*files.SETTINGS_FILES, *_OTHER_SETTINGS))
+    return is_licence(name) or files.matches(name, (*files.SETTINGS_FILES, *_OTHER_SETTINGS))
+
+
+def is_licence(name: str) -> bool:
+    ending = PurePosixPath(name).suffix.lower()
+    return bool(_LICENCE.fullmatch(name)) and (ending in _LICENCE_ENDINGS or ending[1:].isdecimal())
 
 
 def is_what_it_seems(path: Path) -> bool:

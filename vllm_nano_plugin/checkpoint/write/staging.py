@@ -1,5 +1,6 @@
 """Output that appears whole or not at all."""
 
+import ctypes
 import fcntl
 import os
 import shutil
@@ -12,6 +13,8 @@ from safetensors import SafetensorError
 from ...errors import OutputError
 from ..io.files import PathLike
 from .overwrite import check_target, files_to_keep, narrow_mode, output_path, protect_inputs, work_folder_of
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from Linux's headers
 
 
 @contextmanager
@@ -28,9 +31,17 @@ def staged_folder(out: PathLike, overwrite: bool, inputs: Iterable[PathLike] = (
             if not path.is_symlink():
                 narrow_mode(path, [target / path.relative_to(new)])
         _flush(new)
-        if target.exists():
-            target.rename(new.with_name("old"))
-        new.rename(target)
+        if not target.exists():
+            new.rename(target)
+        elif not _exchange(new, target):
+            target.rename(new.with_name("old"))  # the next run restores it, if this one is killed here
+            new.rename(target)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step. Returns whether that was done, which needs Linux and a local file system."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return rename is not None and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
 
 
 def _link_or_copy(path: Path, copy: Path) -> None:

@@ -44,6 +44,11 @@ class FoldedStream(nn.Module):
         scaled = self._rotate(x.to(self.dtype), self.matrix, self.mixer).to(self.model_dtype)
         return scaled if self.scale == 1 else scaled / self.scale
 
+    def unfold_output(self, layer: nn.Module, x: torch.Tensor) -> torch.Tensor | None:
+        """What a decoder layer has returned, as the model's own stream."""
+        has_left = isinstance(layer.forward, _Boundary) and layer.forward.leaves
+        return x if has_left else self.leave(x)
+
     def adopt_norm(self, norm: Layer) -> None:
         """Make a norm read this stream. Its gain is in its readers' rows, so the loader fills its own with ones."""
         norm.weight.data = torch.ones_like(norm.weight, dtype=self.dtype)

@@ -1,6 +1,7 @@
 """A model in the real engine, for `evaluate`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -9,7 +10,8 @@ import torch
 
 from ...corpus.media import SAMPLE_RATE
 from ...corpus.tokens import transcript_opening
-from .engine import kernel_names, platform_for_measuring, sampling, served_model, start_engine
+from ...reference.layer_outputs import LayerOutput, recording_layer_outputs
+from .engine import kernel_names, sampling, served_model, start_engine
 
 _POOLING = {"runner": "pooling", "skip_tokenizer_init": False, "sequences": 16}
 _MEDIA = {"skip_tokenizer_init": False, "language_model_only": False, "skip_mm_profiling": True}
@@ -24,8 +26,9 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 
 
 class EngineScorer:
-    def __init__(self, model: str, tokens: int, job: str = "text", dtype: str | None = None, **arguments: Any) -> None:
-        dtype = dtype or ("float32" if platform_for_measuring().is_cpu() else "auto")
+    omits_logits = False
+
+    def __init__(self, model: str, tokens: int, job: str = "text", dtype: str = "auto", **arguments: Any) -> None:
         self._tokens = max(tokens, 8)
         settings: dict[str, Any] = {"tokens": self._tokens, "dtype": dtype, "enforce_eager": True}
         self._llm = start_engine(model, **settings | _SETTINGS[job] | arguments)
@@ -33,29 +36,48 @@ class EngineScorer:
         from ..compat import keep_earlier_instances_working  # imports vLLM, whose environment is only now set
 
         keep_earlier_instances_working(self.network)  # the reference is one
-        self.description = "vLLM, " + ", ".join(kernel_names(self._llm) or ["float"])
+        served_dtype = str(self._llm.model_config.dtype).removeprefix("torch.")
+        self.description = f"vLLM in {served_dtype}, " + ", ".join(kernel_names(self._llm) or ["float"])
 
     def predictions(self, row: torch.Tensor) -> torch.Tensor:
         # `prompt_logprobs` would build a Python object for each logit, so the model's output is read instead.
         states: list[torch.Tensor] = []
         with self.network.register_forward_hook(lambda module, inputs, output: states.append(output.clone())):
-            self.greedy(row[:-1], 1)
+            self._generate(row[:-1], 1)
         with torch.inference_mode():
             return self.network.compute_logits(torch.cat(states)[: len(row) - 1])
 
-    def greedy(self, ids: torch.Tensor, steps: int) -> torch.Tensor:
+    def _generate(self, ids: torch.Tensor, steps: int) -> torch.Tensor:
         (output,) = self._llm.generate(_prompts([ids.tolist()]), sampling(steps, ignore_eos=True), use_tqdm=False)
         return torch.tensor(output.outputs[0].token_ids)
 
-    def answer(self, image: Any, question: str, steps: int) -> tuple[torch.Tensor, torch.Tensor]:
+    @contextmanager
+    def _recording_logits(self) -> Iterator[list[torch.Tensor]]:
         compute_logits, logits = self.network.compute_logits, []
 
-        def keeping_logits(*arguments: Any) -> torch.Tensor:
+        def keeping_logits(*arguments: torch.Tensor) -> torch.Tensor:
             logits.append(compute_logits(*arguments))
             return logits[-1].clone()  # the sampler writes to them
 
-        content = [{"type": "image_pil", "image_pil": image}, {"type": "text", "text": question}]
         with patch.object(self.network, "compute_logits", keeping_logits):
+            yield logits
+
+    def decode(self, prompt: torch.Tensor, steps: int) -> tuple[torch.Tensor, torch.Tensor]:
+        with self._recording_logits() as logits:
+            ids = self._generate(prompt, steps)
+        return ids, torch.cat(logits)[: len(ids)]
+
+    def layer_outputs(self, row: torch.Tensor) -> list[LayerOutput]:
+        with recording_layer_outputs(self.network) as outputs:
+            self._generate(row[:-1], 1)
+        folded = getattr(self.network.load_weights, "folded", None)
+        if folded is None:
+            return list(outputs.values())
+        return [[folded.stream.unfold_output(layer, part) for part in parts] for layer, parts in outputs.items()]
+
+    def answer(self, image: Any, question: str, steps: int) -> tuple[torch.Tensor, torch.Tensor]:
+        content = [{"type": "image_pil", "image_pil": image}, {"type": "text", "text": question}]
+        with self._recording_logits() as logits:
             (output,) = self._llm.chat([{"role": "user", "content": content}], sampling(steps), use_tqdm=False)
         ids = torch.tensor(output.outputs[0].token_ids)
         return ids, torch.cat(logits)[: len(ids)]
