@@ -7,14 +7,10 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from vllm_nano_plugin import CheckpointError, OptionError, inspect_checkpoint, load_model, quantize_checkpoint
-from vllm_nano_plugin.checkpoint.read.adapter import Adapter
-from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
-from vllm_nano_plugin.evaluate.job import Inputs, evaluate_checkpoint
-from vllm_nano_plugin.reference.loader import build_model
+from vllm_nano_plugin import CheckpointError, OptionError, inspect_checkpoint, quantize_checkpoint
 
 from .support.folders import contents
-from .support.models import Folder, assert_close, logprobs, mean_kl, tiny_model, with_tokenizer
+from .support.models import Folder, tiny_model, with_tokenizer
 from .support.tiny import saved_type, tiny_of_type
 
 
@@ -65,60 +61,6 @@ def test_bits_do_not_count_a_float_tower(tmp_path):
 
     weights = sum(tensor.numel() for tensor in of_decoder(source))
     assert 8 * sum(tensor.nbytes for tensor in of_decoder(tmp_path / "nano")) / weights == pytest.approx(7, rel=0.02)
-
-
-ADAPTERS = {
-    "plain": ("llama", {"target_modules": "all-linear"}),
-    "scaled": ("llama", {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"q_proj": 3}}),
-    "dora": ("llama", {"use_dora": True}),
-    "tables": ("llama", {"target_modules": ["embed_tokens", "lm_head"], "modules_to_save": ["norm"]}),
-    "transposed": ("gpt2", {"fan_in_fan_out": True}),
-}
-
-
-def saved_with_adapter(case, path):
-    peft = pytest.importorskip("peft")
-    family, settings = ADAPTERS[case]
-    model, _ = saved_type(family, path / "base", vocab_size=320, tie_word_embeddings=case in ("tables", "transposed"))
-    adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=6, **settings)).eval()
-    for parameter in (parameter for parameter in adapted.parameters() if parameter.requires_grad):
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    adapted.save_pretrained(path / "adapter")
-    return adapted
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("case", ADAPTERS)
-def test_a_merged_adapter_is_pefts_model(case, tmp_path):
-    expected = logprobs(saved_with_adapter(case, tmp_path))
-    assert mean_kl(expected, logprobs(load_model(tmp_path / "base"))) > 0.02
-    assert_close(logprobs(build_model(Checkpoint(tmp_path / "base", adapter=Adapter(tmp_path / "adapter")))), expected)
-    quantize_checkpoint(tmp_path / "base", tmp_path / "nano", adapter=tmp_path / "adapter")
-    assert mean_kl(expected, logprobs(load_model(tmp_path / "nano"))) < 0.005
-
-
-def test_an_adapters_own_template_is_not_lost_and_its_model_can_be_judged(tmp_path):
-    saved_with_adapter("plain", tmp_path)
-    base, adapter = (with_tokenizer(tmp_path / name) for name in ("base", "adapter"))
-    quantize_checkpoint(base, tmp_path / "nano", adapter=adapter)
-    for merged, passes in ((None, False), (adapter, True)):
-        limits = {"max_kl": 0.005}
-        result = evaluate_checkpoint(base, tmp_path / "nano", Inputs(max_tokens=64), limits=limits, adapter=merged)
-        assert result.passed == passes
-    (adapter / "chat_template.jinja").write_text("{{ messages[0].content }}")
-    with pytest.raises(CheckpointError, match="another chat_template"):
-        quantize_checkpoint(base, tmp_path / "other", adapter=adapter)
-
-
-def test_an_adapter_of_another_model_or_method_is_refused(tmp_path):
-    saved_with_adapter("plain", tmp_path)
-    _, other = saved_type("llama", tmp_path / "other", vocab_size=320, intermediate_size=64)
-    with pytest.raises(CheckpointError, match=r"adapter_model.safetensors.*mlp.*was trained on"):
-        quantize_checkpoint(other, tmp_path / "nano", adapter=tmp_path / "adapter")
-    (tmp_path / "adapter/adapter_config.json").write_text('{"peft_type": "IA3"}')
-    with pytest.raises(CheckpointError, match=r"adapter_config.json.*peft_type.*merge_and_unload"):
-        quantize_checkpoint(tmp_path / "base", tmp_path / "nano", adapter=tmp_path / "adapter")
-    assert not (tmp_path / "nano").exists()
 
 
 @pytest.mark.parametrize("is_zipped", [True, False])

@@ -28,11 +28,6 @@ _QUESTION = "When is high tide"
 _ABOUT_THE_FILE = ("_*", "*_version")
 # These describe the weights, which are judged by their answers.
 _CONFIG_EXCEPTIONS = (*_ABOUT_THE_FILE, "*dtype", "nano*", "tie_word_embeddings", "use_cache")
-# Saving a tokenizer again changes which of these hold it, so the loaded tokenizers are compared in their place.
-_TOKENIZER_FILES = (
-    "tokenizer.json", "tokenizer_config.json", "*.model", "vocab.*", "merges.txt", "special_tokens_map.json",
-    "added_tokens.json", "chat_template.jinja", "additional_chat_templates/*", "*.py",
-)  # fmt: skip
 # Where a tokenizer came from, and what its pipeline holds too.
 _TOKENIZER_EXCEPTIONS = (
     "*_file", "name_or_path", "*local*", "backend", "tokenizer_*", "vocab", "merges", "added_tokens_decoder",
@@ -98,8 +93,13 @@ def _renders_a_question(tokenizer: "PreTrainedTokenizerBase") -> bool:
 
 
 def _settings_files(model: Checkpoint) -> list[str]:
+    """Saving a tokenizer again changes which files hold it, so the loaded tokenizers are compared in their place."""
     names = find_side_files(model.folder, model.tensors.paths).names
-    return [name for name in names if not is_licence(name) and not files.matches(name, _TOKENIZER_FILES)]
+    return [
+        name
+        for name in names
+        if not is_licence(name) and not files.matches(name, (*files.TOKENIZER_FILES, "*.model", "*.py"))
+    ]
 
 
 def _file_difference(reference: Path, candidate: Path) -> str | None:

@@ -23,7 +23,6 @@ from ..checkpoint.write.overwrite import check_target
 from ..checkpoint.write.publish import publishing
 from ..checkpoint.write.writer import DEFAULT_SHARD_BYTES, write_checkpoint
 from ..corpus.samples import TextFile
-from ..corpus.tokens import load_tokenizer
 from ..errors import CheckpointError, OptionError
 from ..numerics.divergence import DEFAULT_MAX_KL
 from ..numerics.rotation import BLOCK
@@ -144,8 +143,6 @@ def quantize_checkpoint(
         recipe.text.check()
     adapter = Adapter(recipe.adapter) if recipe.adapter else None
     source = open_float_model(model, revision, adapter)
-    if adapter:
-        _require_same_tokenizer(source.folder, adapter.path.parent)
     target = _plan(source, recipe, reporter)
     if source.manifest.info.headless:
         reporter.warn(f"{model} has no output head, so it can embed or classify text, but not generate it.")
@@ -160,7 +157,7 @@ def quantize_checkpoint(
     disk, held_shard = output_bytes(source, target, recipe.bits, recipe.size, max_shard_bytes)
     other_inputs = [user_path(recipe.calibration)] if recipe.calibration else []
     other_inputs += [adapter.path, adapter.config_path] if adapter else []
-    with publishing(out, overwrite, source, copy, other_inputs) as output:
+    with publishing(out, overwrite, source, copy, other_inputs, source.tokenizer_folder) as output:
         reporter.say(f"Needs about {decimal(disk)} of disk, and {decimal(held_shard)} of memory for writing it.")
         require_disk(output.folder, Path(out), disk)
         if recipe.is_calibrated:
@@ -176,19 +173,6 @@ def quantize_checkpoint(
         output.describe_nano(recipe.as_step(adapter), target, score)
         summary = inspect_checkpoint(output.folder)  # before it replaces anything
     return QuantizeResult(source.tensors.nbytes, replace(summary, path=str(out)), output.side_files.left_out)
-
-
-def _require_same_tokenizer(base: Path, adapter: Path) -> None:
-    """The output gets the base's files, and a fine-tune that was trained with others would answer wrongly."""
-    if not (adapter / "tokenizer.json").is_file():
-        return
-    tokenizers = load_tokenizer(base), load_tokenizer(adapter)
-    for fact in ("chat_template", "eos_token", "vocab"):
-        if getattr(tokenizers[0], fact) != getattr(tokenizers[1], fact):
-            raise CheckpointError(
-                f"{adapter}: its tokenizer has another {fact} than that of {base}. "
-                "Copy the base model to a folder, put the adapter's tokenizer and chat template there, and give that."
-            )
 
 
 def _plan(source: Checkpoint, recipe: Recipe, progress: Progress) -> Manifest:

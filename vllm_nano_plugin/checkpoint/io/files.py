@@ -38,10 +38,13 @@ _SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt")
 MODEL_FILES = (*_SMALL_FILES, "model*.safetensors", MODELSLIM_FILES, OVERLAY_WEIGHTS, "[0-9]_Dense/*")
 PICKLED_FILES = ("pytorch_model*.bin",)  # downloaded only for a model that has no safetensors
 # Loaders read these, beside the config and the weights.
+TOKENIZER_FILES = (
+    "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json",
+    "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "additional_chat_templates/*",
+)  # fmt: skip
 SETTINGS_FILES = (
-    "generation_config.json", "*processor_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
-    "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "chat_template.j*",
-    "additional_chat_templates/*", "modules.json", ADAPTER_CONFIG,
+    *TOKENIZER_FILES, "generation_config.json", "*processor_config.json", "chat_template.json", "modules.json",
+    ADAPTER_CONFIG,
 )  # fmt: skip
 
 

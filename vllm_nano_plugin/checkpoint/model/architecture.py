@@ -167,6 +167,14 @@ class Architecture:
     def describes(self, name: str) -> bool:
         return name in self.other_tensors or name.rpartition(".")[0] in self.matrices
 
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        """Of a float tensor that it describes."""
+        module, _, part = name.rpartition(".")
+        if name in self.other_tensors or module not in self.matrices:
+            return self.other_tensors.get(name)
+        matrix = self.matrices[module]
+        return matrix.float_shape if part == "weight" else (matrix.rows,)
+
     def canonical(self, stored: str) -> str:
         """A carried or unknown tensor keeps its name."""
         if self.describes(stored):

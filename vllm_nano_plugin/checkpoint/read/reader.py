@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -89,22 +90,40 @@ def _locate(model: files.PathLike, revision: str | None) -> Path:
 
 
 class Checkpoint:
+    manifest: Manifest
+
     def __init__(self, model: files.PathLike, revision: str | None = None, adapter: Adapter | None = None) -> None:
-        """With an `adapter`, a float model's tensors are read with it merged in."""
+        """With an `adapter`, a float model's tensors are read with it merged in. Its tokenizer is used, if any."""
         self.folder = self.tokenizer_folder = _locate(model, revision)
         config_path = self.folder / files.CONFIG
         self.snapshot = Snapshot([config_path, self.folder / files.INDEX])
-        self.config = read_config(self.folder, str(config_path))
-        self.manifest = read_manifest(self.config, str(config_path))
-        self.tensors = TensorFiles(weight_files(self.folder), self.snapshot)
-        self.manifest, self.name_map = give_canonical_names(self.manifest, self.tensors, str(self.folder))
-        self.manifest = headless_if_absent(self.manifest, self.tensors)
+        self._open(read_config(self.folder, str(config_path)))
         self._drop_copies_of_encoders_table()
         self._check_headers()
         if adapter and not self.manifest.modules:
-            adapter.merge_into(self.manifest, self.tensors)
-            self._check_headers()
+            self._merge(adapter)
         self.manifest = untied_if_different(self.manifest, self.tensors)  # now that the tables' shapes are known
+
+    def _open(self, config: dict[str, Any]) -> None:
+        self.config = config
+        manifest = read_manifest(config, str(self.folder / files.CONFIG))
+        self.tensors = TensorFiles(weight_files(self.folder), self.snapshot)
+        manifest, self.name_map = give_canonical_names(manifest, self.tensors, str(self.folder))
+        self.manifest = headless_if_absent(manifest, self.tensors)
+
+    def _merge(self, adapter: Adapter) -> None:
+        base = self.manifest.architecture
+        trained = adapter.trained_config(self.config, base)
+        if trained != self.config:
+            self._open(trained)
+            self._drop_copies_of_encoders_table()
+        if base.lm_head and not self.manifest.architecture.lm_head:  # a classifier's has taken its place
+            for name in [name for name in self.tensors.headers if name.startswith(f"{base.lm_head}.")]:
+                del self.tensors.headers[name]
+        adapter.merge_into(self.manifest, self.tensors)
+        self._check_headers()
+        if adapter.has_tokenizer:
+            self.tokenizer_folder = adapter.path.parent
 
     def _drop_copies_of_encoders_table(self) -> None:
         """A pickle lists the table again under the name of the head that is tied to it."""

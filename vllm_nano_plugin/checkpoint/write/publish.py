@@ -1,7 +1,7 @@
 """A model folder that is ready to share: the files that it needs, a model card and a record of its origin."""
 
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -17,7 +17,7 @@ from ..io.tensor_files import TensorFiles
 from ..io.weight_files import tensor_names
 from .card import Card, read_card, write_card
 from .overwrite import files_to_keep, narrow_mode, output_path
-from .side_files import SideFiles, find_side_files
+from .side_files import SideFiles, find_side_files, is_what_it_seems
 from .staging import staged_folder
 from .writer import write_index, write_json
 
@@ -72,20 +72,28 @@ class Publication:
 
 @contextmanager
 def publishing(
-    out: files.PathLike, overwrite: bool, source: SourceModel, copy: Sequence[str], other_inputs: Iterable[Path] = ()
+    out: files.PathLike,
+    overwrite: bool,
+    source: SourceModel,
+    copy: Sequence[str],
+    other_inputs: Iterable[Path] = (),
+    tokenizer_folder: Path | None = None,
 ) -> Iterator[Publication]:
     """Stage `out` with the side files of `source` in it. It appears only if no input changed meanwhile."""
     side_files, snapshot = find_side_files(source.folder, source.tensors.paths, copy), source.tensors.snapshot
-    snapshot.add(source.folder / name for name in [files.CARD, files.ORIGIN, *side_files.names])
-    snapshot.add(other_inputs)
+    originals = {name: source.folder / name for name in side_files.names}
+    if tokenizer_folder and tokenizer_folder != source.folder:
+        originals = _with_tokenizer_of(tokenizer_folder, originals)
+        side_files = replace(side_files, names=sorted(originals))
+    snapshot.add([source.folder / files.CARD, source.folder / files.ORIGIN, *originals.values(), *other_inputs])
     _origin_of(source)  # whatever can be refused is refused before the long work
     card = read_card(source.folder / files.CARD)
     with staged_folder(out, overwrite, [source.folder, *snapshot.paths]) as folder:
-        _copy(side_files.names, source.folder, folder, snapshot)
+        _copy(originals, folder, snapshot)
         (folder / files.CARD).touch()
         files_to_keep(output_path(out), folder)
         yield Publication(folder, source, side_files, card)
-        _narrow_modes(folder, source)
+        _narrow_modes(folder, source, originals)
         snapshot.require_unchanged()
 
 
@@ -94,22 +102,29 @@ def describe_left_out(left_out: dict[str, list[str]]) -> Iterator[str]:
         yield f"Not copied ({reason}): {', '.join(names)}"
 
 
-def _copy(names: Sequence[str], source: Path, folder: Path, snapshot: Snapshot) -> None:
-    for name in names:
+def _with_tokenizer_of(folder: Path, originals: Mapping[str, Path]) -> dict[str, Path]:
+    others = {name: path for name, path in originals.items() if not files.matches(name, files.TOKENIZER_FILES)}
+    own = [path for pattern in files.TOKENIZER_FILES for path in folder.glob(pattern) if is_what_it_seems(path)]
+    return others | {path.relative_to(folder).as_posix(): path for path in own if path.is_file()}
+
+
+def _copy(originals: Mapping[str, Path], folder: Path, snapshot: Snapshot) -> None:
+    for name, path in originals.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with snapshot.reading(source / name):
+        with snapshot.reading(path):
             try:
-                original = (source / name).open("rb")
+                original = path.open("rb")
             except OSError as error:
-                raise CheckpointError(f"{source / name}: {error.strerror}. Make it readable or move it out.") from error
+                raise CheckpointError(f"{path}: {error.strerror}. Make it readable or move it out.") from error
             with original, (folder / name).open("wb") as copy:
                 shutil.copyfileobj(original, copy)
 
 
-def _narrow_modes(folder: Path, source: SourceModel) -> None:
+def _narrow_modes(folder: Path, source: SourceModel, originals: Mapping[str, Path]) -> None:
     for path in [folder, *folder.rglob("*")]:
+        name = path.relative_to(folder).as_posix()
         is_weights = path.parent == folder and path.suffix == ".safetensors"
-        narrow_mode(path, [source.folder / path.relative_to(folder), *(source.tensors.paths if is_weights else ())])
+        narrow_mode(path, [originals.get(name, source.folder / name), *(source.tensors.paths if is_weights else ())])
 
 
 def _origin_of(source: SourceModel) -> Origin:

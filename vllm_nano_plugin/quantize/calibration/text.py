@@ -32,7 +32,7 @@ class CalibrationText(NamedTuple):
 
 def split_text(source: Checkpoint, file: TextFile | None, max_tokens: int) -> CalibrationText:
     """`max_tokens` tokens from across `file`, and some that follow them. With no file, two built-in texts."""
-    tokenizer = load_tokenizer(source.folder)
+    tokenizer = load_tokenizer(source.tokenizer_folder)
     if file is None:
         windows = list(model_windows(source, tokenizer, _built_in_samples(), max_tokens))
         unseen = held_out_lines()
@@ -67,7 +67,7 @@ def _built_in_samples() -> list[Sample]:
 def built_in_windows(source: Checkpoint, length: int) -> list[torch.Tensor]:
     """All of the built-in text, for a model that was not calibrated."""
     lines = held_out_lines() + calibration_lines()
-    return list(model_windows(source, load_tokenizer(source.folder), lines, None, length))
+    return list(model_windows(source, load_tokenizer(source.tokenizer_folder), lines, None, length))
 
 
 def passage_lengths(source: Checkpoint, tokens: int) -> list[int]:
