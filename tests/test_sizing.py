@@ -1,6 +1,7 @@
 """`inspect` on a float model. tests/engine/test_sizing.py holds its figures against the engine."""
 
 import json
+import re
 import shlex
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from transformers import RwkvConfig, RwkvForCausalLM
 from typer.testing import CliRunner
 
+from vllm_nano_plugin import quantize_checkpoint
 from vllm_nano_plugin.cli import app
 from vllm_nano_plugin.sizing.fit import plan_fit
 from vllm_nano_plugin.sizing.weights import read_outline
@@ -73,6 +75,41 @@ def test_the_command_serves_as_many_streams_as_fit(mixture, streams, spare, devi
     one_more = plan_fit(outline, ["m"], weights, device, 256, served + 1, None).setups[-1]
     assert fit.fits or one_more.total_bytes > spare
     assert ("--kv-cache-dtype" in flags) == (served > fit.setups[1].streams_that_fit)
+
+
+@pytest.mark.parametrize(
+    ("family", "device", "float_part"),
+    [
+        ("gpt_oss", "cuda", ".experts."),
+        ("gpt_oss", "ascend", ".experts."),
+        ("qwen3_moe", "ascend-310p", ".experts."),
+        ("qwen3_moe", "ascend", "nothing"),
+        ("deepseek_v3", "ascend", "q_a_proj|q_b_proj|kv_a_proj"),
+    ],
+)
+def test_what_a_device_serves_in_float_takes_two_bytes(family, device, float_part, tmp_path):
+    model, source = saved_type(family, tmp_path / "float")
+    quantize_checkpoint(source, tmp_path / "nano")
+    weights = sum(x.numel() for name, x in model.named_parameters() if re.search(float_part, name) and x.ndim > 1)
+    for folder in (source, tmp_path / "nano"):
+        there, on_cpu = (inspect(folder, "--device", kind, "--json")["fit"]["setups"][1] for kind in (device, "cpu"))
+        assert there["weight_bytes"] - on_cpu["weight_bytes"] == pytest.approx(weights, rel=0.16)  # less their scales
+
+
+@pytest.mark.parametrize(
+    ("family", "device", "advice"),
+    [
+        ("llama", "cpu", "--bits 5`"),
+        ("llama", "ascend", "--bits 5 --widths 4,8`"),
+        ("llama", "ascend-310p", None),
+        ("mixtral", "cuda", None),
+    ],
+)
+def test_a_model_that_does_not_fit_fails_with_advice_that_saves_memory_there(family, device, advice, tmp_path):
+    _, folder = saved_type(family, tmp_path / "float")
+    run = CliRunner().invoke(app, ["inspect", str(folder), "--memory", "3GB", "--device", device])
+    assert run.exit_code == 1
+    assert advice in run.stdout if advice else "--bits" not in run.stdout
 
 
 def test_each_kind_of_layer_has_its_own_size_of_head(tmp_path):

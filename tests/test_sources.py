@@ -103,3 +103,9 @@ def test_other_formats_are_named_in_one_line(tmp_path, hub):
                 command(source)
             assert "\n" not in str(caught.value)
     assert not hub.downloads
+
+
+def test_a_class_whose_head_is_not_supported_is_refused_by_name(tmp_path):
+    _, source = saved_type("qwen3", tmp_path / "float", auto=transformers.AutoModelForQuestionAnswering)
+    with pytest.raises(CheckpointError, match="Qwen3ForQuestionAnswering, that class is not supported"):
+        quantize_checkpoint(source, tmp_path / "nano")

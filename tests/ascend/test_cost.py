@@ -71,7 +71,7 @@ def test_any_other_small_model_has_as_many_operators_as_in_bf16(stored, tmp_path
 
 # The price list has these, the same for every scheme, in its figure for a layer's attention and activation function.
 _NOT_OURS = ("attention", "npu_rms_norm", "npu_rotary_embedding", "npu_swiglu")
-SPARED_LAYERS = 3  # as in SmolLM2-1.7B
+SPARED_LAYERS = 3  # as in granite-4.0-350m. SmolLM2-1.7B has two
 STEPS = (1, 16, 64, 2048)
 
 

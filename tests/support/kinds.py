@@ -147,6 +147,8 @@ class KindSweep(Sweep):
     def serve_checkpoints(self):
         self.cell("default, served", self._serve, "default")
         self.cell("16-bit, rounded on load", self._serve, "float", quantization="nano_int8")
+        needs = {"skip_tokenizer_init": False} if self._type in ENCODERS else {"language_model_only": True}
+        self.cell("the planned line", self._start_plan, "float", **LISTENING if self._hears else needs)
         for device in ("cuda", "ascend") if self._type in ENCODERS or self._hears else ():
             self.cell(f"default, as on {device}", self._serve, "default", nano={"as_device": device})
 

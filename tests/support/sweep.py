@@ -23,6 +23,7 @@ from .experts import as_fp8, round_experts
 from .families import engine_settings_for, float_share
 from .folders import contents, counted_bits
 from .models import Folder, logprobs, mean_kl, round_rows, with_tokenizer
+from .plan import planned, started, streams_with_room
 from .tiny import tiny_of_type, with_loud_experts
 
 RIGHT, REFUSED, UNTRIED, WRONG, FAILED = "right", "refused", "untried", "WRONG", "FAILED"
@@ -33,6 +34,9 @@ _TEXT = "The pilot read the tide tables twice, then told the crew 7 ways in whic
 
 class Wrong(Exception):
     pass
+
+
+_PLANNED = ("kv_cache_memory_bytes", "max_model_len", "max_num_batched_tokens", "max_num_seqs")
 
 
 class Untried(Exception):
@@ -267,6 +271,19 @@ class Sweep:
                 self.cell(f"{name}, served", self._serve, name, name, WRONG_KL, **options)
         for source in ("16-bit", "FP8"):
             self.cell(f"{source}, rounded on load", self._serve, source, "16-bit", WRONG_KL, quantization="nano_int8")
+        if not _IS_ASCEND:
+            self.cell("the planned line", self._start_plan, "16-bit", **engine_settings_for(self._model.config))
+
+    def _start_plan(self, name, **arguments):
+        """vLLM must find room for the streams that were planned, and keep a cache only if one was."""
+        fit = planned(self.home / name, "--streams", 3, "--device", "cpu")
+        if fit is None:
+            raise Untried("`inspect` makes no plan")
+        arguments = {key: value for key, value in arguments.items() if key not in _PLANNED}
+        with started(self.home / name, fit, **arguments) as llm:
+            room = streams_with_room(llm)
+        if (room is None) != (fit["setups"][1]["cache_bytes"] == 0) or (room or 3) < 3:
+            raise Wrong(f"vLLM has room for {room} of 3 streams")
 
     def serve_exports(self):
         for name in [name for name in self.expected if "export" in name]:

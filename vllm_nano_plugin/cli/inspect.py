@@ -1,5 +1,6 @@
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -10,7 +11,7 @@ from .common import AsJson, Revision, parse_size, print_json, print_table
 if TYPE_CHECKING:
     from ..checkpoint.read.summary import CheckpointSummary
     from ..sizing.fit import Fit
-    from ..sizing.weights import WeightSizes
+    from ..sizing.weights import Outline, WeightSizes
 
 
 def inspect(
@@ -21,44 +22,66 @@ def inspect(
     streams: Annotated[int, typer.Option(min=1, max=1 << 16, help="Requests that run at once.")] = 1,
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="The device's memory, such as 24GB.")] = None,
     device: Annotated[
-        Literal["cpu", "cuda", "ascend"] | None,
-        typer.Option(case_sensitive=False, help="Where it will be served. [default: this machine's kind]"),
+        Literal["cpu", "cuda", "ascend", "ascend-a5", "ascend-310p"] | None,
+        typer.Option(
+            case_sensitive=False, help="Where it will be served; ascend is an A2 or A3. [default: this machine's kind]"
+        ),
     ] = None,
     revision: Revision = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show what a model takes as int8, and whether it fits. A float one is not downloaded; a Nano one is validated."""
+    """Show what a model takes as int8, and whether it fits. A float one is not downloaded; a Nano one is validated.
+
+    Exits with 1 if it does not fit, or cannot be served.
+    """
     from ..checkpoint.read.summary import inspect_checkpoint
-    from ..numerics.devices import best_device
+    from ..devices import DEVICES
+    from ..numerics.devices import kind_of_this_machine
     from ..sizing.fit import plan_fit
     from ..sizing.weights import read_outline, size_weights
 
     memory_bytes = parse_size(memory, "--memory") if memory is not None else None
-    kind = device or {"cuda": "cuda", "npu": "ascend"}.get(best_device().type, "cpu")
+    kind = device or kind_of_this_machine()
     outline = read_outline(model, revision)
     found: CheckpointSummary | WeightSizes
     if outline.manifest.modules:
         found = summary = inspect_checkpoint(model, revision=revision)
         weight_bytes = summary.bf16_bytes, summary.memory_bytes[kind]
     else:
-        found = sizes = size_weights(outline)
+        found = sizes = size_weights(outline, DEVICES[kind])
         weight_bytes = sizes.float_bytes, sizes.int8_bytes
     name = [model, "--revision", revision] if revision else [model]
     wants_fit = context or memory or device or streams > 1 or not outline.manifest.modules
     fit = plan_fit(outline, name, weight_bytes, kind, context, streams, memory_bytes) if wants_fit else None
+    if fit and (cause := _why_not_served(outline)):
+        fit = replace(fit, command=None, why_not_served=cause)
     if as_json:
-        return print_json(asdict(found) | {"fit": fit})
-    if outline.manifest.modules:
+        print_json(asdict(found) | {"fit": fit})
+    elif outline.manifest.modules:
         print_summary(summary)
     else:
         print(f"{model}: a float {outline.manifest.architecture.model_type} model of {sizes.weights:,} weights")
         _print_sizes(sizes)
-    if fit:
+    if fit and not as_json:
         _print_fit(fit)
-    elif wants_fit:
+    elif wants_fit and not as_json:
         print(
             "Its cache cannot be planned, since its config gives no one size of head. vLLM logs what fits as it starts."
         )
+    if fit and (fit.fits is False or fit.why_not_served):
+        raise typer.Exit(1)
+
+
+def _why_not_served(outline: "Outline") -> str | None:
+    """Only an installed vLLM can say. It is slow to import, so it is asked only about the few doubtful families."""
+    from ..sizing.fit import class_label, needs_class_in_vllm
+
+    if not (needs_class_in_vllm(outline) and find_spec("vllm")):
+        return None
+    from ..serving.offline.registry import has_own_class
+
+    label = class_label(outline)
+    return None if has_own_class(label) else f"vLLM has no class for {label}, and cannot use that of transformers"
 
 
 def _print_sizes(sizes: "WeightSizes") -> None:
@@ -90,8 +113,11 @@ def _print_fit(fit: "Fit") -> None:
         print(
             f"{verdict} in {decimal(fit.memory_bytes)}, of which {decimal(fit.reserved_bytes)} is left for vLLM itself."
         )
-    if not fit.command:
-        print("Try a shorter --context, fewer bits (`vllm-nano quantize --bits 5`), or several devices.")
+    if fit.why_not_served:
+        print(f"It cannot be served: {fit.why_not_served}.")
+    elif not fit.command:
+        fewer_bits = f" fewer bits (`vllm-nano quantize {fit.fewer_bits}`)," if fit.fewer_bits else ""
+        print(f"Try a shorter --context,{fewer_bits} or several devices.")
     else:
         print("To serve it:" if fit.fits is not False else "To serve as many streams as fit:", fit.command, sep="\n  ")
 

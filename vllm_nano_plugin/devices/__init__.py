@@ -7,4 +7,10 @@ from .cuda import CudaRules
 
 __all__ = ["DEVICES", "AscendRules", "CacheUse", "CpuRules", "CudaRules", "DeviceRules", "ModelTraits"]
 
-DEVICES: dict[str, DeviceRules] = {"cpu": CpuRules(), "cuda": CudaRules(), "ascend": AscendRules()}
+DEVICES: dict[str, DeviceRules] = {
+    "cpu": CpuRules(),
+    "cuda": CudaRules(),
+    "ascend": AscendRules(),
+    "ascend-a5": AscendRules("A5"),
+    "ascend-310p": AscendRules("310P"),
+}

@@ -71,7 +71,8 @@ class DeviceRules:
         presets = self.presets()
         if activations not in presets:
             raise OptionError(f"nano: activations: {self.name} cannot run {activations}. Use {', '.join(presets)}.")
-        return ChosenScheme(activations, presets[activations], f"activations are {activations}, as asked")
+        scheme = unrounded(model, "").scheme if activations == "weight_only" else presets[activations]
+        return ChosenScheme(activations, scheme, f"activations are {activations}, as asked")
 
     def presets(self) -> dict[str, Scheme]:
         return {name: scheme for name, scheme in PRESETS.items() if scheme.roundings <= self.roundings}

@@ -9,6 +9,15 @@ def best_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
+def kind_of_this_machine() -> str:
+    """As `inspect --device` names it."""
+    device = best_device()
+    if device.type != "npu":
+        return "cuda" if device.type == "cuda" else "cpu"
+    chip = torch.get_device_module(device).get_device_name()
+    return "ascend-310p" if "310P" in chip else "ascend-a5" if "950" in chip else "ascend"
+
+
 def check_device(name: str | None) -> None:
     try:
         torch.zeros(1, device=name).cpu()

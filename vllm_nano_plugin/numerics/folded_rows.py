@@ -3,7 +3,8 @@
 import torch
 
 from .basis import Basis
-from .rotation import BLOCK, hadamard
+from .exact_columns import with_exact_columns
+from .rotation import BLOCK
 from .rows import BLOCK_VALUES, Rows, as_divisors, largest_code, narrowest, quantize_rows, rotated_steps, row_steps
 
 _LIMIT = largest_code(8)
@@ -52,21 +53,10 @@ def _by_columns(basis: Basis, weight: torch.Tensor, device: torch.device | None)
 
 
 def _refine_peaked_columns(q: torch.Tensor, steps: torch.Tensor, basis: Basis, weight: torch.Tensor) -> None:
-    """Change a few codes by one, so that the columns with the largest weights come out eight times as exact.
-
-    A sink's huge input meets such a column, and multiplies its error. Rotation has spread the column over a block,
-    whose 64 errors add up to about two steps. The codes that were nearest to a tie are turned to cancel that sum.
-    """
+    """Make the columns with the largest weights more exact, since a sink's huge input meets one of them."""
     column_peaks = torch.maximum(weight.amax(dim=0), -weight.amin(dim=0))
     block_peaks, places = column_peaks.float().view(-1, BLOCK).max(dim=1)
-    blocks = block_peaks.topk(min(_PEAKED_BLOCKS, len(block_peaks))).indices
-    signs = hadamard(device=q.device).sign()
-    for block, place in zip(blocks.tolist(), places[blocks].tolist(), strict=True):
+    for block in block_peaks.topk(min(_PEAKED_BLOCKS, len(block_peaks))).indices.tolist():
         columns = slice(block * BLOCK, (block + 1) * BLOCK)
-        codes = q[:, columns].float()
-        errors = basis.fold(weight[:, columns]) / as_divisors(steps) - codes
-        total = (errors * signs[place]).sum(dim=1, keepdim=True)
-        turns = signs[place] * total.sign()
-        ranks = (errors * turns).argsort(dim=1, descending=True, stable=True).float().argsort(dim=1)
-        is_turned = ranks < total.abs().round()
-        q[:, columns] = (codes + turns * is_turned).clamp_(-_LIMIT, _LIMIT)
+        exact = basis.fold(weight[:, columns]) / as_divisors(steps)
+        q[:, columns] = with_exact_columns(q[:, columns].float(), exact, places[block, None]).clamp_(-_LIMIT, _LIMIT)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from .exact_columns import places_of_largest_inputs, with_exact_columns
 from .heavy_columns import HeavyColumns
 from .rotation import rotate
 
@@ -84,15 +85,18 @@ def quantize_rows(
     rotates: bool = False,
     device: torch.device | None = None,
     heavy: HeavyColumns | None = None,
+    stream_sizes: torch.Tensor | None = None,
 ) -> Rows:
     """Round to the nearest multiple of the scale that is stored. A row that is not finite gets a non-finite scale.
 
-    `device` does the arithmetic, a block at a time.
+    `device` does the arithmetic, a block at a time. With an encoder's `stream_sizes`, rotated rows get one more exact
+    column in each block: that with the largest inputs.
     """
     source = weight.q if isinstance(weight, Rows) else weight
     q = torch.empty(source.shape, dtype=torch.int8, device=source.device)
     scale = torch.empty(len(source), dtype=torch.float32, device=source.device)
     limit = largest_code(bits)
+    places = places_of_largest_inputs(source, stream_sizes) if rotates and stream_sizes is not None else None
     for block in row_blocks(*source.shape):
         values = source[block].to(device).to(torch.float32, copy=True)
         if isinstance(weight, Rows):
@@ -104,7 +108,9 @@ def quantize_rows(
         if heavy and not rotates:  # rotation spreads those columns over others
             steps = heavy.best(values, storable_steps(heavy.candidates(steps)))
         scale[block] = steps
-        q[block] = values.div_(as_divisors(steps)).round_().clamp_(-limit, limit).to(torch.int8)
+        exact = values.div_(as_divisors(steps))
+        codes = exact.round_() if places is None else with_exact_columns(exact.round(), exact, places.to(exact.device))
+        q[block] = codes.clamp_(-limit, limit).to(torch.int8)
     return Rows(q, narrowest(scale))
 
 

@@ -63,5 +63,5 @@ def _round_by_blocks(source: Checkpoint, module: str, rotates: bool, heavy: Heav
     q = torch.empty(matrix.rows, matrix.columns, dtype=torch.int8)
     scale = torch.empty(matrix.rows, dtype=torch.float32)
     for block, weight in source.weight_blocks(module):
-        q[block], scale[block] = quantize_rows(weight, rotates=rotates, heavy=heavy)
+        q[block], scale[block] = quantize_rows(weight, rotates=rotates, heavy=heavy, stream_sizes=source.stream_sizes)
     return Rows(q, narrowest(scale))

@@ -18,6 +18,7 @@ from ..kernels.cache_layout import int8_head_bytes
 from .weights import FLOAT_BYTES, Outline
 
 STEP_TOKENS = 2048  # as --max-num-batched-tokens
+_MEDIA_STEP_TOKENS = 4096  # an item whose tokens attend both ways must fit in one step. Gemma 4's videos have 2,496
 _STATE_BYTES = 4  # a recurrent state is kept in float32
 _STATE_COPIES = 3  # the running state, and two for prefix caching. Older releases keep only one of those
 _WITHOUT_ATTENTION = ("linear_attention", "mamba", "conv", "recurrent", "mlp", "moe")
@@ -32,8 +33,8 @@ class CacheShape:
     latent_width: int = 0  # latent attention keeps one vector for a token
     window: int = 0
     chunk: int = 0
-    encoder_tokens: int = 0
     state_bytes: int = 0
+    least_step: int = STEP_TOKENS
 
     @classmethod
     def of(cls, outline: Outline, where: str) -> "CacheShape | None":
@@ -42,6 +43,9 @@ class CacheShape:
         if architecture.kind == "encoder":
             return cls(Counter())
         config = model_class_and_config(float_config(outline.config), where)[1].get_text_config()
+        both_ways = getattr(config, "use_bidirectional_attention", None)
+        if both_ways in (True, "all") or not getattr(config, "is_causal", True):  # it reads a text at once
+            return cls(Counter())
         states = _recurrent_states(architecture, config)
         attending = _attention_layers(architecture, config, bool(states))
         if architecture.kind == "encoder-decoder":
@@ -55,7 +59,8 @@ class CacheShape:
         latent_width = rank + config.qk_rope_head_dim if rank else 0
         lengths = ("sliding_window", "attention_chunk_size", "max_source_positions")
         window, chunk, heard = (getattr(config, name, None) or 0 for name in lengths)
-        return cls(layers, attention, latent_width, window, chunk, heard, max(states, default=0))
+        least_step = _MEDIA_STEP_TOKENS if both_ways == "vision" else max(STEP_TOKENS, heard)
+        return cls(layers, attention, latent_width, window, chunk, max(states, default=0), least_step)
 
     def why_no_int8(self, device: DeviceRules) -> str | None:
         if not self.layers.keys() & {"full", "sliding"}:
@@ -82,17 +87,17 @@ class CacheShape:
         held = {kind: tokens if widest % own else tokens * widest // own for kind, own in token_bytes.items()}
         return tokens * widest, held
 
-    def pool_bytes(self, context: int, streams: int, device: DeviceRules, is_int8: bool) -> int:
-        """For `streams` requests that all reach `context` tokens, and the one block that vLLM keeps empty."""
+    def pool_bytes(self, context: int, streams: int, step: int, device: DeviceRules, is_int8: bool) -> int:
+        """For `streams` requests that all reach `context` tokens in steps of `step`, and a block that stays empty."""
         if not self.layers:
             return 0
         page_bytes, block_tokens = self._page(device, is_int8)
-        in_flight = device.steps_in_flight * STEP_TOKENS
+        in_flight = device.steps_in_flight * step
         kept_tokens = {
             "full": context,
             "sliding": min(context, self.window - 1 + in_flight),
             "chunked": min(context, self.chunk + in_flight),
-            "cross": self.encoder_tokens,
+            "cross": step,  # vLLM reserves for the longest input that a step could hold
         }
         blocks = Counter({kind: math.ceil(kept_tokens[kind] / tokens) for kind, tokens in block_tokens.items()})
         blocks["sliding"] += 1  # a window may begin within a block

@@ -4,15 +4,17 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..checkpoint.format.manifest import float_config
 from ..checkpoint.format.schema import QUANT_METHOD
-from ..checkpoint.model.model_class import PRETRAINING_CLASSES
+from ..checkpoint.model.model_class import PRETRAINING_CLASSES, model_class_and_config
 from ..devices import DEVICES
 from ..errors import OptionError
 from ..kernels.cache_layout import INT8_CACHE
 from .cache import STEP_TOKENS, CacheShape
-from .weights import Outline
+from .weights import Outline, options_for_fewer_bits
 
 USUAL_CONTEXT = 8192
+_GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")  # the endings of their classes' names
 _LEAST_RESERVE, _RESERVED_SHARE = 3 * 10**9, 0.1  # for vLLM itself, activations and graphs
 
 
@@ -40,6 +42,8 @@ class Fit:
     why_no_int8_cache: str | None
     fits: bool | None  # whether all the streams do, with int8 weights
     command: str | None  # for as many of them as fit
+    fewer_bits: str | None = None  # options of `quantize` that would save memory on this device
+    why_not_served: str | None = None
 
 
 def plan_fit(
@@ -61,8 +65,12 @@ def plan_fit(
         return None
     reserve = max(_LEAST_RESERVE, int(_RESERVED_SHARE * memory)) if memory else None
 
+    label = class_label(outline)
+    # A model that pools may have to read each text in one step.
+    step = max(shape.least_step, streams, 0 if label.endswith(_GENERATORS) else context)
+
     def pool(count: int, cache: str) -> int:
-        return shape.pool_bytes(context, count, DEVICES[device], cache == "int8")
+        return shape.pool_bytes(context, count, step, DEVICES[device], cache == "int8")
 
     def set_up(weights: str, cache: str) -> Setup:
         own, fitting = weight_bytes[weights == "int8"], None
@@ -75,15 +83,38 @@ def plan_fit(
     ours = [set_up("int8", cache) for cache in (["float"] if why_no_int8 else ["float", "int8"])]
     served = [streams if setup.streams_that_fit is None else min(streams, setup.streams_that_fit) for setup in ours]
     count, cache = max(served), ours[served.index(max(served))].cache  # the float cache, unless int8 serves more
-    flags = _serving_flags(shape, device, context, count, pool(count, cache), cache)
-    if str((outline.config.get("architectures") or [""])[0]).endswith(PRETRAINING_CLASSES):
+    flags = _serving_flags(shape, device, context, count, step, pool(count, cache), cache)
+    if label.endswith(PRETRAINING_CLASSES):
         flags += ["--convert", "embed"]
     command = shlex.join(["vllm", "serve", *model, *flags]) if count else None
     fits = count == streams if memory else None
-    return Fit(device, context, streams, memory, reserve, [set_up("float", "float"), *ours], why_no_int8, fits, command)
+    return Fit(
+        device=device,
+        context=context,
+        streams=streams,
+        memory_bytes=memory,
+        reserved_bytes=reserve,
+        setups=[set_up("float", "float"), *ours],
+        why_no_int8_cache=why_no_int8,
+        fits=fits,
+        command=command,
+        fewer_bits=options_for_fewer_bits(outline, DEVICES[device]),
+    )
 
 
-def _serving_flags(shape: CacheShape, device: str, context: int, streams: int, pool: int, cache: str) -> list[str]:
+def class_label(outline: Outline) -> str:
+    return str((float_config(outline.config).get("architectures") or [""])[0])
+
+
+def needs_class_in_vllm(outline: Outline) -> bool:
+    """Whether vLLM cannot fall back on transformers' class for this model."""
+    model_class, _ = model_class_and_config(float_config(outline.config), "")
+    return not model_class.is_backend_compatible()
+
+
+def _serving_flags(
+    shape: CacheShape, device: str, context: int, streams: int, step: int, pool: int, cache: str
+) -> list[str]:
     flags: dict[str, object] = {"quantization": QUANT_METHOD}
     if not shape.layers:  # an encoder, whose own files say how long a text may be
         flags["runner"] = "pooling"
@@ -91,8 +122,9 @@ def _serving_flags(shape: CacheShape, device: str, context: int, streams: int, p
         flags |= {"max-model-len": context, "max-num-seqs": streams, "kv-cache-memory-bytes": pool}
     if cache == "int8":
         flags["kv-cache-dtype"] = INT8_CACHE
-    if shape.layers.keys() & {"sliding", "chunked", "cross"}:  # a window's blocks depend on it, and a clip must fit it
-        flags["max-num-batched-tokens"] = max(STEP_TOKENS, streams)
+    depends_on_step = shape.layers.keys() & {"sliding", "chunked", "cross"}
+    if depends_on_step or (shape.layers and step > STEP_TOKENS):
+        flags["max-num-batched-tokens"] = step
     if shape.layers["recurrent"]:
         flags["mamba-ssm-cache-dtype"] = "float32"
     if device == "cpu":  # vLLM wants this share of all memory to be free, even when the cache's size is given

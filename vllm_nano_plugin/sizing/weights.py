@@ -11,8 +11,10 @@ from ..checkpoint.io import files, hub
 from ..checkpoint.io.tensor_files import TensorFiles
 from ..checkpoint.model.architecture import Architecture, without_numbers
 from ..checkpoint.model.inventory import why_float
+from ..checkpoint.model.on_device import float_on_device
 from ..checkpoint.read.config import read_config, read_manifest
 from ..checkpoint.read.reader import Checkpoint, give_canonical_names, headless_if_absent, locate_config
+from ..devices import DeviceRules
 
 FLOAT_BYTES = 2  # vLLM serves a float32 model in 16 bits too
 _ROW_BYTES = 12  # its scale, and on a CPU its offset and its place
@@ -65,23 +67,39 @@ def _outline_from_config(config: dict[str, Any], manifest: Manifest) -> Outline:
     return Outline(config, replace(manifest, architecture=architecture), shapes | architecture.other_tensors)
 
 
-def size_weights(outline: Outline) -> WeightSizes:
+def size_weights(outline: Outline, device: DeviceRules) -> WeightSizes:
     source, target = outline.manifest, plan(outline.manifest)
     architecture, weights, int8_bytes = source.architecture, 0, 0
+    floats = float_on_device(architecture, outline.config, device)
     kept: dict[str, Counter[str]] = {}
     for name, shape in outline.shapes.items():
         module, values = architecture.module_of(name), math.prod(shape)
         if (source.tied and module == architecture.lm_head) or not _is_loaded(architecture, name):
             continue
         weights += values
-        if module in target.modules and name.endswith(".weight"):
+        if module in target.modules and module not in floats and name.endswith(".weight"):
             int8_bytes += values + _ROW_BYTES * architecture.matrices[module].rows
         else:
             int8_bytes += FLOAT_BYTES * values
             kind = without_numbers(name).removesuffix(".weight")
-            kept.setdefault(why_float(name, shape), Counter())[kind] += FLOAT_BYTES * values
+            why = f"{device.name} serves these in float" if module in floats else why_float(name, shape)
+            kept.setdefault(why, Counter())[kind] += FLOAT_BYTES * values
     groups = [FloatGroup(why, sizes.total(), [name for name, _ in sizes.most_common()]) for why, sizes in kept.items()]
     return WeightSizes(weights, FLOAT_BYTES * weights, int8_bytes, sorted(groups, key=lambda group: -group.bytes))
+
+
+def options_for_fewer_bits(outline: Outline, device: DeviceRules) -> str | None:
+    """Those of `quantize` that would save a good part of the memory on this device, if any do."""
+    architecture = outline.manifest.architecture.without_towers()
+    if architecture.kind != "decoder" or not architecture.lm_head or outline.manifest.has_row_groups:
+        return None
+    matrices = [matrix for name, matrix in architecture.matrices.items() if name != architecture.lm_head]
+    all_weights = sum(matrix.rows * matrix.columns for matrix in matrices)
+    for bits, options in ((5, "--bits 5"), (4, "--bits 5 --widths 4,8")):
+        packed = [m for m in matrices if device.bits_in_memory(bits, m.rows, is_linear=m.role == "linear") == bits]
+        if 2 * sum(matrix.rows * matrix.columns for matrix in packed) > all_weights:
+            return options
+    return None
 
 
 def _is_loaded(architecture: Architecture, name: str) -> bool:

@@ -96,13 +96,16 @@ class Manifest:
         return replace(self, architecture=replace(self.architecture, ties_lm_head=False), modules=modules)
 
     def rotated(self, with_head: bool = False) -> "Manifest":
-        """This plan of int8 modules with each linear rotated whose width allows it, and a layer's experts together."""
+        """This plan of int8 modules with each linear rotated whose width allows it, and a layer's experts together.
+
+        An encoder's word table is rotated too, since its special tokens' rows have a few large values.
+        """
         modules = dict(self.modules)
         for name in modules:
             matrix = self.architecture.matrices[name]
             widths = (matrix.columns, matrix.rows) if matrix.role == "expert" else (matrix.columns,)
             is_wanted = matrix.role in ("linear", "expert") or (with_head and name == self.lm_head_table)
-            if is_wanted and can_rotate(*widths):
+            if (is_wanted or self.architecture.kind == "encoder") and can_rotate(*widths):
                 modules[name] = int8_spec(matrix, rotated=True)
         return replace(self, modules=modules)
 

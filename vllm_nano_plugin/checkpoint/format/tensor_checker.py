@@ -59,6 +59,9 @@ class TensorChecker:
         if expected is None:
             if _RECOMPUTED.search(name) or any(re.search(pattern, name) for pattern in architecture.ignored):
                 return False
+            if architecture.unbuilt_class:
+                remedy = f"If it belongs to {architecture.unbuilt_class}, that class is not supported: use it in float."
+                raise self.fault(name, "unexpected tensor, which the family's usual class lacks", remedy)
             raise self.fault(name, "unexpected tensor, which config.json does not account for")
         if not architecture.holds_weights(name) and dtype in _INDEX_DTYPES:
             expected = expected._replace(dtype=dtype)

@@ -104,6 +104,7 @@ class Architecture:
     buffers: frozenset[str] = field(default=frozenset(), compare=False)  # other tensors that are not weights
     optional: frozenset[str] = field(default=frozenset(), compare=False)  # other tensors that a file may lack
     ignored: tuple[str, ...] = field(default=(), compare=False)  # patterns of names that transformers skips
+    unbuilt_class: str = field(default="", compare=False)  # that the config names, if another stands in for it
     positions: int | None = field(default=None, compare=False)
     attention: AttentionSizes | None = field(default=None, compare=False)
     rename: Callable[[str], str] = field(default=str, compare=False, repr=False)  # from a stored name

@@ -44,6 +44,9 @@ def _cached_architecture(config_text: str) -> Architecture:
         with torch.device("meta"):
             model = model_class._from_config(config)
         architecture = _describe(model)
+    label = str((config.architectures or [""])[0])
+    if "For" in label and not label.endswith((model_class.__name__, "ForCausalLM")):
+        architecture.unbuilt_class = label[:100]
     sizes = [size for matrix in architecture.matrices.values() for size in (matrix.rows, 2 * matrix.columns)]
     if not all(0 < size <= MAX_DIMENSION for size in sizes):
         raise CheckpointError(f": hidden_size, intermediate_size or the heads' sizes are absurd. {RESTORE}")

@@ -1,5 +1,6 @@
 """Opens a float or Nano model folder, checked from its headers, and reads tensors on demand."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ...numerics.exact_columns import column_sizes
 from ...numerics.heavy_columns import HeavyColumns
 from ..format.manifest import Manifest, float_config
 from ..format.name_map import NameMap
@@ -153,6 +155,19 @@ class Checkpoint:
             if module not in target.modules and (architecture.is_expert(module) or is_from_files):
                 stored_names.add(self.tensors.headers[name].stored_name)
         return len(stored_names)
+
+    @cached_property
+    def stream_sizes(self) -> torch.Tensor | None:
+        """For an encoder, how large each column of its stream tends to be. Its first token is huge in a few."""
+        architecture = self.manifest.architecture
+        if architecture.kind != "encoder":
+            return None
+        shape = (architecture.matrices[architecture.embedding].columns,)
+        norms = defaultdict(list)
+        for name in self.names:
+            if architecture.other_tensors.get(name) == shape:
+                norms[name.rpartition(".")[0]].append(self.tensors.read(name))
+        return column_sizes([torch.stack(parts) for parts in norms.values()]) if norms else None
 
     def folding(self) -> Folding:
         """Raises `NotFoldable`."""

@@ -11,6 +11,7 @@ from ..format.schema import TrueQuantSpec
 from ..format.stored import StoredModule
 from ..io.files import PathLike
 from ..model.experts import split_module
+from ..model.on_device import float_on_device
 from .reader import Checkpoint
 
 
@@ -54,14 +55,19 @@ def inspect_checkpoint(model: PathLike, *, revision: str | None = None) -> Check
     float_modules: dict[str, None] = {}
     partly_int8 = {name[:end] for name in manifest.modules for end, letter in enumerate(name) if letter == "."}
     widening = dict.fromkeys(DEVICES, 0)
+    floats = {device: float_on_device(architecture, checkpoint.config, rules) for device, rules in DEVICES.items()}
     for name, value in checkpoint.entries():
         if isinstance(value, StoredModule):
             kind: str = "expert_linear" if architecture.is_expert(name) else value.spec.kind
             rows, columns = value.spec.shape
             weights[kind] += rows * (columns + value.spec.has_bias)
-            sizes[kind] += sum(tensor.nbytes for tensor in value.tensors.values())
+            stored_bytes = sum(tensor.nbytes for tensor in value.tensors.values())
+            sizes[kind] += stored_bytes
             for device in widening:
-                widening[device] += _widening(value, architecture.matrices[name].role, DEVICES[device])
+                if name in floats[device]:
+                    widening[device] += 2 * rows * columns - stored_bytes
+                else:
+                    widening[device] += _widening(value, architecture.matrices[name].role, DEVICES[device])
         else:
             kind = "float"
             weights[kind] += value.numel()

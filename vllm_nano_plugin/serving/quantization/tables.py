@@ -60,6 +60,8 @@ def _settings(placement: Placement, table: str) -> MethodSettings:
     plan, rule = placement.plan, placement.scheme.lm_head
     is_head = table == plan.served.lm_head_table
     rotates = rule.rotated and is_head and plan.checkpoint is not None and head_gains_by_rotation(plan.checkpoint)
+    if plan.served.architecture.kind == "encoder":
+        rotates = placement.scheme.other.rotated
     return placement.settings(rule._replace(rotated=rotates), [plan.served.modules[table]])
 
 

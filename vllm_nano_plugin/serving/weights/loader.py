@@ -50,6 +50,7 @@ class WeightLoader:
         # A float LM head is rounded for it. A folder's is read ahead, since its table comes first.
         checkpoint = None if self.plan.stored.modules else self.plan.checkpoint
         self.final_norm = read_final_norm(checkpoint.manifest, checkpoint.tensors) if checkpoint else {}
+        self._stream_sizes = checkpoint.stream_sizes if checkpoint else None
         self.folded = folded
         self._gains = GainTracker(folded, self.plan.checkpoint) if folded else None
         self.rotates_on_load = not self.plan.stored.modules and (placement.scheme.other.rotated or bool(folded))
@@ -67,6 +68,7 @@ class WeightLoader:
     def read_ahead(self, checkpoint: Checkpoint) -> None:
         """Read the norms that other tensors are rounded for, before a reload from this checkpoint."""
         self.final_norm = read_final_norm(checkpoint.manifest, checkpoint.tensors)
+        self._stream_sizes = checkpoint.stream_sizes
         if self._gains:
             self._gains.read_ahead(checkpoint)
 
@@ -120,7 +122,7 @@ class WeightLoader:
         entries = self._own_entries(entries, is_tied)
         if self._gains:
             entries = self._gains.in_order(entries, is_update=self.source is None)
-        tensors = Parameters(self._placement, self.final_norm, self.folded).of(entries, name_map)
+        tensors = Parameters(self._placement, self.final_norm, self.folded, self._stream_sizes).of(entries, name_map)
         prefix = f"{self.plan.served.architecture.base_prefix}." if self._is_bare_encoder else ""
         return ((name.removeprefix(prefix), tensor) for name, tensor in tensors)
 

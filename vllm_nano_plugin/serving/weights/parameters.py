@@ -27,10 +27,14 @@ class Parameters:
     """Whole matrices are rounded before vLLM shards them, so the result is the offline checkpoint's."""
 
     def __init__(
-        self, placement: Placement, final_norm: dict[str, torch.Tensor], folded: FoldedModel | None = None
+        self,
+        placement: Placement,
+        final_norm: dict[str, torch.Tensor],
+        folded: FoldedModel | None = None,
+        stream_sizes: torch.Tensor | None = None,
     ) -> None:
         """`final_norm` is kept up to date with the entries."""
-        self._final_norm, self._folded = final_norm, folded
+        self._final_norm, self._folded, self._stream_sizes = final_norm, folded, stream_sizes
         self._placement, self._architecture = placement, placement.plan.served.architecture
         matches = placement.matches
         self._int8 = {module: match.layer for match in matches for module in match.modules}
@@ -84,7 +88,7 @@ class Parameters:
         if module in self._int8:
             matrix = value if isinstance(value, StoredModule) else oriented(value)
             heavy = HeavyColumns.after_norm(self._final_norm.values()) if self._is_lm_head(module) else None
-            rows = _as_rows(matrix, module in self._rotated, self._int8[module], heavy)
+            rows = _as_rows(matrix, module in self._rotated, self._int8[module], heavy, self._stream_sizes)
             parts = parameters_of(Rows(oriented(rows.q), rows.scale))
         else:
             weight = oriented(value.weight()) if isinstance(value, StoredModule) else value
@@ -134,10 +138,16 @@ def _folded_parts(folded: FoldedModel, name: str, value: Value) -> Tensors:
     return [(f"{module}.{part}", tensor) for part, tensor in parts.items()]
 
 
-def _as_rows(value: Value, rotated: bool, layer: Layer, heavy: HeavyColumns | None = None) -> Rows:
+def _as_rows(
+    value: Value,
+    rotated: bool,
+    layer: Layer,
+    heavy: HeavyColumns | None = None,
+    stream_sizes: torch.Tensor | None = None,
+) -> Rows:
     if isinstance(value, StoredModule):
         return value.rows_in(Basis.in_blocks(rotated), _rounding_device(layer))
-    return quantize_rows(value, rotates=rotated, device=_rounding_device(layer), heavy=heavy)
+    return quantize_rows(value, rotates=rotated, device=_rounding_device(layer), heavy=heavy, stream_sizes=stream_sizes)
 
 
 def _rounding_device(layer: Layer) -> torch.device | None:
