@@ -24,9 +24,12 @@ suite() {
     [[ $status == 0 || $status == 5 ]] || touch "$scratch/failed" # 5: the arguments select no test here
 }
 
-# With no device visible, vLLM keeps Triton, whose interpreter needs none.
 cuda_suite() {
-    VLLM_PLUGINS=nano_int8 TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-} suite "$1" tests/cuda
+    if "$PWD/.venvs/$1/bin/python" -c 'import torch; exit(not torch.cuda.is_available())' 2>/dev/null; then
+        VLLM_PLUGINS=nano_int8 suite "$1" tests/cuda
+    else # with no device visible, vLLM keeps Triton, whose interpreter needs none
+        VLLM_PLUGINS=nano_int8 TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES='' suite "$1" tests/cuda
+    fi
 }
 
 is_x86() { [[ $(uname -m) == x86_64 ]]; }

@@ -100,7 +100,7 @@ def test_the_stand_ins_refuse_what_the_device_refuses():
 def test_doctor_passes_and_then_finds_an_operator_that_fails(monkeypatch):
     diagnosis = diagnose(current_backend(), torch.device("cpu"))
     assert diagnosis.chosen["after a norm"] == "ascend (dynamic)" and "torch-npu" in diagnosis.versions
-    assert len(diagnosis.checks) == 22 and all(check.passed for check in diagnosis.checks), diagnosis.checks
+    assert len(diagnosis.checks) == 30 and all(check.passed for check in diagnosis.checks), diagnosis.checks
     timings = time_modes(current_backend(), torch.device("cpu"), tokens=[1])
     assert [row.mode for row in timings] == [
         "bfloat16",

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from vllm_nano_plugin.bench.doctor import diagnose
+from vllm_nano_plugin.bench.kernel_checks import TOKEN_COUNTS
 from vllm_nano_plugin.kernels.base import LayerConfig
 from vllm_nano_plugin.kernels.selection import choose_kernel
 from vllm_nano_plugin.numerics.activations import StaticScale
@@ -109,11 +110,17 @@ def test_a_kernel_declines_what_the_card_cannot_do(capability, dtype, mode, is_t
 
 def test_doctor(gpu):
     gpu(7, 5)  # rules out Triton's linear kernel
-    checks = diagnose(CudaBackend(), torch.get_default_device()).checks
+    checks = diagnose(CudaBackend(), torch.get_default_device(), TOKEN_COUNTS if HAS_GPU else [5]).checks
     assert {check.kernel for check in checks} == {"torch", "marlin", "cutlass", "triton"}
     # Triton's interpreter has no sound bfloat16.
     judged = [check for check in checks if HAS_GPU or (check.kernel, check.dtype) != ("triton", "bfloat16")]
     assert [check for check in judged if not check.passed] == []
+
+
+def test_doctor_reaches_every_tile():
+    from vllm_nano_plugin.serving.backends.cuda.group_matmul import TILES, tile_for
+
+    assert set(map(tile_for, TOKEN_COUNTS)) == set(TILES.values())
 
 
 def test_faint_rows_keep_the_precision_of_float16_weights():

@@ -3,33 +3,53 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
+from vllm_nano_plugin.bench.kernel_checks import TOKEN_COUNTS, check_kernel
 from vllm_nano_plugin.bench.model_timing import time_model
 from vllm_nano_plugin.bench.workloads import Decode, Prefill
 from vllm_nano_plugin.cli import app
 from vllm_nano_plugin.cli.doctor import print_model_timings
-from vllm_nano_plugin.kernels.cpu import NativeKernel
+from vllm_nano_plugin.kernels.base import LayerConfig
+from vllm_nano_plugin.kernels.portable import PortableKernel
+from vllm_nano_plugin.serving.backends import current_backend
 
 from ..support.models import ROTATABLE
 
 
-def test_doctor_checks_this_machine_and_fails_on_a_wrong_kernel(monkeypatch):
+def test_doctor_checks_this_machine():
     result = CliRunner().invoke(app, ["doctor", "--json", "--quick"])
     report = json.loads(result.stdout)
     assert result.exit_code == 0 and "vllm" in report["versions"]
     assert "outliers" in {check["operation"] for check in report["checks"]}  # the default on a CPU
     assert any(check["fused_microseconds"] and check["unfused_microseconds"] for check in report["checks"])
 
-    if report["checks"][0]["kernel"] != "portable":
-        multiply = NativeKernel.multiply
-        monkeypatch.setattr(NativeKernel, "multiply", lambda *arguments: 1.1 * multiply(*arguments))
-        result = CliRunner().invoke(app, ["doctor", "--quick"])
-        assert result.exit_code == 1 and "FAILED" in result.stdout
+
+@pytest.mark.parametrize(
+    ("is_hit", "case"),
+    [
+        (lambda config, out: len(out) == 1, "with 1 tokens"),
+        (lambda config, out: len(out) > 256, "with 300 tokens"),
+        (lambda config, out: config.rows == 896, "4, 3, 2 bits"),
+    ],
+)
+def test_a_fault_in_one_token_of_one_branch_is_found(is_hit, case):
+    class Faulty(PortableKernel):
+        def linear(self, layer, x, bias):
+            out = super().linear(layer, x, bias)
+            out[-1] *= 1.1 if is_hit(self.config, out) else 1
+            return out
+
+    config, cpu = LayerConfig(256, 256, torch.bfloat16, "cpu", "weight_only"), torch.device("cpu")
+    check, _ = check_kernel(current_backend(), Faulty, config, cpu, TOKEN_COUNTS)
+    assert not check.passed
+    assert case in check.failure
 
 
 def test_doctor_lists_the_patches_and_fails_on_a_missing_target(monkeypatch):
     monkeypatch.delattr("vllm.config.model.get_config")
+    monkeypatch.setattr("vllm_nano_plugin.bench.doctor.check_kernel", lambda *_: [])  # the first test has those
     result = CliRunner().invoke(app, ["doctor", "--quick"])
     assert (
         result.exit_code == 1 and "vllm.config.model:get_config (process; vLLM of any release): FAILED" in result.stdout

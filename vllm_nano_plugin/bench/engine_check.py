@@ -13,7 +13,7 @@ from ..kernels.cache_layout import INT8_CACHE
 from ..numerics.divergence import token_kl
 from ..serving.backends.base import Backend
 from ..serving.offline.engine import kernel_names, sampling
-from .doctor import Check
+from .kernel_checks import Check
 from .process import MeasuredEngine
 
 MAX_KL = 0.01  # rounding gives about 0.001, and a misplaced weight or a stale graph 0.1 or more

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .rotation import BLOCK, rotate_groups
+from .rotation import BLOCK, rotate_groups, rotate_rows
 
 _NOISE = 0.01  # of 8-bit rounding, relative to a typical weight
 
@@ -46,7 +46,7 @@ class Basis:
 
     def fold_rows(self, weight: torch.Tensor) -> torch.Tensor:
         """This is its own inverse."""
-        return self.rotate_outputs(weight.mT).mT
+        return weight if self.output_rotation is None else rotate_rows(weight, self.output_rotation)
 
     def unfold(self, folded: torch.Tensor, is_damped: bool = False) -> torch.Tensor:
         """The weight that a folded one stands for.

@@ -10,6 +10,8 @@ import torch
 
 from .rotation import BLOCK, hadamard
 
+_MOST_TURNS = 10  # over four times the sum's usual size
+
 
 def with_exact_columns(codes: torch.Tensor, exact: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
     """`codes` are the rounded `exact` values of whole blocks, and `places` has the chosen column within each."""
@@ -17,9 +19,10 @@ def with_exact_columns(codes: torch.Tensor, exact: torch.Tensor, places: torch.T
     errors = (exact - codes).unflatten(1, (-1, BLOCK))
     total = (errors * signs).sum(dim=-1, keepdim=True)
     turns = signs * total.sign()
-    ranks = (errors * turns).argsort(dim=-1, descending=True, stable=True).float().argsort(dim=-1)
-    is_turned = ranks < total.abs().round()
-    return codes + (turns * is_turned).flatten(1)
+    nearest_ties = (errors * turns).topk(_MOST_TURNS).indices
+    is_turned = torch.arange(_MOST_TURNS, device=codes.device) < total.abs().round()
+    changes = torch.zeros_like(turns).scatter_(-1, nearest_ties, is_turned.to(turns.dtype)) * turns
+    return codes + changes.flatten(1)
 
 
 def column_sizes(norms: Collection[torch.Tensor]) -> torch.Tensor:

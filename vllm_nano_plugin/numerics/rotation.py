@@ -59,3 +59,11 @@ def rotate_groups(x: torch.Tensor, width: int | None) -> torch.Tensor:
     if width == BLOCK:
         return rotate(x)
     return rotate_and_mix(x, _HADAMARD.to(x.device), block_mixer(width).to(x.device))
+
+
+def rotate_rows(matrix: torch.Tensor, height: int) -> torch.Tensor:
+    """As `rotate_groups` of the transpose, without the copies that transposing would make."""
+    blocks = _HADAMARD.to(matrix.device) @ matrix.float().unflatten(0, (-1, BLOCK))
+    if height > BLOCK:
+        blocks = block_mixer(height).to(matrix.device) @ blocks.view(len(matrix) // height, height // BLOCK, -1)
+    return blocks.view(matrix.shape)
