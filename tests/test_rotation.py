@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM
 
 from vllm_nano_plugin import CheckpointError, OptionError, export_checkpoint, load_model, quantize_checkpoint
 from vllm_nano_plugin.checkpoint.read.reader import Checkpoint
@@ -12,7 +12,7 @@ from vllm_nano_plugin.reference.streamed import streamed_model
 from .support.experts import saved_mixture
 from .support.kernels import sylvester
 from .support.models import ROTATABLE, Folder, assert_close, logprobs, mean_kl, tiny_model, with_tokenizer
-from .support.tiny import saved_type
+from .support.tiny import saved_type, tiny_of_type
 
 
 def rotated(source, out, **options):
@@ -101,3 +101,15 @@ def test_a_rotation_that_cannot_be_is_refused(module, fields, message, tmp_path)
 def test_a_model_with_nothing_to_rotate_is_refused(tmp_path):
     with pytest.raises(OptionError, match="64 divides the width of no linear"):
         rotated(Folder.of(tiny_model(head_dim=16)).save(tmp_path / "float"), tmp_path / "nano")
+
+
+def test_an_encoders_huge_column_is_rounded_more_exactly(tmp_path):
+    model = tiny_of_type("bert", auto=AutoModel)
+    for name, gain in model.named_parameters():
+        if name.endswith("LayerNorm.weight"):
+            gain[77] = 8
+    model.save_pretrained(tmp_path / "float")
+    quantize_checkpoint(tmp_path / "float", tmp_path / "nano")
+    module = "encoder.layer.1.intermediate.dense"
+    errors = (Checkpoint(tmp_path / "nano").entry(module).weight() - model.get_submodule(module).weight).norm(dim=0)
+    assert errors[77] < errors.median() / 5

@@ -95,6 +95,13 @@ def test_a_real_encoder_passes_when_it_is_rounded_on_load(model, figure, least):
     assert run.exit_code == 0 and least <= json.loads(run.stdout)[figure] <= 1, run.output
 
 
+@pytest.mark.slow
+def test_minilm_passes_on_a_short_query(tmp_path):
+    (tmp_path / "query.txt").write_text("thanks")
+    command = ["eval", "sentence-transformers/all-MiniLM-L6-v2", "--text", str(tmp_path / "query.txt")]
+    assert CliRunner().invoke(app, command).exit_code == 0
+
+
 def test_a_pickled_classifier_with_several_labels_a_text_passes_in_the_engine(tmp_path):
     options = {"auto": AutoModelForSequenceClassification, "problem_type": "multi_label_classification"}
     model, folder = saved_type("bert", tmp_path / "float", vocab_size=320, num_labels=4, **options)
