@@ -102,3 +102,11 @@ def test_prefix_caching_and_decoding(tmp_path):
     assert output.num_cached_tokens > 0
     expected = logprobs(model, torch.tensor([prompt + list(output.outputs[0].token_ids)]))[:, len(prompt) - 1 :]
     assert_close(torch.tensor([[as_row(step) for step in output.outputs[0].logprobs]]), expected)
+
+
+def test_large_logits_keep_their_precision_in_a_bfloat16_model(tmp_path):
+    model = tiny_model("phi", tie_word_embeddings=False, partial_rotary_factor=1.0)
+    model.lm_head.bias.fill_(-256)  # bfloat16 would then round each logit to a whole number
+    expected = logprobs(model)
+    served = served_logprobs(Folder.of(model).save(tmp_path / "float"), quantization="nano_int8", dtype="bfloat16")
+    assert mean_kl(expected, served) < 0.005

@@ -55,6 +55,7 @@ class DeviceRules:
     roundings: frozenset[Rounding] = frozenset({"weight_only", "dynamic", "static"})
     accurate_rounding: Rounding = "weight_only"  # for a layer that cannot be rotated
     stream_dtype = torch.float16  # of a folded stream in a 16-bit model. Fused norms take no wider one
+    logits_dtype: torch.dtype | None = None  # if the head's matmul can write another than the model's
     # vLLM's names for the linears whose weights the vendor's code copies. A sparse indexer joins its `wk` to another.
     float_linears: tuple[str, ...] = (".indexer.wk",)
     block_tokens = 16  # in a block of the KV cache

@@ -15,6 +15,7 @@ class CpuRules(DeviceRules):
     roundings = DeviceRules.roundings | {"outliers", "sinks"}
     accurate_rounding = "outliers"
     stream_dtype = torch.float32
+    logits_dtype = torch.float32  # in bfloat16, logits near 100, as GPT-2's are, lie 0.5 apart
     block_tokens = 128
     steps_in_flight = 1
 

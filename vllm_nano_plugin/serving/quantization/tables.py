@@ -1,8 +1,10 @@
 """Turns the embedding and the head of a model that vLLM has built in float into int8 tables."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from ...checkpoint.model.architecture import Architecture, Matrix
@@ -62,7 +64,13 @@ def _settings(placement: Placement, table: str) -> MethodSettings:
     rotates = rule.rotated and is_head and plan.checkpoint is not None and head_gains_by_rotation(plan.checkpoint)
     if plan.served.architecture.kind == "encoder":
         rotates = placement.scheme.other.rotated
-    return placement.settings(rule._replace(rotated=rotates), [plan.served.modules[table]])
+    settings = placement.settings(rule._replace(rotated=rotates), [plan.served.modules[table]])
+    has_adapters = get_current_vllm_config().lora_config is not None  # their results are added in the model's dtype
+    return (
+        replace(settings, output_dtype=placement.backend.rules.logits_dtype)
+        if is_head and not has_adapters
+        else settings
+    )
 
 
 def _convert(model: nn.Module, table: Any, method: NanoLinearMethod) -> bool:
