@@ -242,7 +242,8 @@ def test_a_model_made_from_a_branch_is_judged_against_that_branch(hub, tmp_path)
     (tmp_path / "text.txt").write_text("Some text. " * 9)
 
     def evaluate(*arguments):
-        result = cli("eval", "acme/chat", *arguments, "--text", tmp_path / "text.txt", "--json", "--no-engine")
+        command = ["eval", "acme/chat", *arguments, "--text", tmp_path / "text.txt", "--json", "--no-engine"]
+        result = CliRunner().invoke(app, list(map(str, command)))
         return json.loads(result.stdout)["kl_mean"], result.stderr
 
     assert evaluate(tmp_path / "tuned-nano")[0] < 0.001

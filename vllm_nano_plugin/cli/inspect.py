@@ -74,13 +74,14 @@ def inspect(
 
 def _why_not_served(outline: "Outline") -> str | None:
     """Only an installed vLLM can say. It is slow to import, so it is asked only about the few doubtful families."""
-    from ..sizing.fit import class_label, needs_class_in_vllm
+    from ..checkpoint.model.model_class import class_label
+    from ..sizing.fit import needs_class_in_vllm
 
     if not (needs_class_in_vllm(outline) and find_spec("vllm")):
         return None
     from ..serving.offline.registry import has_own_class
 
-    label = class_label(outline)
+    label = class_label(outline.config)
     return None if has_own_class(label) else f"vLLM has no class for {label}, and cannot use that of transformers"
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from ..checkpoint.format.origin import read_record
 from ..checkpoint.io import hub
 from ..checkpoint.io.files import PathLike, read_json, user_path
+from ..checkpoint.model.model_class import class_label
 from ..checkpoint.read.adapter import Adapter
 from ..checkpoint.read.reader import Checkpoint
 from ..checkpoint.write.overwrite import protect_inputs
@@ -219,7 +220,7 @@ def _have_the_same_weights(first: Checkpoint, second: Checkpoint) -> bool:
 
 
 def _judge_for(model: Checkpoint, inputs: Inputs) -> Any:
-    architecture, label = model.manifest.architecture, str((model.config.get("architectures") or [""])[0])
+    architecture, label = model.manifest.architecture, class_label(model.config)
     if bool(inputs.audio) != (architecture.kind == "encoder-decoder"):
         remedy = "Leave --audio out" if inputs.audio else "Add --audio FOLDER"
         raise OptionError(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..checkpoint.format.manifest import float_config
 from ..checkpoint.format.schema import QUANT_METHOD
-from ..checkpoint.model.model_class import PRETRAINING_CLASSES, model_class_and_config
+from ..checkpoint.model.model_class import PRETRAINING_CLASSES, class_label, model_class_and_config
 from ..devices import DEVICES
 from ..errors import OptionError
 from ..kernels.cache_layout import INT8_CACHE
@@ -65,7 +65,7 @@ def plan_fit(
         return None
     reserve = max(_LEAST_RESERVE, int(_RESERVED_SHARE * memory)) if memory else None
 
-    label = class_label(outline)
+    label = class_label(outline.config)
     # A model that pools may have to read each text in one step.
     step = max(shape.least_step, streams, 0 if label.endswith(_GENERATORS) else context)
 
@@ -100,10 +100,6 @@ def plan_fit(
         command=command,
         fewer_bits=options_for_fewer_bits(outline, DEVICES[device]),
     )
-
-
-def class_label(outline: Outline) -> str:
-    return str((float_config(outline.config).get("architectures") or [""])[0])
 
 
 def needs_class_in_vllm(outline: Outline) -> bool:

@@ -12,7 +12,7 @@ from torch import nn
 from ...errors import CheckpointError
 from .architecture import MAX_DIMENSION, Architecture, AttentionSizes, Matrix, expert_matrices, layer_holding
 from .experts import conversion_rules, find_experts
-from .model_class import RESTORE, blaming_config, kind_of, model_class_and_config, text_writer
+from .model_class import RESTORE, blaming_config, class_label, kind_of, model_class_and_config, text_writer
 
 _TOWER = re.compile(r"vision|visual|audio|image")
 _POOLER = "pooler"  # of an encoder. Its files may lack it, and vLLM builds it in float
@@ -39,12 +39,13 @@ def read_architecture(config: Mapping[str, Any], where: str) -> Architecture:
 @lru_cache(maxsize=16)
 def _cached_architecture(config_text: str) -> Architecture:
     """Its errors begin where the file's name goes, which is no part of the key."""
-    model_class, config = model_class_and_config(json.loads(config_text), "")
+    fields = json.loads(config_text)
+    model_class, config = model_class_and_config(fields, "")
     with blaming_config(""):
         with torch.device("meta"):
             model = model_class._from_config(config)
         architecture = _describe(model)
-    label = str((config.architectures or [""])[0])
+    label = class_label(fields)
     if "For" in label and not label.endswith((model_class.__name__, "ForCausalLM")):
         architecture.unbuilt_class = label[:100]
     sizes = [size for matrix in architecture.matrices.values() for size in (matrix.rows, 2 * matrix.columns)]

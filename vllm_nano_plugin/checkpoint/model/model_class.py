@@ -71,6 +71,12 @@ def empty_network(fields: Mapping[str, Any], where: str) -> Any:
         return model_class._from_config(config, dtype=torch.float32).eval()
 
 
+def class_label(fields: Mapping[str, object]) -> str:
+    """The name of the class that a config.json says it is for, or an empty one."""
+    labels = fields.get("architectures")
+    return str(labels[0]) if isinstance(labels, list) and labels else ""
+
+
 def _model_class(fields: Mapping[str, Any], config_class: type, where: str) -> Any:
     import transformers
 
@@ -80,8 +86,7 @@ def _model_class(fields: Mapping[str, Any], config_class: type, where: str) -> A
         raise CheckpointError(
             f"{where}: model_type {model_type!r} is not supported. Use a model that writes, embeds or scores text."
         )
-    labels = fields.get("architectures")
-    label = labels[0].removeprefix("Custom") if isinstance(labels, list) and labels else name
+    label = class_label(fields).removeprefix("Custom") or name
     labelled = getattr(transformers, label, None)
     if label == name or not hasattr(labelled, "config_class"):
         return getattr(transformers, name)
