@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModel
 
 from vllm_nano_plugin import export_checkpoint, load_model, quantize_checkpoint
+from vllm_nano_plugin.serving.compat import vllm_is
 from vllm_nano_plugin.serving.fusion import describe_fusion
 
 from ..support.drafts import acceptance, drafting, one_layer_model, oracle_head
@@ -75,6 +76,8 @@ def test_folding_on_load_gives_the_checkpoints_rows_in_any_order_of_tensors(tmp_
 
 @pytest.mark.parametrize("model_type", ["qwen3", "qwen2", "phi3", "granite", "smollm3", "qwen2_5_vl"])
 def test_families(model_type, tmp_path):
+    if model_type == "qwen2_5_vl" and vllm_is("<0.32"):
+        pytest.skip("its transformers cannot make the tiny model")
     multipliers = {"attention_multiplier": 0.125, "residual_multiplier": 0.5} if model_type == "granite" else {}
     model, folder = saved_type(model_type, tmp_path / "float", **multipliers)
     towerless = {"limit_mm_per_prompt": {"image": 0, "video": 0}} if "vl" in model_type else {}
@@ -191,7 +194,7 @@ def test_a_drafter_that_reads_between_the_layers_gets_the_models_own_stream(tmp_
 
 
 @pytest.mark.parametrize(("is_stored", "arguments"), [(True, {"dtype": "bfloat16"}), (False, AS_ASCEND)])
-def test_an_adapter_of_the_float_model_also_after_its_gains_change(is_stored, arguments, tmp_path):
+def test_an_adapter_of_the_float_model_also_after_its_gains_change(is_stored, arguments, tmp_path, unpinned_memory):
     model = biased_model()
     folder, adapted = saved(model, tmp_path, is_stored), copy.deepcopy(model)
     adapter = merge_new_adapter(adapted, tmp_path / "adapter", EVERY_LINEAR)

@@ -1,12 +1,13 @@
 """`eval` judges a checkpoint as the engine serves it, and sees a fault that only decoding has."""
 
+import io
 import json
+from contextlib import redirect_stdout
 from functools import partial
 
 import pytest
 import torch
 import transformers
-from typer.testing import CliRunner
 
 from vllm_nano_plugin import CheckpointError, quantize_checkpoint
 from vllm_nano_plugin.cli import app
@@ -31,9 +32,9 @@ def pair(tmp_path_factory):
 
 
 def run_eval(*arguments):
-    run = CliRunner().invoke(app, ["eval", *map(str, arguments), "--json"])
-    assert run.stdout, run.exception
-    return json.loads(run.stdout)
+    with redirect_stdout(io.StringIO()) as printed:  # vLLM 0.23 needs a real stderr, which CliRunner would replace
+        app(["eval", *map(str, arguments), "--json"], standalone_mode=False)
+    return json.loads(printed.getvalue())
 
 
 def failures(pair, start_engine=scorer.EngineScorer):

@@ -17,6 +17,7 @@ from ..support.models import (
     tiny_model,
     with_faint_rows,
 )
+from ..support.tiny import tiny_of_type
 
 LIMITS = {"float32": (0.01, 0.001), "float16": (0.08, 0.008), "bfloat16": (0.35, 0.035)}
 
@@ -105,7 +106,7 @@ def test_prefix_caching_and_decoding(tmp_path):
 
 
 def test_large_logits_keep_their_precision_in_a_bfloat16_model(tmp_path):
-    model = tiny_model("phi", tie_word_embeddings=False, partial_rotary_factor=1.0)
+    model = tiny_of_type("phi")
     model.lm_head.bias.fill_(-256)  # bfloat16 would then round each logit to a whole number
     expected = logprobs(model)
     served = served_logprobs(Folder.of(model).save(tmp_path / "float"), quantization="nano_int8", dtype="bfloat16")
