@@ -128,7 +128,8 @@ def test_the_transformers_back_end_compiled(tmp_path):
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "phi3", "gemma2"])
 def test_two_ranks(family, tmp_path):
     quantize_checkpoint(saved_type(family, tmp_path / "float")[1], tmp_path / "nano")
-    served, _ = logprobs_in_new_process(tmp_path / "nano", tmp_path, tensor_parallel_size=2)
+    unrounded = {"activations": "weight_only"}  # as in the reference
+    served, _ = logprobs_in_new_process(tmp_path / "nano", tmp_path, tensor_parallel_size=2, nano=unrounded)
     torch.testing.assert_close(served, logprobs(load_model(tmp_path / "nano"))[:, :-1], rtol=0, atol=0.02)
 
 

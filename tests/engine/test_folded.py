@@ -201,6 +201,8 @@ def test_an_adapter_of_the_float_model_also_after_its_gains_change(is_stored, ar
     with engine(folder, enable_lora=True, **arguments) as llm:
         assert is_folded(llm) and mean_kl(logprobs(adapted), score(llm, lora=adapter)) < 3 * MAX_KL
         assert mean_kl(logprobs(model), score(llm)) < MAX_KL
+        if vllm_is("<0.32"):
+            pytest.skip("its loaders do not find a layer that LoRA has wrapped, in any model")
         name = "model.layers.1.input_layernorm.weight"
         gain = adapted.get_parameter(name).copy_(adapted.get_parameter(name).flip(0))
         llm.collective_rpc(lambda worker: transfer(llm, [[(name, gain.bfloat16())]]))

@@ -109,5 +109,6 @@ def test_large_logits_keep_their_precision_in_a_bfloat16_model(tmp_path):
     model = tiny_of_type("phi")
     model.lm_head.bias.fill_(-256)  # bfloat16 would then round each logit to a whole number
     expected = logprobs(model)
-    served = served_logprobs(Folder.of(model).save(tmp_path / "float"), quantization="nano_int8", dtype="bfloat16")
+    model.save_pretrained(tmp_path)
+    served = served_logprobs(tmp_path, quantization="nano_int8", dtype="bfloat16")
     assert mean_kl(expected, served) < 0.005
