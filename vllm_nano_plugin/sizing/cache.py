@@ -21,6 +21,7 @@ STEP_TOKENS = 2048  # as --max-num-batched-tokens
 _MEDIA_STEP_TOKENS = 4096  # an item whose tokens attend both ways must fit in one step. Gemma 4's videos have 2,496
 _STATE_BYTES = 4  # a recurrent state is kept in float32
 _STATE_COPIES = 3  # the running state, and two for prefix caching. Older releases keep only one of those
+_EXPANDED_LATENTS = ("minicpm3",)  # vLLM caches their whole keys, and values of the same size
 _WITHOUT_ATTENTION = ("linear_attention", "mamba", "conv", "recurrent", "mlp", "moe")
 
 
@@ -55,7 +56,7 @@ class CacheShape:
         has_one_size_a_kind = all(sizes and sizes == attention[kind] for kind, sizes in attending)
         if not (layers and has_one_size_a_kind):
             return None
-        rank = getattr(config, "kv_lora_rank", None)
+        rank = architecture.model_type not in _EXPANDED_LATENTS and getattr(config, "kv_lora_rank", None)
         latent_width = rank + config.qk_rope_head_dim if rank else 0
         lengths = ("sliding_window", "attention_chunk_size", "max_source_positions")
         window, chunk, heard = (getattr(config, name, None) or 0 for name in lengths)
@@ -128,6 +129,8 @@ def _layer_sizes(architecture: Architecture, config: Any, number: int, kind: str
     if getattr(config, "is_heterogeneous", False):
         return attention_sizes(config.per_layer_config[number])
     sizes = architecture.attention
+    if sizes and architecture.model_type in _EXPANDED_LATENTS:
+        return AttentionSizes(sizes.heads, sizes.heads, config.qk_nope_head_dim + config.qk_rope_head_dim)
     if sizes and kind == "full" and getattr(config, "global_head_dim", None):  # Gemma 4, as transformers 5.5 has it
         own_heads = config.attention_k_eq_v and config.num_global_key_value_heads
         return AttentionSizes(sizes.heads, own_heads or sizes.kv_heads, config.global_head_dim)
