@@ -41,8 +41,8 @@ ALSO_FLOAT = {
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("grid")
-    for family in GRID:
-        quantize_checkpoint(saved_type(family, home / family / "float")[1], home / family / "nano")
+    for family in GRID:  # a folded layer has other weights than the model's own. The sweep judges its answers
+        quantize_checkpoint(saved_type(family, home / family / "float")[1], home / family / "nano", rows="plain")
     encode(tiny_model("qwen2"), EVERY_KIND, legacy=True).save(home / "original Nano/nano")
     respelled = resaved(
         saved_type("qwen3_5_text", home / "tied", tie_word_embeddings=True)[1], "model.", "model.language_model."
