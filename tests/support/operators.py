@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _NO_WORK = {"empty", "new_empty", "empty_like", "_unsafe_view", "detach", "lift_fresh", "sym_size"}
-_NO_WORK |= {"maybe_chunk_residual"}  # in vllm-ascend 0.23, it returns its input
+_NO_WORK |= {"maybe_chunk_residual", "maybe_pad_and_reduce"}  # of vllm-ascend 0.23. On one rank they do nothing
 _CONVERTING = {"mul", "add", "add_", "sub", "div"}  # on an NPU, an input of another dtype takes a kernel of its own
 _WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
