@@ -47,8 +47,8 @@ def main():
         settings = {
             "dtype": "float32",
             "kv_cache_dtype": cache,
-            "enable_prefix_caching": True,
-        }  # so that the text is read once
+            "enable_prefix_caching": True,  # so that the text is read once
+        }
         options = {"activations": "weight_only", "as_device": given.as_device}  # any other rounding would add noise
         settings["hf_overrides"] = {"nano": options}
         with closing(EngineScorer(given.model, given.tokens - 1, **settings)) as scorer:

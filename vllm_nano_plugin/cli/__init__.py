@@ -12,9 +12,7 @@ from ..errors import NanoError
 from . import bench, convert, doctor, draft, evaluate, export, inspect, quantize
 
 # The extra that installs each optional dependency.
-_EXTRAS = {"torch": "torch", "transformers": "torch", "vllm": "vllm"} | dict.fromkeys(
-    ("PIL", "soundfile", "soxr"), "media"
-)
+_EXTRAS = {"torch": "torch", "transformers": "torch", "vllm": "vllm"} | dict.fromkeys(("PIL", "av"), "media")
 _ERROR_STATUS = 2  # as for a wrong option. 1 is for a model or a device that was judged, and failed
 
 app = typer.Typer(

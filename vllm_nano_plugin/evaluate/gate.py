@@ -63,11 +63,10 @@ def choose_limits(given: Mapping[str, float], usable: Sequence[str]) -> dict[str
 
 
 def run_checks(figures: Mapping[str, Figure], limits: Mapping[str, float], is_of_decoding: bool = False) -> list[Check]:
-    """Hold each figure against its limit, if it has one. A figure that is not a number fails."""
+    """Hold each limit against its figure. A figure that is not a number fails."""
     checks = []
-    for name in filter(figures.__contains__, limits):
+    for name, limit in limits.items():
         value, error = figures[name]
-        limit = limits[name]
         passed = value <= limit if name.startswith("max") else value >= limit
         checks.append(Check(name, value, error, limit, passed, is_of_decoding))
     return checks

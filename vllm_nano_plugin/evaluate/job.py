@@ -149,7 +149,8 @@ def evaluate_checkpoint(
         checkpoint.snapshot.require_unchanged()
     is_stored = other and (other.manifest.modules or not rounds_on_load)
     checks = run_checks(findings.figures, chosen_limits)
-    checks += run_checks(findings.decoded_figures, chosen_limits, is_of_decoding=True)
+    decoding_limits = {name: chosen_limits[name] for name in findings.decoded_figures}
+    checks += run_checks(findings.decoded_figures, decoding_limits, is_of_decoding=True)
     return Evaluation(
         reference=str(reference),
         candidate=str(candidate or reference),

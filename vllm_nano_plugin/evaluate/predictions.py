@@ -226,7 +226,10 @@ def _compare(exact: torch.Tensor, judged: torch.Tensor, targets: torch.Tensor) -
 
 def _layer_errors(exact: Scorer, judged: Scorer, ids: torch.Tensor) -> Iterator[float]:
     """The distance of the residual stream from the reference's after each layer, relative to its size."""
-    for (expected, *_), parts in zip(exact.layer_outputs(ids), judged.layer_outputs(ids), strict=False):
+    outputs = judged.layer_outputs(ids)
+    if not outputs:  # as from a server
+        return
+    for (expected, *_), parts in zip(exact.layer_outputs(ids), outputs, strict=False):
         expected = expected.float().cpu()
         states = torch.stack(parts).float().cpu()[:, : len(expected)]
         if states[0].shape != expected.shape:

@@ -21,10 +21,12 @@ def with_dora(base: Header, left: torch.Tensor, right: torch.Tensor, lengths: to
     """As `with_product`, with each row or each column then scaled to its trained length."""
 
     def read(index: Index) -> torch.Tensor:
-        weight = base.read(None).float() + left @ right
-        dim = 0 if by_column else 1
-        weight *= lengths.unsqueeze(dim) / weight.norm(dim=dim, keepdim=True)
-        return weight[... if index is None else index].to(base.dtype)
+        rows = ... if index is None else index
+        if by_column:  # a column's length needs all the rows
+            weight = base.read(None).float() + left @ right
+            return (weight[rows] * (lengths / weight.norm(dim=0))).to(base.dtype)
+        weight = base.read(index).float() + left[rows] @ right
+        return (weight * (lengths[rows][..., None] / weight.norm(dim=-1, keepdim=True))).to(base.dtype)
 
     return base._replace(read=read)
 

@@ -100,7 +100,6 @@ class Checkpoint:
         config_path = self.folder / files.CONFIG
         self.snapshot = Snapshot([config_path, self.folder / files.INDEX])
         self._open(read_config(self.folder, str(config_path)))
-        self._drop_copies_of_encoders_table()
         self._check_headers()
         if adapter and not self.manifest.modules:
             self._merge(adapter)
@@ -112,13 +111,13 @@ class Checkpoint:
         self.tensors = TensorFiles(weight_files(self.folder), self.snapshot)
         manifest, self.name_map = give_canonical_names(manifest, self.tensors, str(self.folder))
         self.manifest = headless_if_absent(manifest, self.tensors)
+        self._drop_copies_of_encoders_table()
 
     def _merge(self, adapter: Adapter) -> None:
         base = self.manifest.architecture
         trained = adapter.trained_config(self.config, base)
         if trained != self.config:
             self._open(trained)
-            self._drop_copies_of_encoders_table()
         if base.lm_head and not self.manifest.architecture.lm_head:  # a classifier's has taken its place
             for name in [name for name in self.tensors.headers if name.startswith(f"{base.lm_head}.")]:
                 del self.tensors.headers[name]
